@@ -1,0 +1,56 @@
+"""What training code can call on a node. Standard library only, Python 3.9 and newer.
+
+Outside a job these calls are harmless, so the same script runs under plain torchrun.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from prefect_trainer.node import channel, checkpoints
+
+__all__ = ["checkpoint", "latest_checkpoint", "output_dir", "report", "should_stop"]
+
+
+def report(step: int | None = None, total: int | None = None, **metrics: object) -> None:
+    """Record metrics, and progress if `step` and `total` are given. Tensors and NumPy values are converted."""
+    channel.send("report", time=time.time(), step=step, total=total, metrics=metrics)
+
+
+def output_dir() -> Path:
+    """The folder that all nodes and attempts share. Outside a job, the current folder."""
+    return Path(os.environ.get("TRAINER_OUTPUT_DIR") or os.getcwd())
+
+
+def should_stop() -> bool:
+    """True once the job was asked to stop. A job that asks is left to end by itself, within its grace period."""
+    return channel.stop_requested()
+
+
+@contextmanager
+def checkpoint(step: int, writers: int | None = None) -> Iterator[Path]:
+    """A folder to save into. It counts once `writers` ranks, by default all, have left the block without error."""
+    if os.environ.get("TRAINER_OUTPUT_KEPT") == "false":
+        raise RuntimeError("node.checkpoint: this job's output is not kept. Give the backend a `storage_claim`.")
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    if writers is not None and not 1 <= writers <= ranks:
+        raise ValueError(f"node.checkpoint: writers is {writers}, but must be from 1 to the {ranks} ranks")
+    writers = writers or ranks
+    folder = checkpoints.begin(output_dir(), int(step))
+    channel.send("saving", name=folder.name, writers=writers)
+    yield folder
+    if checkpoints.leave(folder, channel.rank(), writers):
+        channel.send("saved", name=folder.name, step=int(step))
+        checkpoints.prune(output_dir())
+
+
+def latest_checkpoint() -> Path | None:
+    """The checkpoint to resume from: the same on every rank, and fixed for the whole attempt."""
+    if "TRAINER_JOB_ID" not in os.environ:
+        return checkpoints.latest(output_dir())
+    pinned = os.environ.get("TRAINER_CHECKPOINT")
+    return Path(pinned) if pinned else None

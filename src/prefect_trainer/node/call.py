@@ -1,0 +1,94 @@
+"""Runs a job's function as one rank, and sends back what it returns."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import json
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+from prefect_trainer.node import channel, output_dir
+
+ROLES = Path(__file__).parents[2] / "roles"
+LARGEST_VALUE = 1 << 20
+
+
+def _refuse(message: str) -> NoReturn:
+    channel.send("setup", message=message)
+    time.sleep(60)  # the supervisor ends us; exiting now would race it with a plain failure
+    sys.exit(message)
+
+
+def _import(reference: str) -> Callable[..., Any]:
+    module, _, name = reference.rpartition(":")
+    found = reduce(getattr, name.split("."), importlib.import_module(module))
+    return getattr(found, "fn", found) if type(found).__module__.startswith("prefect.") else found  # type: ignore[return-value]
+
+
+def _unpack(role: str, function: dict[str, Any]) -> Callable[..., Any]:
+    ours = "{}.{}".format(*sys.version_info)
+    use_pickle = function["pickle"] and ours == function["python"]
+    if not use_pickle and function["why_no_source"]:
+        _refuse(
+            f"function: it comes from Python {function['python']} and this node has Python {ours}, so it must travel "
+            f"as source, but {function['why_no_source']}. Use a matching image, or name it as 'file.py:name'."
+        )
+    loaded: Callable[..., Any] = pickle.loads((ROLES / f"{role}.{'pickle' if use_pickle else 'source'}").read_bytes())
+    _make_importable(getattr(loaded, "__globals__", {}))
+    return loaded
+
+
+def _make_importable(namespace: dict[str, Any]) -> None:
+    """Let pickle find what travelled with the function, as `torch.save(model)` needs, without importing its module."""
+    name = namespace.get("__name__", "")
+    if name == "__main__":
+        vars(sys.modules[name]).update({key: value for key, value in namespace.items() if not key.startswith("__")})
+    elif name and name not in sys.modules and not namespace.get("__file__", "").endswith("__init__.py"):
+
+        def from_real_module(attribute: str) -> Any:
+            if attribute.startswith("__"):
+                raise AttributeError(attribute)
+            if sys.modules.get(name) is stand_in:
+                del sys.modules[name]
+            return getattr(importlib.import_module(name), attribute)
+
+        stand_in = sys.modules[name] = ModuleType(name)
+        vars(stand_in).update(namespace, __getattr__=from_real_module)
+
+
+def _send(value: Any) -> None:
+    """Training is over by now, so a value that cannot travel is warned of rather than failed."""
+    try:
+        text = json.dumps(value, default=channel.plain)
+    except (TypeError, ValueError) as error:
+        print(f"The return value is not JSON ({error}), so it comes back as text.", file=sys.stderr)
+        text = json.dumps(repr(value))
+    if len(text) > LARGEST_VALUE:
+        path = output_dir() / f"value-{channel.rank()}.json"
+        path.write_text(text)
+        print(f"The return value is over 1 MiB, so it is in the output folder as {path.name}.", file=sys.stderr)
+        text = "null"
+    channel.send("value", value=json.loads(text))
+
+
+def main() -> None:
+    role = os.environ["TRAINER_ROLE"]
+    recipe = json.loads((ROLES / f"{role}.json").read_bytes())
+    function = recipe["function"]
+    value = (_import(function) if isinstance(function, str) else _unpack(role, function))(**recipe["kwargs"])
+    if inspect.iscoroutine(value):
+        import asyncio
+
+        value = asyncio.run(value)
+    _send(value)
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        distributed.destroy_process_group()

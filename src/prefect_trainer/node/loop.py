@@ -1,0 +1,106 @@
+"""The supervisor's one thread: it waits on pipes, sockets and signals, and keeps timers."""
+
+from __future__ import annotations
+
+import json
+import selectors
+import signal
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+Message = dict[str, Any]
+
+
+class Loop:
+    """Lighter to import than asyncio, which every node's start would pay for."""
+
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._timers: dict[str, tuple[float, Callable[[], None]]] = {}
+        self._soon: deque[Callable[[], None]] = deque()
+        self._bell, self._rope = socket.socketpair()
+        self._rope.setblocking(False)
+        signal.set_wakeup_fd(self._rope.fileno(), warn_on_full_buffer=False)
+        self.watch(self._bell, lambda: self._bell.recv(4096))
+
+    def watch(self, source: Any, on_readable: Callable[[], object]) -> None:
+        self._selector.register(source, selectors.EVENT_READ, on_readable)
+
+    def forget(self, source: Any) -> None:
+        self._selector.unregister(source)
+
+    def on_signal(self, number: int, action: Callable[[], None]) -> None:
+        signal.signal(number, lambda *_: self._soon.append(action))
+
+    def soon(self, action: Callable[[], None]) -> None:
+        """Safe to call from another thread."""
+        self._soon.append(action)
+        with suppress(BlockingIOError):
+            self._rope.send(b".")
+
+    def after(self, name: str, delay: float | None, action: Callable[[], None]) -> None:
+        """Set or move a timer; with no delay, cancel it."""
+        if delay is None:
+            self._timers.pop(name, None)
+        else:
+            self._timers[name] = (time.monotonic() + delay, action)
+
+    def pending(self, name: str) -> bool:
+        return name in self._timers
+
+    def read_ready(self, timeout: float = 0) -> bool:
+        ready = self._selector.select(timeout)
+        for key, _ in ready:
+            if self._selector.get_map().get(key.fd) is key:
+                key.data()
+        return bool(ready)
+
+    def turn(self) -> None:
+        wait = min((when for when, _ in self._timers.values()), default=float("inf")) - time.monotonic()
+        self.read_ready(0 if self._soon else max(0, min(wait, 3600)))
+        while self._soon:
+            self._soon.popleft()()
+        for name in list(self._timers):
+            if name in self._timers and self._timers[name][0] <= time.monotonic():
+                self._timers.pop(name)[1]()
+
+
+class Connection:
+    """JSON lines over a socket."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        peer: socket.socket,
+        on_message: Callable[[Connection, Message], None],
+        on_close: Callable[[Connection], None] = lambda _: None,
+    ) -> None:
+        self._loop, self._socket, self._on_message, self._on_close = loop, peer, on_message, on_close
+        self._partial = b""
+        loop.watch(peer, self._read)
+
+    def send(self, kind: str, **fields: Any) -> None:
+        with suppress(OSError):  # the reading side meets the same fault, and reports it
+            self._socket.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
+
+    def _read(self) -> None:
+        try:
+            data = self._socket.recv(1 << 20)
+        except OSError:
+            data = b""
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        for line in lines:
+            try:
+                message = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(message, dict) and "kind" in message:
+                self._on_message(self, message)
+        if not data or len(self._partial) > 64 << 20:
+            self._loop.forget(self._socket)
+            self._socket.close()
+            self._on_close(self)

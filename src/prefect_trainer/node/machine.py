@@ -1,0 +1,109 @@
+"""What a node can find out about the machine or container that it runs in."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+_OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat")
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def has_accelerator() -> bool:
+    if sys.platform == "darwin" or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return os.path.exists("/dev/kfd")
+    return any(re.fullmatch(r"nvidia\d+|kfd|dxg|accel\d*|neuron\d+", name) for name in os.listdir("/dev"))
+
+
+def visible_gpus() -> list[str]:
+    """The UUIDs that nvidia-smi lists, in the order of their indexes."""
+    try:
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return re.findall(r"GPU-[\w-]+", subprocess.run(query, capture_output=True, text=True, timeout=60).stdout)
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+
+
+def oom_kills() -> int:
+    counts = (re.search(r"^oom_kill (\d+)", _read(path), re.MULTILINE) for path in _OOM_COUNTERS)
+    return next((int(count[1]) for count in counts if count), 0)
+
+
+def reserve_port() -> tuple[socket.socket, int]:
+    """A free port. While it is bound and not listening, Linux gives it to no one who does not ask for it by number."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("", 0))
+    port = holder.getsockname()[1]
+    if sys.platform != "linux":
+        holder.close()
+    return holder, port
+
+
+def give_user_a_home(fallback: Path) -> None:
+    """pip and torch need a writable home and a user name, which an arbitrary uid lacks."""
+    if not os.access(os.environ.get("HOME") or "/nonexistent", os.W_OK):
+        fallback.mkdir()
+        os.environ["HOME"] = str(fallback)
+    try:
+        pwd.getpwuid(os.getuid())
+    except KeyError:
+        os.environ.setdefault("USER", "trainer")
+
+
+def descendants() -> list[int]:
+    """Every live process below this one. Empty where there is no /proc."""
+    children: dict[int, list[int]] = {}
+    for path in Path("/proc").glob("[0-9]*"):
+        fields = _read(f"{path}/stat").rpartition(")")[2].split()
+        if fields and fields[0] != "Z":
+            children.setdefault(int(fields[1]), []).append(int(path.name))
+    found = [os.getpid()]
+    for pid in found:
+        found.extend(children.get(pid, ()))
+    return found[1:]
+
+
+def handles_sigterm(pid: int) -> bool:
+    caught = re.search(r"SigCgt:\s*(\w+)", _read(f"/proc/{pid}/status"))
+    return bool(caught and int(caught[1], 16) >> (signal.SIGTERM - 1) & 1)
+
+
+def send_signal(pid: int, number: int) -> None:
+    """To a process, or with a negative id to its group. One that has ended needs none."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def adopt_orphans() -> None:
+    if os.getpid() != 1:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def signal_when_parent_dies(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        import ctypes  # not needed in a container, whose end is its processes' end
+
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)

@@ -1,0 +1,1 @@
+"""What users write and get back: jobs, runtimes, backend settings, results and errors."""

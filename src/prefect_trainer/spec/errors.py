@@ -1,0 +1,50 @@
+"""The errors that callers see."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from prefect_trainer.spec.result import JobResult
+
+
+class TrainerError(Exception):
+    """An error whose message is all that the user needs."""
+
+
+class InvalidJob(TrainerError, ValueError):
+    """A job, backend or catalog was refused before anything started."""
+
+
+class JobNotFound(TrainerError, LookupError):
+    """No job has this id."""
+
+
+class EngineError(TrainerError):
+    """The engine refused a request."""
+
+
+class EngineUnavailable(EngineError):
+    """The engine does not answer."""
+
+
+class SetupError(TrainerError):
+    """Something that the nodes need could not be had. A passing fault is worth another attempt."""
+
+    def __init__(self, message: str, *, passing: bool = False) -> None:
+        super().__init__(message)
+        self.passing = passing
+
+
+class JobFailed(TrainerError):
+    """A job ended without succeeding. `result` says how."""
+
+    def __init__(self, result: JobResult) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        result, failure = self.result, self.result.failure
+        if failure is None:
+            return f"Job {result.id} was {result.status}. Output: {result.output}"
+        return f"Job {result.id} {result.status} ({failure.kind}): {failure.describe()}\nOutput: {result.output}"

@@ -1,0 +1,109 @@
+"""Field types that jobs, roles and runtimes share."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
+
+from prefect_trainer.spec.documents import typed
+from prefect_trainer.spec.units import Text
+
+
+def function_name(function: Callable[..., Any] | str) -> str:
+    if isinstance(function, str):
+        return function
+    function = getattr(function, "func", function)  # a functools.partial
+    return f"{function.__module__}:{getattr(function, '__qualname__', type(function).__qualname__)}"
+
+
+def _function(value: object) -> object:
+    if type(value).__module__.startswith("prefect.") and hasattr(value, "fn"):
+        return value.fn  # a task or flow: Prefect stays on this side
+    if callable(value):
+        return value
+    if isinstance(value, str) and re.fullmatch(r".+:[\w.<>]+", value.strip()):
+        return value.strip()
+    raise ValueError(f'{value!r} is not a function; give a callable, "package.module:name" or "file.py:name"')
+
+
+def _json_values(value: object) -> object:
+    def plain(item: Any) -> Any:
+        if hasattr(item, "__fspath__"):
+            return str(item)
+        if hasattr(item, "tolist"):
+            return item.tolist()
+        raise ValueError(f"holds a {type(item).__name__}, but only JSON values can travel")
+
+    try:
+        return json.loads(json.dumps(typed(value), default=plain))
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+
+
+def _argv(value: object) -> object:
+    if isinstance(value, str):
+        raise ValueError("expected a list with one item for each argument; no shell splits this text")
+    return value
+
+
+def _one_or_many(value: object) -> object:
+    return [value] if isinstance(value, str) or hasattr(value, "__fspath__") else value
+
+
+def _gpus(value: object) -> object:
+    text = str(value).strip()
+    if text.lower() == "all":
+        return "all"
+    if re.fullmatch(r"\d{1,4}(\.0)?", text):
+        return int(float(text))
+    ids = [str(item).strip() for item in (value if isinstance(value, list | tuple) else text.split(","))]
+    if not ids or not all(re.fullmatch(r"\d+|GPU-[\w-]+", item) for item in ids):
+        raise ValueError(f"{value!r} is not a count, 'all', or a list of GPU indexes or UUIDs")
+    if len(set(ids)) < len(ids):
+        raise ValueError(f"{value!r} names a GPU twice")
+    return ids
+
+
+def _keep(value: object) -> object:
+    text = str(value).strip().lower()
+    if text == "all" or (text.isdecimal() and int(text) > 0):
+        return text if text == "all" else int(text)
+    raise ValueError(f"{value!r} is not a count of 1 or more, or 'all'")
+
+
+def _code(value: object) -> object:
+    if str(value).lower() in ("false", "no", "off"):
+        return False
+    if isinstance(value, str) or hasattr(value, "__fspath__"):
+        return str(value)
+    raise ValueError(f"{value!r} is not a folder or false")
+
+
+def _index_url(url: str) -> str:
+    parts = urlsplit(url)
+    if "@" in parts.netloc and not re.fullmatch(r"([^:]+:)?\$\{\w+\}", parts.netloc.rpartition("@")[0]):
+        raise ValueError(
+            "this URL holds a credential, which would be stored with the job; "
+            "write https://user:${NAME}@host/simple, and set NAME in `secrets`"
+        )
+    if parts.scheme not in ("http", "https", "file"):
+        raise ValueError(f"{url!r} is not an http, https or file URL")
+    return url
+
+
+_AS_STRING = WithJsonSchema({"type": "string"})
+Function = Annotated[
+    Callable[..., Any] | str, PlainValidator(_function), PlainSerializer(function_name, when_used="json"), _AS_STRING
+]
+JsonValues = Annotated[dict[str, Any], BeforeValidator(_json_values)]
+Argv = Annotated[list[Text], BeforeValidator(_argv)]
+Texts = Annotated[list[Text], BeforeValidator(_one_or_many)]
+IndexUrls = Annotated[list[Annotated[str, AfterValidator(_index_url)]], BeforeValidator(_one_or_many)]
+Gpus = Annotated[int | Literal["all"] | list[str], BeforeValidator(_gpus)]
+Keep = Annotated[int | Literal["all"], BeforeValidator(_keep)]
+Code = Annotated[Literal[False] | str, BeforeValidator(_code)]

@@ -1,0 +1,254 @@
+"""A job: what to run, on how many nodes, and what to do when it fails."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PrivateAttr, ValidationError, field_validator, model_validator
+
+from prefect_trainer.spec.documents import read_document
+from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.fields import Argv, Code, Function, Gpus, IndexUrls, JsonValues, Keep, Texts
+from prefect_trainer.spec.model import Strict, Variable, explain
+from prefect_trainer.spec.mounts import MountText, parse_mount
+from prefect_trainer.spec.units import Count, Cpus, Duration, Size, Text, seconds
+
+MAX_NODES = 1000
+TARGETS = ("function", "script", "module", "command")
+
+
+class Resources(Strict):
+    """What each node gets."""
+
+    gpus: Gpus = Field(0, title="GPUs", description="A count, 'all', or a list of ids.")
+    cpus: Cpus | None = Field(None, title="CPUs", description="A limit, such as 4 or 0.5.")
+    memory: Size | None = Field(None, description="A limit, such as 16Gi.")
+    shm: Size | None = Field(None, title="Shared memory", description="The size of /dev/shm; roomy by default.")
+
+
+class Role(Strict):
+    """A group of nodes. What it leaves out comes from the job."""
+
+    script: Text | None = Field(None, description="A Python file, run once for each process.")
+    args: Argv = Field(default_factory=list, title="Arguments", description="For the script or module.")
+    function: Function | None = Field(None, description="package.module:name or file.py:name.")
+    kwargs: JsonValues = Field(default_factory=dict, title="Keyword arguments", description="For the function.")
+    module: Text | None = Field(None, description="A Python module, run once for each process.")
+    command: Argv = Field(default_factory=list, description="A program and its arguments, run once on each node.")
+    image: Text | None = Field(None, description="Overrides the runtime's image.")
+    nodes: Count = Field(1, ge=1, le=MAX_NODES, description="How many nodes.")
+    processes_per_node: Count | None = Field(None, ge=1, le=1024, description="By default one for each GPU, else 1.")
+    resources: Resources = Field(default_factory=Resources, description="For each node.")
+    env: dict[Variable, Text] = Field(default_factory=dict, title="Environment", description="Variables to set.")
+    service: bool = Field(False, description="Never exits by itself; stopped when the other roles finish.")
+
+    @model_validator(mode="after")
+    def _one_target(self) -> Role:
+        check_target(self)
+        return self
+
+
+class Job(Strict):
+    """What to run. A backend says where."""
+
+    name: Text | None = Field(None, description="Any text. By default taken from what runs.")
+    script: Text | None = Field(None, description="A Python file, run once for each process.")
+    args: Argv = Field(default_factory=list, title="Arguments", description="For the script or module.")
+    function: Function | None = Field(None, description="package.module:name or file.py:name.")
+    kwargs: JsonValues = Field(default_factory=dict, title="Keyword arguments", description="For the function.")
+    module: Text | None = Field(None, description="A Python module, run once for each process.")
+    command: Argv = Field(default_factory=list, description="A program and its arguments, run once on each node.")
+    runtime: Text = Field("torch-distributed", description="An entry of the runtime catalog.")
+    image: Text | None = Field(None, description="Overrides the runtime's image.")
+    nodes: Count = Field(1, ge=1, le=MAX_NODES, description="How many nodes.")
+    processes_per_node: Count | None = Field(None, ge=1, le=1024, description="By default one for each GPU, else 1.")
+    resources: Resources = Field(default_factory=Resources, description="For each node.")
+    retries: Count = Field(0, ge=0, description="More attempts after the job's own failures.")
+    timeout: Duration | None = Field(None, description="The deadline over all attempts, such as 12h.")
+    env: dict[Variable, Text] = Field(default_factory=dict, title="Environment", description="Variables to set.")
+    copy_env: Texts = Field(default_factory=list, description="Names or globs of our own variables to pass on.")
+    secrets: dict[Variable, Text] = Field(default_factory=dict, description="Variable to the name of a Secret block.")
+    packages: Texts = Field(default_factory=list, description="pip requirements, or a requirements file.")
+    index_urls: IndexUrls = Field(default_factory=list, title="Index URLs", description="The first is pip's main one.")
+    code: Code | None = Field(None, description="The folder to ship, or false.")
+    git_ref: Text | None = Field(None, description="A commit to ship instead of the working tree.")
+    files: dict[Text, Text] = Field(default_factory=dict, description="Extra files: name to text.")
+    inputs: dict[Text, Text] = Field(default_factory=dict, description="Name to hf://, s3:// or a path.")
+    mounts: list[MountText] = Field(default_factory=list, description="src:dst[:ro], or type=,src=,dst=[,readonly].")
+    output: Text | None = Field(None, description="The folder that all nodes and attempts share.")
+    resume: bool = Field(False, description="Go on from another job's checkpoints in the output folder.")
+    roles: dict[Text, Role] = Field(default_factory=dict, description="Groups of nodes, instead of `nodes`.")
+    start_timeout: Duration = Field("30m", description="How long the nodes may take to start.")
+    stall_timeout: Duration | None = Field(None, description="How long all nodes may be silent.")
+    grace_period: Duration = Field("30s", description="How long the job gets to save when it is stopped.")
+    interruption_retries: Count = Field(3, ge=0, description="More attempts after a node is lost.")
+    retry_delay: Duration | None = Field(None, description="A fixed wait between attempts, instead of back-off.")
+    no_retry_exit_codes: list[Annotated[Count, Field(ge=1, le=255)]] = Field(
+        default_factory=list, description="Exit codes that are never retried."
+    )
+    keep_checkpoints: Keep = Field(3, description="A count, or 'all'.")
+    keep_nodes: Literal["never", "on_failure", "always"] = Field("never", description="For inspection.")
+    labels: dict[Text, Text] = Field(default_factory=dict, description="Put on all that is created.")
+    wrapper: Argv = Field(default_factory=list, description="Put before each process, such as a profiler.")
+
+    _file: str = PrivateAttr("")
+
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise InvalidJob(explain(error)) from None
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Job:
+        """Read a YAML or JSON job file. Its relative paths start from its folder."""
+        path = Path(path).expanduser()
+        return job_from_document(read_document(path), path)
+
+    @classmethod
+    def _instead_of(cls, name: str) -> str:
+        nested = next((field for field in Resources.model_fields if name in (field, field.rstrip("s"))), None)
+        return f" Did you mean 'resources.{nested}'?" if nested else super()._instead_of(name)
+
+    @field_validator("timeout", "start_timeout", "stall_timeout")
+    @classmethod
+    def _not_zero(cls, value: str | None) -> str | None:
+        if value and not seconds(value):
+            raise ValueError("must be more than 0; leave it out for the default")
+        return value
+
+    @field_validator("files")
+    @classmethod
+    def _inside(cls, files: dict[str, str]) -> dict[str, str]:
+        for name in files:
+            path = PurePosixPath(name)
+            if path.is_absolute() or ".." in path.parts or not path.parts:
+                raise ValueError(f"{name!r} must be a relative path inside the working directory")
+        return files
+
+    @field_validator("inputs")
+    @classmethod
+    def _input_names(cls, inputs: dict[str, str]) -> dict[str, str]:
+        for name, source in inputs.items():
+            if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,62}", name, re.ASCII):
+                raise ValueError(f"{name!r} must be letters, digits, dashes and underscores")
+            if not source or ("://" in source and not re.match(r"(hf|s3)://[^/]", source)):
+                raise ValueError(f"{name}: {source!r} is not hf://REPO, s3://BUCKET/KEY or a path")
+        if len({name.upper().replace("-", "_") for name in inputs}) < len(inputs):
+            raise ValueError("two names would share one TRAINER_INPUT_ variable")
+        return inputs
+
+    @field_validator("roles")
+    @classmethod
+    def _role_names(cls, roles: dict[str, Role]) -> dict[str, Role]:
+        for name in roles:
+            if not re.fullmatch(r"[a-z]([a-z0-9-]{0,13}[a-z0-9])?", name):
+                raise ValueError(f"{name!r} becomes a host name: use up to 15 lower-case letters, digits and dashes")
+        if roles and all(role.service for role in roles.values()):
+            raise ValueError("every role is a service, so the job would never end")
+        if sum(role.nodes for role in roles.values()) > MAX_NODES:
+            raise ValueError(f"more than the limit of {MAX_NODES} nodes")
+        return roles
+
+    @field_validator("labels")
+    @classmethod
+    def _label_names(cls, labels: dict[str, str]) -> dict[str, str]:
+        for name in labels:
+            if not name or name.startswith("prefect-trainer."):
+                raise ValueError(f"{name!r} is empty or starts with the reserved 'prefect-trainer.'")
+        return labels
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Job:
+        check_target(self)
+        if self.roles and self.nodes != 1:
+            raise ValueError("nodes: cannot stand beside roles; give each role its own count")
+        if self.git_ref and self.code is False:
+            raise ValueError("git_ref: names a commit to ship, but code is false")
+        if self.resume and not self.output:
+            raise ValueError("resume: needs `output`, the folder that holds the checkpoints")
+        if both := sorted(self.env.keys() & self.secrets.keys()):
+            raise ValueError(f"secrets: {both[0]} is also set in env; keep one")
+        return self
+
+
+def check_target(what: Job | Role) -> None:
+    given = [field for field in TARGETS if getattr(what, field)]
+    if len(given) > 1:
+        raise ValueError(f"{' and '.join(given)}: give only one of function, script, module and command")
+    if what.kwargs and given and given != ["function"]:
+        raise ValueError(f"kwargs: only a function takes them, not a {given[0]}")
+    if what.args and given in (["function"], ["command"]):
+        raise ValueError(f"args: only a script or module takes them, not a {given[0]}")
+
+
+def as_job(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Job:
+    """A checked job from any of the ways to give one. A `Job` is checked again: it may have been changed."""
+    if isinstance(job, str | os.PathLike):
+        return Job.from_file(job)
+    if isinstance(job, Job):
+        changed = {name: value for name, value in job if name in job.model_fields_set or value}
+        checked = Job(**changed)
+        checked.__pydantic_fields_set__, checked._file = set(job.model_fields_set), job._file
+        return checked
+    if isinstance(job, Mapping):
+        return Job(**{str(name): value for name, value in job.items()})
+    raise InvalidJob(f"job: expected a Job, a dict or a file's path, found {type(job).__name__}")
+
+
+def job_from_document(document: object, path: Path) -> Job:
+    if not isinstance(document, dict):
+        raise InvalidJob(f"{path}: expected fields such as `script: train.py`")
+    try:
+        job = Job(**document)
+    except InvalidJob as error:
+        raise located(error, str(path)) from None
+    job._file = str(path)
+    _anchor(job, path.absolute().parent)
+    return job
+
+
+def located(error: InvalidJob, file: str) -> InvalidJob:
+    return InvalidJob("\n".join(f"{file}: {line}" for line in str(error).splitlines())) if file else error
+
+
+def is_requirements_file(package: str) -> bool:
+    return package.endswith((".txt", ".in", ".lock")) and "://" not in package
+
+
+def _anchor(job: Job, folder: Path) -> None:
+    """Make a job file's paths absolute, so that the job means the same wherever it is run from."""
+
+    def absolute(path: str) -> str:
+        return path if "://" in path else os.path.abspath(folder / os.path.expanduser(path))
+
+    parts: list[Job | Role] = [job, *job.roles.values()]
+    for what in parts:
+        # With code: false, or a file from `files`, the path is one on the node.
+        if what.script and job.code is not False and what.script not in job.files:
+            what.script = absolute(what.script) if _is_ours(job, folder, what.script) else what.script
+        if isinstance(what.function, str):
+            file, _, name = what.function.rpartition(":")
+            if file.endswith(".py") and job.code is not False and file not in job.files:
+                what.function = f"{absolute(file)}:{name}" if _is_ours(job, folder, file) else what.function
+    if job.code:
+        job.code = absolute(job.code)
+    elif job.code is None and any(what.module or _names_module(what.function) for what in parts):
+        job.code = str(folder)
+    job.output = job.output and absolute(job.output)
+    job.inputs = {name: absolute(source) for name, source in job.inputs.items()}
+    job.packages = [absolute(item.removeprefix("-r ")) if is_requirements_file(item) else item for item in job.packages]
+    job.mounts = [parse_mount(text).anchored(folder).text() for text in job.mounts]
+
+
+def _is_ours(job: Job, folder: Path, file: str) -> bool:
+    """False for a path that only makes sense inside the `code` folder."""
+    return not job.code or (folder / file).exists()
+
+
+def _names_module(function: object) -> bool:
+    return isinstance(function, str) and not function.rpartition(":")[0].endswith(".py")

@@ -1,0 +1,88 @@
+"""Mounts, in both of Docker's spellings."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from pathlib import Path
+from typing import Annotated, Literal, cast, get_args
+
+from pydantic import AfterValidator, BaseModel
+
+from prefect_trainer.spec.units import size_in_bytes
+
+Kind = Literal["bind", "volume", "device", "tmpfs", "claim", "configmap", "secret"]
+_KEYS = {"source": "src", "target": "dst", "destination": "dst", "ro": "readonly", "tmpfs-size": "size"}
+_FORMS = "write src:dst[:ro], or type=bind|volume|device|tmpfs,src=,dst=[,readonly]"
+
+
+class Mount(BaseModel):
+    type: Kind
+    src: str = ""
+    dst: str
+    readonly: bool = False
+    relabel: Literal["z", "Z"] | None = None
+    size: int | None = None
+
+    def text(self) -> str:
+        options = self.model_dump(exclude_defaults=True)
+        return ",".join(key if value is True else f"{key}={value}" for key, value in options.items())
+
+    def anchored(self, folder: Path) -> Mount:
+        """With a relative source taken from `folder`."""
+        if self.type != "bind":
+            return self
+        return self.model_copy(update={"src": os.path.abspath(folder / os.path.expanduser(self.src))})
+
+
+def parse_mount(text: str) -> Mount:
+    options = _long_form(text) if re.match(r"[a-z-]+=", text) else _short_form(text)
+    kind, source = options.pop("type", "bind"), options.pop("src", "")
+    target = options.pop("dst", source if kind == "device" else "")
+    readonly, relabel = options.pop("readonly", "false").lower(), options.pop("relabel", None)
+    size = options.pop("size", None) if kind == "tmpfs" else None
+    if options or kind not in get_args(Kind):
+        raise ValueError(f"{text!r}: unknown {'option' if options else 'type'} {next(iter(options), kind)!r}; {_FORMS}")
+    if bool(source) == (kind == "tmpfs"):
+        raise ValueError(f"{text!r}: a {kind} mount {'takes no' if source else 'needs a'} src")
+    if not target.startswith("/") or posixpath.normpath(target) == "/":
+        raise ValueError(f"{text!r}: the destination must be an absolute path below /")
+    if readonly not in ("", "true", "1", "false", "0") or relabel not in (None, "z", "Z"):
+        raise ValueError(f"{text!r}: readonly is true or false, and relabel is z or Z")
+    return Mount(
+        type=cast(Kind, kind),
+        src=source,
+        dst=posixpath.normpath(target),
+        readonly=readonly in ("", "true", "1"),
+        relabel=cast(Literal["z", "Z"] | None, relabel),
+        size=size_in_bytes(size) if size else None,
+    )
+
+
+def _long_form(text: str) -> dict[str, str]:
+    # A comma parts two options only before a known word or a `key=`, so a path may hold one.
+    pairs = (part.strip().partition("=") for part in re.split(r",(?=\s*(?:[a-z-]+=|[a-z]+\s*(?:,|$)))", text))
+    return {_KEYS.get(key, key): value for key, _, value in pairs}
+
+
+def _short_form(text: str) -> dict[str, str]:
+    parts = text.split(":")
+    if len(parts) not in (2, 3):
+        raise ValueError(f"{text!r} is not a mount; {_FORMS}")
+    is_path = "/" in parts[0] or parts[0].startswith((".", "~"))
+    options = {"type": "bind" if is_path else "volume", "src": parts[0], "dst": parts[1]}
+    flags = {"ro": {"readonly": "true"}, "rw": {}, "z": {"relabel": "z"}, "Z": {"relabel": "Z"}}
+    for flag in parts[2].split(",") if parts[2:] else ():
+        if flag not in flags:
+            raise ValueError(f"{text!r}: unknown option {flag!r}; the options are ro, rw, z and Z")
+        options |= flags[flag]
+    return options
+
+
+def _checked(text: str) -> str:
+    parse_mount(text)
+    return text
+
+
+MountText = Annotated[str, AfterValidator(_checked)]

@@ -1,0 +1,96 @@
+"""What comes back from a job."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+FailureKind = Literal["error", "out_of_memory", "stalled", "interrupted", "setup", "timeout"]
+ENDED = ("succeeded", "failed", "cancelled")
+
+
+class Failure(BaseModel):
+    """The first cause of an attempt's end. `node` counts from 0; a signal's exit code is 128 plus its number."""
+
+    kind: FailureKind
+    message: str
+    node: int | None = None
+    rank: int | None = None
+    exit_code: int | None = None
+    signal: str | None = None
+    traceback: str | None = None
+    last_lines: list[str] = []
+    remedy: str | None = None
+
+    def describe(self) -> str:
+        where = ", ".join(f"{name} {n}" for name, n in (("node", self.node), ("rank", self.rank)) if n is not None)
+        detail = self.traceback or "\n".join(self.last_lines)
+        parts = [f"{where}: {self.message}" if where else self.message, self.remedy, detail.rstrip()]
+        return "\n".join(filter(None, parts))
+
+
+class NodeResult(BaseModel):
+    name: str
+    role: str
+    gpus: list[str] = []
+    outcome: str | None = None
+    exit_code: int | None = None
+
+
+class Attempt(BaseModel):
+    number: int
+    started_at: datetime
+    ended_at: datetime | None = None
+    failure: Failure | None = None
+    resumed_from: str | None = None
+    nodes: list[NodeResult] = []
+
+
+class JobHandle(BaseModel):
+    """Names a prepared job. Its plan and code are in its record."""
+
+    id: str
+    name: str
+    output: str
+
+
+class JobResult(BaseModel):
+    """A job as it stands."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    id: str
+    name: str
+    status: Status
+    output: str
+    value: Any = None
+    values: list[Any] = []
+    metrics: dict[str, Any] = {}
+    checkpoint: str | None = None
+    failure: Failure | None = None
+    retry_in: float | None = None
+    attempts: list[Attempt] = []
+
+
+class LogLine(BaseModel):
+    """`rank` is None for what the node itself, or its launcher, printed."""
+
+    time: datetime
+    attempt: int
+    node: str
+    rank: int | None
+    stream: str
+    text: str
+
+
+class Event(BaseModel):
+    """A step in a job's life, such as `started` or `checkpointed`."""
+
+    time: datetime
+    verb: str
+    attempt: int
+    message: str
+    details: dict[str, Any] = {}
