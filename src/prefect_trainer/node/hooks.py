@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 MAIN = "TRAINER_MAIN_PROCESS"
 DUMP_SIGNAL = signal.SIGURG  # ignored by default, so it harms no process that lacks the hook
 _LONGEST_TRACEBACK = 100_000
+_OUR_FRAMES = ("<string>", "prefect_trainer/node/call.py")
 
 
 def install() -> None:
@@ -33,6 +34,8 @@ def install() -> None:
     def report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         import traceback
 
+        while trace and trace.tb_next and trace.tb_frame.f_code.co_filename.endswith(_OUR_FRAMES):
+            trace = trace.tb_next
         text = "".join(traceback.format_exception(kind, error, trace))
         sys.stderr.write(text)
         sys.stderr.flush()

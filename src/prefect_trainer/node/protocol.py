@@ -19,7 +19,7 @@ from __future__ import annotations
 import json
 import re
 import time
-from typing import Any, BinaryIO, Literal, Optional, TypedDict
+from typing import Any, BinaryIO, Literal, TypedDict
 
 SPEC = "TRAINER_NODE_SPEC"
 ROLE_RANK = "TRAINER_ROLE_RANK"
@@ -60,11 +60,11 @@ class NodeSpec(TypedDict):
     expand: list[str]  # variables that may hold ${TRAINER_...}
     secrets: list[str]  # variables whose values are masked
     gpus: list[str]  # the UUIDs that this node must see
-    cpus: Optional[float]  # noqa: UP045 - evaluated on Python 3.9
+    cpus: float | None
     neighbours: int  # how many of the job's nodes share this machine's CPUs
-    time_left: Optional[float]  # noqa: UP045
+    time_left: float | None
     start_timeout: float
-    stall_timeout: Optional[float]  # noqa: UP045
+    stall_timeout: float | None
     grace_period: float
     keep_checkpoints: str
 
@@ -72,7 +72,7 @@ class NodeSpec(TypedDict):
 class Fault(TypedDict):
     """A process that ended badly. `rank` is None for the launcher."""
 
-    rank: Optional[int]  # noqa: UP045
+    rank: int | None
     time: float
     status: int  # an exit code, or minus a signal's number
     message: str
@@ -84,11 +84,13 @@ class Fault(TypedDict):
 class Exit(TypedDict):
     outcome: Outcome
     message: str
-    passing: bool
+    passing: bool  # of a `setup` fault: another attempt may not meet it
+    signalled: bool  # this node, and not only a peer, got a SIGTERM
     faults: list[Fault]
-    values: dict[str, Any]
+    exit_code: int
+    values: list[Any]  # by rank
     metrics: dict[str, Any]
-    checkpoint: Optional[str]  # noqa: UP045
+    checkpoint: str | None
     stacks: str
 
 

@@ -44,7 +44,7 @@ class Ranks:
         self._oom_kills = machine.oom_kills()
         self._reports: list[Message] = []
         self.children: list[Child] = []
-        self.values: dict[str, Any] = {}
+        self.values: dict[int | None, Any] = {}
         self.metrics: dict[str, Any] = {}
         self.accepting = True
         (folder / "stacks").mkdir()
@@ -209,7 +209,7 @@ class Ranks:
         elif kind == "python":
             child.python_pid = message["pid"]
         elif kind == "value":
-            self.values[str(child.rank)], child.returned = message["value"], True
+            self.values[child.rank], child.returned = message["value"], True
         elif kind == "error":
             self._raised(child, message)
         elif kind in ("polls", "setup"):

@@ -1,23 +1,41 @@
 """Rebuilds functions and classes that travelled as source. Bytecode does not carry across Python versions."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast
+import functools
+import importlib
 import linecache
-from types import CellType, CodeType, FunctionType
+import marshal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 # text (padded so that it stands at its first column), file, first line, `from __future__ import annotations`
 Source = tuple[str, str, int, bool]
 
 
-def _parse(source: Source, expression: bool = False) -> ast.stmt:
-    text, file, line, _ = source
+def _show_in_tracebacks(text: str, file: str, line: int) -> None:
     lines = linecache.cache.setdefault(file, (0, None, [], file))[2]  # type: ignore[misc]
     lines.extend(["\n"] * (line - 1 + len(text.splitlines()) - len(lines)))
-    lines[line - 1 : line - 1 + len(text.splitlines())] = (text + "\n").splitlines(keepends=True)
+    lines[line - 1 : line - 1 + len(text.splitlines())] = (text + "\n").splitlines(keepends=True)[
+        : len(text.splitlines())
+    ]
+
+
+def code(marshalled: bytes, text: str) -> CodeType:
+    """For a node with the same Python version."""
+    loaded: CodeType = marshal.loads(marshalled)
+    _show_in_tracebacks(text, loaded.co_filename, loaded.co_firstlineno)
+    return loaded
+
+
+def _parse(source: Source, expression: bool = False) -> ast.stmt:
+    text, file, line, _ = source
+    _show_in_tracebacks(text, file, line)
     opening, closing = ("(\n", "\n)") if expression else ("if 1:\n" if text[0].isspace() else "\n", "")
     statement = ast.increment_lineno(ast.parse(opening + text + closing, file), line - 2).body[0]
     return statement.body[0] if isinstance(statement, ast.If) else statement
@@ -61,7 +79,15 @@ def fill_cell(target: CellType, state: tuple[Any]) -> None:
 
 def class_(source: Source, name: str, namespace: dict[str, Any], needed: dict[str, Any]) -> type:
     namespace.update(needed)
-    exec(_compile([_parse(source)], source), namespace)
+    module = namespace["__name__"]
+    absent = module not in sys.modules
+    if absent:  # dataclasses look their module up
+        vars(sys.modules.setdefault(module, ModuleType(module))).update(namespace)
+    try:
+        exec(_compile([_parse(source)], source), namespace)
+    finally:
+        if absent:
+            del sys.modules[module]
     made: type = namespace[name]
     return made
 
@@ -71,3 +97,16 @@ def fill_class(target: type, state: tuple[dict[str, Any], dict[str, Any], dict[s
     namespace.update(used)
     for name, value in attributes.items():
         setattr(target, name, value)
+
+
+def cached(target: FunctionType, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(target)
+
+
+def path(text: str) -> Path:
+    return Path(text)
+
+
+def import_if_present(name: str) -> None:
+    with suppress(ImportError):
+        importlib.import_module(name)

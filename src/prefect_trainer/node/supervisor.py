@@ -35,6 +35,7 @@ class Supervisor:
         self._outcome: Outcome | None = None  # the first reason to end stands
         self._message, self._passing = "", False
         self._started = self._stopping = self._polls = self._done = self._over = self._active = False
+        self._signalled = False
         self._told_active = 0.0
         self._output = Path(self._spec["output"])
         self._pinned = checkpoints.latest(self._output, (checkpoints.job_tag(self._spec["job"]), self._spec["attempt"]))
@@ -42,8 +43,8 @@ class Supervisor:
     def run(self) -> int:
         loop, spec = self._loop, self._spec
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.on_signal(number, lambda: self._tell("stop", reason="stopped"))
-        loop.on_signal(keeper.KEEPER_DIED, lambda: self._end("stopped"))
+            loop.on_signal(number, self._on_sigterm)
+        loop.on_signal(keeper.KEEPER_DIED, self._on_keeper_death)
         loop.after("deadline", spec["time_left"], lambda: self._tell("stop", reason="timeout"))
         loop.after("start", spec["start_timeout"], self._give_up_waiting)
         self._frames.write("hello", checkpoint=self._pinned and self._pinned.name)
@@ -59,6 +60,14 @@ class Supervisor:
             if self._active and not self._over:
                 self._note_activity()
         return self._exit()
+
+    def _on_sigterm(self) -> None:
+        self._signalled = True
+        self._tell("stop", reason="stopped")
+
+    def _on_keeper_death(self) -> None:
+        self._signalled = True
+        self._end("stopped")
 
     def _tell(self, kind: str, **fields: object) -> None:
         """Say something to the whole gang, this node included."""
@@ -193,20 +202,22 @@ class Supervisor:
         stacks = self._ranks.stacks() if self._outcome == "stalled" else ""
         self._ranks.close()
         faults, newest = self._ranks.faults(), checkpoints.latest(self._output)
+        status = faults[0]["status"] if faults else int(self._outcome != "succeeded")
         state: Exit = {
+            "exit_code": status if status >= 0 else 128 - status,
             "outcome": self._outcome or "aborted",
             "message": self._message,
             "passing": self._passing,
+            "signalled": self._signalled,
             "faults": faults,
-            "values": self._ranks.values,
+            "values": [self._ranks.values.get(rank) for rank in self._topology.me.ranks],
             "metrics": self._ranks.metrics,
             "checkpoint": newest.name if newest else None,
             "stacks": stacks,
         }
         self._frames.write("exit", **state)
         self._frames.flush()
-        status = faults[0]["status"] if faults else int(self._outcome != "succeeded")
-        return status if status >= 0 else 128 - status
+        return state["exit_code"]
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import re
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, SecretStr, field_validator, model_validator
 
@@ -16,20 +16,28 @@ from prefect_trainer.spec.units import Text
 
 class BackendSettings(BaseModel):
     kind: ClassVar[str]
+    secret_fields: ClassVar[tuple[str, ...]] = ()  # never written to a record
 
     output_root: Text | None = Field(
         None, description="Holds the output of jobs that name none. By default `runs` in $PREFECT_TRAINER_HOME."
     )
 
+    def public(self) -> dict[str, Any]:
+        fields = settings_of(self.kind).model_fields.keys() - set(self.secret_fields)
+        return self.model_dump(mode="json", include=fields)
+
 
 class ProcessSettings(BackendSettings):
     kind: ClassVar[str] = "process"
 
-    python: Text | None = Field(None, description="The interpreter of the nodes. By default the one that runs the flow.")
+    python: Text | None = Field(
+        None, description="The interpreter of the nodes. By default the one that runs the flow."
+    )
 
 
 class ContainerSettings(BackendSettings):
     kind: ClassVar[str] = "container"
+    secret_fields: ClassVar[tuple[str, ...]] = ("registry_username", "registry_password")
 
     engine: Literal["auto", "docker", "podman"] = Field("auto", description="`auto` takes the first that answers.")
     host: str | None = Field(None, description="A unix://, tcp:// or ssh:// address. By default as the engine's CLI.")

@@ -205,10 +205,10 @@ def job_from_document(document: object, path: Path) -> Job:
         raise InvalidJob(f"{path}: expected fields such as `script: train.py`")
     try:
         job = Job(**document)
+        _anchor(job, Path(os.path.abspath(path)).parent)
     except InvalidJob as error:
         raise located(error, str(path)) from None
     job._file = str(path)
-    _anchor(job, path.absolute().parent)
     return job
 
 
@@ -216,8 +216,16 @@ def located(error: InvalidJob, file: str) -> InvalidJob:
     return InvalidJob("\n".join(f"{file}: {line}" for line in str(error).splitlines())) if file else error
 
 
-def is_requirements_file(package: str) -> bool:
-    return package.endswith((".txt", ".in", ".lock")) and "://" not in package
+def requirements_file(package: str) -> str | None:
+    """The path, if this item of `packages` names a file of requirements."""
+    path = re.sub(r"^(-r|--requirement)[ =]*", "", package)
+    return path if "://" not in path and (path != package or re.fullmatch(r"[^-].*\.(txt|in|lock)", path)) else None
+
+
+def default_code_folder(folder: Path) -> Path:
+    if folder.resolve() in (Path.home().resolve(), Path("/")):
+        raise InvalidJob(f"code: all of {folder} would be shipped. Move the code into a folder, or set `code`.")
+    return folder
 
 
 def _anchor(job: Job, folder: Path) -> None:
@@ -226,28 +234,26 @@ def _anchor(job: Job, folder: Path) -> None:
     def absolute(path: str) -> str:
         return path if "://" in path else os.path.abspath(folder / os.path.expanduser(path))
 
+    def source_file(path: str) -> str:
+        """Left as it is where it names one of `files`, a file inside `code`, or with no code one on the node."""
+        return absolute(path) if path not in job.files and (job.code is None or (folder / path).exists()) else path
+
+    given = set(job.model_fields_set)
     parts: list[Job | Role] = [job, *job.roles.values()]
     for what in parts:
-        # With code: false, or a file from `files`, the path is one on the node.
-        if what.script and job.code is not False and what.script not in job.files:
-            what.script = absolute(what.script) if _is_ours(job, folder, what.script) else what.script
-        if isinstance(what.function, str):
+        what.script = what.script and source_file(what.script)
+        if isinstance(what.function, str) and not _names_module(what.function):
             file, _, name = what.function.rpartition(":")
-            if file.endswith(".py") and job.code is not False and file not in job.files:
-                what.function = f"{absolute(file)}:{name}" if _is_ours(job, folder, file) else what.function
+            what.function = f"{source_file(file)}:{name}"
     if job.code:
         job.code = absolute(job.code)
     elif job.code is None and any(what.module or _names_module(what.function) for what in parts):
-        job.code = str(folder)
+        job.code = str(default_code_folder(folder))
     job.output = job.output and absolute(job.output)
     job.inputs = {name: absolute(source) for name, source in job.inputs.items()}
-    job.packages = [absolute(item.removeprefix("-r ")) if is_requirements_file(item) else item for item in job.packages]
+    job.packages = [absolute(file) if (file := requirements_file(item)) else item for item in job.packages]
     job.mounts = [parse_mount(text).anchored(folder).text() for text in job.mounts]
-
-
-def _is_ours(job: Job, folder: Path, file: str) -> bool:
-    """False for a path that only makes sense inside the `code` folder."""
-    return not job.code or (folder / file).exists()
+    job.__pydantic_fields_set__ = given
 
 
 def _names_module(function: object) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from pydantic import Field, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from prefect_trainer.spec.fields import Argv, JsonValues, Texts
 from prefect_trainer.spec.model import Strict, Variable
@@ -33,7 +33,7 @@ class Runtime(Strict):
         return self
 
 
-class CatalogSettings(Strict):
+class CatalogSettings(BaseModel):
     """Runtimes over the built-in ones."""
 
     runtimes: list[Runtime] = Field(default_factory=list, description="These win over all others of the same name.")

@@ -1,0 +1,245 @@
+"""What Docker's and Podman's APIs share. Each client library brings the connection, and the rest is in its subclass."""
+
+from __future__ import annotations
+
+import json
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import IO, Any
+from urllib.parse import quote
+
+import requests
+import urllib3
+
+from prefect_trainer.spec.backends import ContainerSettings
+from prefect_trainer.spec.errors import EngineError, EngineUnavailable
+from prefect_trainer.spec.mounts import Mount
+
+TIMEOUT = 120
+QUIET_STREAM = 60  # a stream that says nothing for this long is opened again, in case it is dead
+LONG = 3600
+
+
+class Refused(EngineError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def name_taken(self) -> bool:
+        return self.status == 409 or any(words in str(self) for words in ("already in use", "already exists"))
+
+
+@dataclass
+class ContainerSpec:
+    """A container in neither engine's terms. Only nodes get the backend's `settings`."""
+
+    name: str
+    image: str
+    argv: list[str]
+    labels: dict[str, str]
+    env: dict[str, str] = field(default_factory=dict)
+    user: str = "0:0"
+    groups: list[str] = field(default_factory=list)
+    workdir: str = "/"
+    network: str = "none"
+    aliases: list[str] = field(default_factory=list)
+    mounts: list[Mount] = field(default_factory=list)
+    gpus: list[str] = field(default_factory=list)  # UUIDs, or "all"
+    cpus: float | None = None
+    memory: int | None = None
+    shm: int | None = None
+    oci_runtime: str | None = None
+    settings: ContainerSettings | None = None
+
+
+@dataclass(frozen=True)
+class Container:
+    id: str
+    name: str
+    state: str
+    labels: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Facts:
+    rootless: bool
+    remapped: bool
+    selinux: bool
+    memory: int
+    cpus: int
+    limits: tuple[str, ...]  # those of "cpus" and "memory" that are enforced
+    cdi: bool
+
+
+class Api(ABC):
+    name: str
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.facts = self._facts(self.call("GET", "/info", timeout=20).json())
+
+    @abstractmethod
+    def _send(self, method: str, path: str, **options: Any) -> requests.Response: ...
+
+    @abstractmethod
+    def _facts(self, info: dict[str, Any]) -> Facts: ...
+
+    @abstractmethod
+    def container_request(self, spec: ContainerSpec) -> dict[str, Any]:
+        """The body of the create call. Raises `InvalidJob` for an extra option that would be dropped."""
+
+    @abstractmethod
+    def network_request(self, name: str, subnet: str, labels: dict[str, str]) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def resolves_names(self, network: dict[str, Any]) -> bool: ...
+
+    @abstractmethod
+    def pull(self, image: str, credentials: dict[str, str] | None) -> Iterator[dict[str, Any]]:
+        """Progress in Docker's form. A failure may arrive as an item with an `error`."""
+
+    @abstractmethod
+    def commit(self, container: str, repository: str, tag: str) -> None: ...
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, urllib3.exceptions.HTTPError) as error:
+            cause: BaseException = error
+            while inner := cause.__cause__ or cause.__context__:
+                cause = inner
+            raise EngineUnavailable(f"{self.name} at {self.address} does not answer: {cause}") from None
+
+    def call(self, method: str, path: str, body: Any = None, **options: Any) -> requests.Response:
+        if body is not None:
+            options |= {"data": json.dumps(body), "headers": {"Content-Type": "application/json"}}
+        with self._reaching():
+            response = self._send(method, path, **{"timeout": TIMEOUT, **options})
+            if response.status_code < 400:
+                return response
+            message = response.text
+        with suppress(ValueError, KeyError, TypeError):
+            message = json.loads(message)["message"]
+        raise Refused(response.status_code, f"{self.name}: {message.strip()}")
+
+    def find(self, path: str) -> dict[str, Any] | None:
+        """An object, or None if there is none."""
+        try:
+            found: dict[str, Any] = self.call("GET", path).json()
+        except Refused as error:
+            if error.status != 404:
+                raise
+            return None
+        return found
+
+    def labelled(self, path: str, *labels: str) -> list[dict[str, Any]]:
+        params = {"all": "true", "filters": json.dumps({"label": labels})}
+        found = self.call("GET", path, params=params).json()
+        return (found["Volumes"] if isinstance(found, dict) else found) or []
+
+    def containers(self, *labels: str) -> list[Container]:
+        return [
+            Container(item["Id"], item["Names"][0].lstrip("/"), item["State"], item["Labels"])
+            for item in self.labelled("/containers/json", *labels)
+            if item["Names"]
+        ]
+
+    def networks(self, label: str) -> dict[str, dict[str, str]]:
+        return {item["Name"]: item["Labels"] for item in self.labelled("/networks", label)}
+
+    def volumes(self, label: str) -> list[str]:
+        return [item["Name"] for item in self.labelled("/volumes", label)]
+
+    def network(self, name: str) -> dict[str, Any] | None:
+        return self.find(f"/networks/{quote(name, safe='')}")
+
+    def image(self, name: str) -> dict[str, Any] | None:
+        return self.find(f"/images/{quote(name, safe='/:@')}/json")
+
+    def state(self, container: str) -> dict[str, Any] | None:
+        found = self.find(f"/containers/{container}/json")
+        return found and found["State"]
+
+    def create(self, spec: ContainerSpec) -> str:
+        created = self.call("POST", "/containers/create", self.container_request(spec), params={"name": spec.name})
+        return str(created.json()["Id"])
+
+    def start(self, container: str) -> None:
+        self.call("POST", f"/containers/{container}/start")
+
+    def wait(self, container: str) -> int:
+        answer = self.call("POST", f"/containers/{container}/wait", timeout=LONG).json()
+        return int(answer["StatusCode"] if isinstance(answer, dict) else answer)
+
+    def signal(self, container: str, name: str) -> None:
+        with suppress(Refused):  # it has ended meanwhile
+            self.call("POST", f"/containers/{container}/kill", params={"signal": name})
+
+    def remove(self, container: str) -> None:
+        try:
+            self.call("DELETE", f"/containers/{container}", params={"force": "true", "v": "true", "timeout": 0})
+        except Refused as error:
+            if error.status != 404 and "already in progress" not in str(error) and self.state(container):
+                raise
+
+    def delete(self, path: str) -> None:
+        try:
+            self.call("DELETE", path)
+        except Refused as error:
+            if error.status != 404:
+                raise
+
+    def logs(self, container: str, *, since: float | None = None, timeout: float = QUIET_STREAM) -> Iterator[bytes]:
+        """Follows both streams. Each piece comes behind an 8-byte header that ends with its length."""
+        params = {"follow": "true", "stdout": "true", "stderr": "true"} | ({"since": str(int(since))} if since else {})
+        buffer = b""
+        for chunk in self.stream("GET", f"/containers/{container}/logs", params=params, timeout=timeout):
+            buffer += chunk
+            pieces, start = [], 0
+            while len(buffer) >= start + 8:
+                end = start + 8 + struct.unpack_from(">I", buffer, start + 4)[0]
+                if end > len(buffer):
+                    break
+                pieces.append(buffer[start + 8 : end])
+                start = end
+            buffer = buffer[start:]
+            yield b"".join(pieces)
+
+    def stream(self, method: str, path: str, **options: Any) -> Iterator[bytes]:
+        with closing(self.call(method, path, stream=True, **options)) as response, self._reaching():
+            yield from response.iter_content(1 << 20)
+
+    def upload(self, container: str, folder: str, archive: IO[bytes] | bytes) -> None:
+        headers = {"Content-Type": "application/x-tar"}
+        path = f"/containers/{container}/archive"
+        self.call("PUT", path, params={"path": folder}, data=archive, headers=headers, timeout=LONG)
+
+    def download(self, container: str, folder: str) -> Iterator[bytes]:
+        return self.stream("GET", f"/containers/{container}/archive", params={"path": folder}, timeout=LONG)
+
+
+def ulimits(settings: ContainerSettings) -> list[tuple[str, int, int]]:
+    return [(name, int(text.split(":")[0]), int(text.split(":")[-1])) for name, text in settings.ulimits.items()]
+
+
+def merged(ours: Any, extra: Any, path: str = "") -> Any:
+    """Our request with `extra_options` laid over it: lists and mappings grow, and a clash is refused."""
+    if isinstance(ours, dict) and isinstance(extra, dict):
+        return ours | {key: merged(ours.get(key), value, key) for key, value in extra.items()}
+    if isinstance(ours, list) and isinstance(extra, list) and path.lower() != "entrypoint":
+        return ours + extra
+    if ours and ours != extra:
+        raise ValueError(f"{path} is set by the job or another setting of the backend")
+    return extra
+
+
+# These would break the gang, or the way that we read its output.
+RESERVED_OPTIONS = frozenset(
+    {"auto_remove", "command", "detach", "entrypoint", "hostname", "image", "log_config", "name", "network"}
+    | {"network_mode", "networks", "remove", "restart_policy", "tty", "user", "working_dir"}
+)

@@ -1,0 +1,107 @@
+"""GPU claims among all users of an engine.
+
+A claim is a container that is never started, named after its GPU: the engine lets only one exist. It counts while
+its job has a running node or its launcher lives. Nodes carry their GPUs in a label too, and each side checks the
+other after it has acted, so no GPU has two holders even if a claim is removed from outside.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import time
+
+from prefect_trainer.engines import gpus
+from prefect_trainer.engines.base import Label, Launch
+from prefect_trainer.engines.container.api import Api, Container, Refused
+from prefect_trainer.engines.container.helpers import helper_spec, owner_lives, run_once
+from prefect_trainer.engines.waiting import in_parallel
+from prefect_trainer.spec.errors import SetupError
+from prefect_trainer.spec.home import home, write_whole
+
+INVENTORY_LIFE = 600
+ACTIVE = ("running", "paused", "stopping", "restarting")
+
+
+def inventory(api: Api, image: str, oci_runtime: str | None, labels: dict[str, str]) -> list[str]:
+    """The engine's GPUs. It may be on another machine, so a container is asked."""
+    cache = home("gpus") / f"{hashlib.sha256(api.address.encode()).hexdigest()[:16]}.json"
+    if cache.exists() and time.time() - cache.stat().st_mtime < INVENTORY_LIFE:
+        return list(json.loads(cache.read_bytes())["gpus"])
+    spec = helper_spec(image, ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], labels)
+    spec.gpus, spec.oci_runtime = ["all"], oci_runtime
+    try:
+        output = run_once(api, spec)[1]
+    except Refused as error:
+        output = str(error)
+    if not (found := re.findall(r"^GPU-[\w-]+", output, re.MULTILINE)):
+        raise SetupError(
+            f"resources.gpus: {api.name} gives containers no NVIDIA GPU ({output.strip()}). "
+            "Install the NVIDIA Container Toolkit; for Podman also run `nvidia-ctk cdi generate`."
+        )
+    write_whole(cache, json.dumps({"format": 1, "gpus": found}))
+    return found
+
+
+def claim(api: Api, launch: Launch, image: str, present: list[str]) -> str | None:
+    job = launch.plan.id
+    gpus.assign(launch.plan, present, present)
+    while True:
+        holders, claims = _survey(api, job)
+        mine = [gpu for gpu in present if gpu in claims and gpu not in holders]
+        # What the job holds from an earlier attempt comes first.
+        usable = mine + [gpu for gpu in present if gpu not in holders and gpu not in mine]
+        launch.gpus = gpus.assign(launch.plan, present, usable) or {}
+        chosen = sorted({gpu for node in launch.gpus.values() for gpu in node})
+        for gpu in set(mine) - set(chosen):
+            api.remove(claims[gpu].id)
+        if not chosen:
+            return gpus.waiting_for(holders, present)
+        if set(chosen) <= set(mine):
+            return None
+        # In one order for all, so that of two jobs that want the same GPUs one gets them all.
+        for gpu in chosen:
+            if gpu not in mine and not _take(api, gpu, image, launch.labels):
+                time.sleep(0.05)
+                break
+
+
+def verify(api: Api, launch: Launch) -> None:
+    """Call once the nodes exist and before they start."""
+    holders, claims = _survey(api, launch.plan.id)
+    if any(gpu in holders or gpu not in claims for node in launch.gpus.values() for gpu in node):
+        raise SetupError("resources.gpus: the job's claim on its GPUs was removed", passing=True)
+
+
+def _survey(api: Api, job: str) -> tuple[dict[str, str], dict[str, Container]]:
+    """The GPUs that other jobs hold, and this job's own claims. Claims that no longer count are removed."""
+    containers = [item for item in api.containers(Label.GPUS) if item.labels[Label.GPUS]]
+    nodes = [item for item in containers if item.labels[Label.PART] == "node"]
+    live = [node for node in nodes if node.state in ACTIVE or (node.state != "exited" and owner_lives(node))]
+    live_jobs = {node.labels[Label.JOB] for node in live}
+    claims, stale = [], []
+    for item in containers:
+        if item.labels[Label.PART] == "gpu":
+            counts = item.labels[Label.JOB] in live_jobs or owner_lives(item)
+            (claims if counts else stale).append(item)
+    in_parallel(api.remove, [item.id for item in stale])
+    holders = {
+        gpu: item.labels[Label.JOB]
+        for item in (*claims, *live)
+        for gpu in item.labels[Label.GPUS].split(",")
+        if item.labels[Label.JOB] != job
+    }
+    return holders, {item.labels[Label.GPUS]: item for item in claims if item.labels[Label.JOB] == job}
+
+
+def _take(api: Api, gpu: str, image: str, labels: dict[str, str]) -> bool:
+    spec = helper_spec(image, ["true"], labels, f"prefect-trainer-{gpu.lower()}")
+    spec.labels |= {Label.PART: "gpu", Label.GPUS: gpu}
+    try:
+        api.create(spec)
+    except Refused as error:
+        if not error.name_taken:
+            raise
+        return False
+    return True

@@ -1,0 +1,64 @@
+"""Which GPUs go to which node. Pure: the engines say what there is, and what is taken."""
+
+from __future__ import annotations
+
+from prefect_trainer.planning.plan import Group, Plan
+from prefect_trainer.spec.errors import SetupError
+
+
+def wants_gpus(plan: Plan) -> bool:
+    return any(group.resources.gpus for group in plan.groups)
+
+
+def assign(plan: Plan, present: list[str], usable: list[str]) -> dict[str, list[str]] | None:
+    """Each node's GPUs out of `usable`, or None if they do not suffice. Raises if the job can never fit."""
+    if usable != present:
+        assign(plan, present, present)
+    assigned: dict[str, list[str]] = {}
+    # Named GPUs go first, or a count could take them.
+    for group in sorted(plan.groups, key=lambda group: isinstance(group.resources.gpus, int)):
+        taken = {gpu for gpus in assigned.values() for gpu in gpus}
+        free = [gpu for gpu in usable if gpu not in taken]
+        asked = group.resources.gpus
+        if isinstance(asked, int):
+            chosen, enough = free[: asked * group.nodes], len(free) >= asked * group.nodes
+        else:
+            chosen = _named(group, present)
+            enough = set(chosen) <= set(free)
+        if not enough:
+            if usable != present:
+                return None
+            wanted = " and ".join(_describe(group) for group in plan.groups if group.resources.gpus)
+            raise SetupError(
+                f"resources.gpus: {wanted} asked, but this engine has {len(present)}. Lower nodes or gpus."
+            )
+        share = len(chosen) // group.nodes
+        assigned |= {name: chosen[i * share : (i + 1) * share] for i, name in enumerate(group.node_names())}
+    return assigned
+
+
+def waiting_for(holders: dict[str, str], present: list[str]) -> str:
+    by_job: dict[str, list[str]] = {}
+    for index, gpu in enumerate(present):
+        if gpu in holders:
+            by_job.setdefault(holders[gpu], []).append(str(index))
+    held = "; ".join(f"{job} holds GPU {', '.join(indexes)}" for job, indexes in by_job.items())
+    return f"Waiting for GPUs: {held or 'another job is taking them'}"
+
+
+def _describe(group: Group) -> str:
+    asked = group.resources.gpus
+    return f"{group.nodes} nodes x {asked} GPUs" if isinstance(asked, int) else f"the GPUs {asked}"
+
+
+def _named(group: Group, present: list[str]) -> list[str]:
+    """`all`, or a list, is shared out evenly: no two nodes get the same GPU."""
+    asked = group.resources.gpus
+    known = {str(index): gpu for index, gpu in enumerate(present)} | {gpu: gpu for gpu in present}
+    names = asked if isinstance(asked, list) else present
+    if unknown := [name for name in names if name not in known]:
+        raise SetupError(f"resources.gpus: there is no GPU {unknown[0]}; this engine has {len(present)}, from 0.")
+    chosen = list(dict.fromkeys(known[name] for name in names))
+    if not chosen or len(chosen) % group.nodes:
+        raise SetupError(f"resources.gpus: {len(chosen)} GPUs cannot be shared evenly by {group.nodes} nodes.")
+    return chosen

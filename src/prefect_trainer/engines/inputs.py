@@ -1,0 +1,51 @@
+"""Fetching a job's inputs onto the launching machine."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from prefect_trainer.engines.base import Launch, Progress
+from prefect_trainer.engines.waiting import in_parallel, run_program
+from prefect_trainer.node import fetch
+from prefect_trainer.planning.plan import Plan
+from prefect_trainer.spec.errors import InvalidJob, SetupError
+from prefect_trainer.spec.home import home
+
+
+def check_inputs(plan: Plan) -> None:
+    for name, source in plan.inputs.items():
+        if "://" in source and (advice := fetch.missing_extra(source)):
+            raise InvalidJob(f"inputs.{name}: {advice}")
+
+
+def fetch_inputs(launch: Launch, progress: Progress) -> dict[str, Path]:
+    env = {**os.environ, **launch.env(launch.plan.groups[0]), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    # Our own interpreter runs the fetch, so it must not get the nodes' idea of where Python is.
+    env = {name: value for name, value in env.items() if not name.startswith("PYTHON")}
+    env |= {name: value for name, value in os.environ.items() if name.startswith("PYTHON")}
+    cache = home("inputs")
+
+    def one(name: str) -> Path:
+        source = launch.plan.inputs[name]
+        if "://" not in source:
+            return Path(source)
+
+        def show(line: str) -> None:
+            if not line.startswith(str(cache)):
+                progress.note(f"Input {name} ({source}): {line}")
+
+        argv = [sys.executable, "-m", fetch.__name__, source, str(cache)]
+        code, lines = run_program(argv, env, progress, show)
+        if code:
+            cause = lines[-1] if lines else f"exit code {code}"
+            raise SetupError(f"inputs.{name}: {source}: {cause}", passing=code == fetch.PASSING_FAULT)
+        return Path(lines[-1])
+
+    return dict(zip(launch.plan.inputs, in_parallel(one, launch.plan.inputs), strict=True))
+
+
+def input_paths(inputs: dict[str, Path], work: str) -> dict[str, str]:
+    """Where nodes find each input. A single file lies in a folder, so that it keeps its name."""
+    return {name: f"{work}/{name}" + (f"/{path.name}" if path.is_file() else "") for name, path in inputs.items()}

@@ -1,0 +1,41 @@
+"""Naming the process that holds something, so that others can tell whether it still lives."""
+
+from __future__ import annotations
+
+import os
+import socket
+from pathlib import Path
+
+import psutil
+
+
+def _machine() -> str:
+    """A container has process ids of its own, even under its host's name."""
+    namespace = Path("/proc/self/ns/pid")
+    return f"{socket.gethostname()}/{namespace.stat().st_ino if namespace.exists() else 0}"
+
+
+def _birth(process: psutil.Process) -> int:
+    # Counted from boot, which stays put when the clock is set.
+    return round(process.create_time() - psutil.boot_time())
+
+
+def identify(pid: int | None = None) -> str:
+    process = psutil.Process(pid or os.getpid())
+    return f"{_machine()} {process.pid} {_birth(process)}"
+
+
+def pid_of(owner: str) -> int:
+    return int(owner.split()[-2])
+
+
+def is_alive(owner: str) -> bool | None:
+    """None for a process on another machine."""
+    machine, pid, birth = owner.rsplit(" ", 2)
+    if machine != _machine():
+        return None
+    try:
+        process = psutil.Process(int(pid))
+        return process.status() != psutil.STATUS_ZOMBIE and abs(_birth(process) - int(birth)) <= 2
+    except psutil.Error:  # gone, or another user's and hidden from us
+        return psutil.pid_exists(int(pid))

@@ -1,0 +1,88 @@
+"""GPU claims among all processes and users of a machine.
+
+A claim is a lock on a file. The launcher holds it across attempts and the node inherits it, so the system frees it
+when both are gone, however they went.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from prefect_trainer.engines import gpus
+from prefect_trainer.engines.base import Launch
+from prefect_trainer.node import machine
+
+FOLDER = Path("/tmp/prefect-trainer-gpus")  # not the user's own temporary folder: all users must meet here
+_held: dict[str, dict[str, int]] = {}
+
+
+def present() -> list[str]:
+    """This machine's GPUs, narrowed as CUDA would by our own CUDA_VISIBLE_DEVICES."""
+    found, allowed = machine.visible_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if allowed is None:
+        return found
+    names = [name.strip() for name in allowed.split(",") if name.strip()]
+    return [gpu for name in names for i, gpu in enumerate(found) if name == str(i) or gpu.startswith(name)]
+
+
+def suppose_all_free(launch: Launch) -> None:
+    if gpus.wants_gpus(launch.plan):
+        there = present()
+        launch.gpus = gpus.assign(launch.plan, there, there) or {}
+
+
+def claim(launch: Launch) -> str | None:
+    plan = launch.plan
+    if not gpus.wants_gpus(plan):
+        return None
+    there = present()
+    gpus.assign(plan, there, there)
+    with suppress(FileExistsError):
+        FOLDER.mkdir()
+        FOLDER.chmod(0o1777)
+    held, holders = _held.setdefault(plan.id, {}), {}
+    turn = _open("turn")
+    try:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        for gpu in there if not held else ():
+            descriptor = _open(gpu)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                held[gpu] = descriptor
+            except BlockingIOError:
+                holders[gpu] = os.read(descriptor, 200).decode(errors="replace")
+                os.close(descriptor)
+        launch.gpus = gpus.assign(plan, there, [gpu for gpu in there if gpu in held]) or {}
+        chosen = {gpu for node in launch.gpus.values() for gpu in node}
+        for gpu in set(held) - chosen:
+            os.close(held.pop(gpu))
+        for descriptor in held.values():
+            os.ftruncate(descriptor, 0)
+            os.pwrite(descriptor, plan.id.encode(), 0)
+    finally:
+        os.close(turn)
+    return None if chosen else gpus.waiting_for(holders, there)
+
+
+def descriptors(job_id: str, uuids: list[str]) -> list[int]:
+    return [_held[job_id][gpu] for gpu in uuids]
+
+
+def release(job_id: str) -> None:
+    for descriptor in _held.pop(job_id, {}).values():
+        os.close(descriptor)
+
+
+def _open(name: str) -> int:
+    # In a sticky folder Linux refuses O_CREAT on another user's file, so creating and opening are apart.
+    with suppress(FileExistsError):
+        descriptor = os.open(FOLDER / name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        os.fchmod(descriptor, 0o666)
+        return descriptor
+    descriptor = os.open(FOLDER / name, os.O_RDWR | os.O_NOFOLLOW)
+    if os.fstat(descriptor).st_nlink > 1:
+        raise PermissionError(f"{FOLDER / name} is a link to another file")
+    return descriptor

@@ -1,0 +1,57 @@
+"""Starting a job's watcher as a process that outlives ours. `watcher.py` is that process."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import subprocess
+import sys
+import threading
+
+from pydantic import SecretStr
+
+from prefect_trainer.lifecycle.record import Record
+from prefect_trainer.lifecycle.session import Context
+
+_WATCHER = "prefect_trainer.lifecycle.watcher"
+_FINISHING = "PREFECT_TRAINER_FINISHING"
+
+
+def detach(record: Record, context: Context) -> None:
+    """Let a background process drive the job, unless it has a watcher already.
+
+    The lock is taken here and inherited, so that the job is never seen unwatched. Secrets go by a pipe.
+    """
+    with record.watcher_lock.open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        backend = record.settings(context.backend)
+        hidden = {name: getattr(backend, name) for name in backend.secret_fields}
+        order = {"backend": hidden, "secrets": context.secrets(record.plan.job.secrets)}
+        _spawn(record, "drive", json.dumps(order, default=SecretStr.get_secret_value), (lock.fileno(),))
+
+
+def hand_over(record: Record) -> None:
+    """Let a background process finish the clean-up, once we have let go of the job."""
+    if os.environ.get(_FINISHING) != record.id:  # or one that cannot finish would hand over for ever
+        _spawn(record, "finish", "", ())
+
+
+def _spawn(record: Record, what: str, order: str, inherited: tuple[int, ...]) -> None:
+    with (record.plan.folder / "watcher.txt").open("a") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", _WATCHER, what, record.id],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            pass_fds=inherited,
+            env=os.environ | {_FINISHING: record.id} if what == "finish" else None,
+            start_new_session=True,
+        )
+    assert process.stdin
+    with process.stdin:
+        process.stdin.write(order.encode())
+    threading.Thread(target=process.wait, daemon=True).start()

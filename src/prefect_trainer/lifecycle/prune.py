@@ -1,0 +1,90 @@
+"""Removing the jobs that no one will come back for."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from prefect_trainer import engines
+from prefect_trainer.engines import owners
+from prefect_trainer.engines.base import Engine, Label
+from prefect_trainer.lifecycle import record as records
+from prefect_trainer.lifecycle.finish import clean_up
+from prefect_trainer.lifecycle.record import RECORD, Record
+from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.spec.backends import BackendSettings
+
+CRASHED_FOR = "1h"
+TIME_TO_SAVE = 30  # for a job whose record, and so whose grace period, is on another machine
+
+
+@dataclass(frozen=True)
+class RunState:
+    """`ended_at` is None for a flow run that is still going."""
+
+    ended_at: float | None
+    crashed: bool = False
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """`run_state` gives None for a flow run that Prefect does not know."""
+
+    id: str
+    run_state: Callable[[str], RunState | None]
+
+
+def prune(
+    backend: BackendSettings | None, context: Context, workspace: Workspace, crashed_for: float, dry_run: bool = False
+) -> list[str]:
+    """The ids of the orphans. With no backend, they are looked for wherever this machine's unfinished jobs run."""
+    unfinished = [record for record in records.all_records() if not record.cleaned]
+    backends = [backend] if backend else [record.settings() for record in unfinished]
+    pruned: list[str] = []
+    for settings in {each.model_dump_json(): each for each in backends}.values():
+        engine = engines.connect(settings)
+        found = {record.id: record.labels() for record in unfinished if _runs_on(record, engine)} | engine.jobs()
+        for job_id, labels in found.items():
+            record = records.find(job_id)
+            if job_id not in pruned and is_orphan(labels, record, workspace, crashed_for):
+                pruned.append(job_id)
+                if not dry_run:
+                    _remove(engine, job_id, record, context)
+    return pruned
+
+
+def is_orphan(labels: dict[str, str], record: Record | None, workspace: Workspace, crashed_for: float) -> bool:
+    if record and (record.is_watched() or record.kept):
+        return False
+    root = labels.get(Label.FLOW_RUN)
+    if root and labels.get(Label.WORKSPACE) != workspace.id:
+        return False
+    if record and (record.ended or record.stop_file.exists()):
+        return True
+    if labels.get(Label.DETACHED) == "true" or (not record and labels.get(Label.KEEP, "never") != "never"):
+        return False
+    state = workspace.run_state(root) if root else None
+    if state is None and record and owners.is_alive(record.owner) is False:
+        # Started with no flow, or by a run that was deleted: its process has died, which is a crash.
+        state = RunState((record.plan.folder / RECORD).stat().st_mtime, crashed=True)
+    if state is None or state.ended_at is None:
+        return False
+    return not state.crashed or time.time() - state.ended_at >= crashed_for
+
+
+def _runs_on(record: Record, engine: Engine) -> bool:
+    place = ("engine", "host", "context", "namespace")
+    ours = engine.settings.public()
+    return record.backend_kind == engine.settings.kind and all(record.backend.get(k) == ours.get(k) for k in place)
+
+
+def _remove(engine: Engine, job_id: str, record: Record | None, context: Context) -> None:
+    if record and not record.cleaned:
+        clean_up(job_id, context)
+        return
+    deadline = time.monotonic() + TIME_TO_SAVE
+    engine.ask_to_stop(job_id)
+    while any(node.phase == "running" for node in engine.nodes(job_id).values()) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    engine.remove(job_id, keep_output=record is None)

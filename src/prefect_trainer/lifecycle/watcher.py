@@ -1,0 +1,31 @@
+"""The background process of a detached job, or of a clean-up that was handed over."""
+
+from __future__ import annotations
+
+import json
+import sys
+
+from prefect_trainer.lifecycle import record as records
+from prefect_trainer.lifecycle.finish import clean_up
+from prefect_trainer.lifecycle.loop import drive, exiting_on_sigterm, plain_steps
+from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.spec.backends import settings_of
+from prefect_trainer.spec.home import locked
+
+
+def main(what: str, job_id: str) -> None:
+    record = records.load(job_id)
+    if what == "finish":
+        with locked(record.watcher_lock):
+            record = records.load(job_id)
+            if record.stop_file.exists():  # a retried flow run may have taken the job up again meanwhile
+                clean_up(job_id, Context())
+        return
+    order = json.load(sys.stdin)
+    backend = settings_of(record.backend_kind)(**record.backend | order["backend"])
+    with exiting_on_sigterm():
+        drive(job_id, plain_steps(job_id, Context(backend, secrets=lambda _: order["secrets"])))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""From a job and a runtime to a plan, which is pure data."""

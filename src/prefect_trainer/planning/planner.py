@@ -1,0 +1,180 @@
+"""Turns a job into a blueprint. It reads the user's files, and writes nothing."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prefect_trainer.planning import snapshot, targets
+from prefect_trainer.planning.plan import OUR_FOLDER, CodeFacts, Group, Plan
+from prefect_trainer.planning.requirements import requirement_lines
+from prefect_trainer.planning.snapshot import File
+from prefect_trainer.planning.targets import Recipe
+from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.fields import function_name
+from prefect_trainer.spec.home import home
+from prefect_trainer.spec.job import TARGETS, Job, Role, check_target, located
+from prefect_trainer.spec.mounts import parse_mount
+from prefect_trainer.spec.runtime import Runtime
+
+_TENSORFLOW_ROLES = ("chief", "worker", "ps", "evaluator")
+
+
+@dataclass
+class Blueprint:
+    """A plan, with the files that `staging` writes for it."""
+
+    plan: Plan
+    code: dict[str, File]
+    recipes: dict[str, Recipe]
+    kwargs: dict[str, dict[str, Any]]
+
+
+def job_name(job: Job) -> str:
+    if job.name:
+        return job.name
+    if job.function:
+        return function_name(job.function).replace(":", ".").rpartition(".")[2].strip("<>")
+    return job.module or Path(job.script or next(iter(job.command), "")).stem or job.runtime
+
+
+def with_defaults(job: Job, runtime: Runtime) -> Job:
+    """The runtime's defaults fill what the job left out."""
+    if not runtime.defaults:
+        return job
+    fields = {name: value for name, value in job if name in job.model_fields_set or value != _default(name)}
+    fields |= {"resources": job.resources.model_dump(exclude_unset=True)}
+    for name, default in runtime.defaults.items():
+        if isinstance(default, dict) and isinstance(fields.get(name), dict):
+            fields[name] = default | fields[name]
+        elif not (name == "nodes" and job.roles):
+            fields.setdefault(name, default)
+    try:
+        return Job(**fields)
+    except InvalidJob as error:
+        raise located(error, f"with the defaults of the runtime {runtime.name}") from None
+
+
+def make_blueprint(job: Job, runtime: Runtime, job_id: str, output: str, local_output: Path) -> Blueprint:
+    roles = _roles(job, runtime)
+    _check_launcher(runtime, roles)
+    outputs = {home(), local_output, *(local_output / name for name in ("work", "checkpoints", OUR_FOLDER))}
+    root, facts, code = _code(job, list(roles.values()), outputs)
+    code |= {os.path.normpath(name): File(text.encode(), text.startswith("#!")) for name, text in job.files.items()}
+    recipes = {name: targets.recipe(role, job, root, code) for name, role in roles.items()}
+    facts.digest = snapshot.digest(code)
+    plan = Plan(
+        id=job_id,
+        name=job_name(job),
+        job=Job(**job.model_dump(mode="json") | {"kwargs": job.kwargs}),
+        launcher=runtime.launcher,
+        groups=[_group(name, role, runtime, recipes[name]) for name, role in roles.items()],
+        requirements=requirement_lines([*runtime.packages, *job.packages], job.index_urls),
+        inputs=_inputs(job, code),
+        mounts=[parse_mount(text).anchored(Path.cwd()) for text in job.mounts],
+        code=facts,
+        output=output,
+        local_output=local_output,
+    )
+    return Blueprint(plan, code, recipes, {name: role.kwargs for name, role in roles.items()})
+
+
+def _default(field: str) -> object:
+    return Job.model_fields[field].get_default(call_default_factory=True)
+
+
+def _roles(job: Job, runtime: Runtime) -> dict[str, Role]:
+    """Each role with what it inherits. The first node is the head: the chief if there is one, and never a service."""
+    roles = job.roles or {"node": Role(nodes=job.nodes)}
+    filled = {}
+    for name in sorted(roles, key=lambda name: (roles[name].service, name != "chief")):
+        role = roles[name]
+        inherited: dict[str, Any] = {
+            "image": role.image or job.image or runtime.image,
+            "processes_per_node": role.processes_per_node or job.processes_per_node,
+            "resources": job.resources.model_copy(update=role.resources.model_dump(exclude_unset=True)),
+            "env": runtime.env | job.env | role.env,
+        }
+        if not _has_target(role):
+            inherited |= {target: getattr(job, target) for target in TARGETS}
+            inherited |= {"args": role.args or job.args, "kwargs": job.kwargs | role.kwargs}
+        role = role.model_copy(update=inherited)
+        if not _has_target(role) and runtime.command:
+            role = role.model_copy(update={"command": [*runtime.command, *role.args], "args": []})
+        elif not _has_target(role):
+            role = role.model_copy(update={"function": runtime.function})
+        where = f"roles.{name}: " if job.roles else ""
+        if not _has_target(role):
+            raise InvalidJob(f"{where}nothing to run; give one of function, script, module and command")
+        try:
+            check_target(role)
+        except ValueError as error:
+            raise InvalidJob(f"{where}{error}") from None
+        filled[name] = role
+    return filled
+
+
+def _has_target(role: Role) -> bool:
+    return any(getattr(role, target) for target in TARGETS)
+
+
+def _check_launcher(runtime: Runtime, roles: dict[str, Role]) -> None:
+    if runtime.launcher == "mpi":
+        raise InvalidJob(f"runtime: {runtime.name} needs MPI, which cannot be launched. Choose another runtime.")
+    if runtime.launcher == "tensorflow":
+        for name, role in roles.items():
+            if name not in (*_TENSORFLOW_ROLES, "node"):
+                raise InvalidJob(f"roles.{name}: TensorFlow's roles are {', '.join(_TENSORFLOW_ROLES)}")
+            if (role.processes_per_node or 1) > 1:
+                raise InvalidJob("processes_per_node: TensorFlow runs one process on each node. Raise nodes instead.")
+
+
+def _group(name: str, role: Role, runtime: Runtime, recipe: Recipe) -> Group:
+    return Group(
+        role=name,
+        nodes=role.nodes,
+        # One TensorFlow or JAX process drives all of its node's GPUs.
+        processes=role.processes_per_node or (1 if runtime.launcher in ("tensorflow", "jax") else None),
+        per_process=not role.command,
+        service=role.service,
+        image=role.image,
+        resources=role.resources,
+        env=role.env,
+        argv=recipe.argv,
+    )
+
+
+def _code(job: Job, roles: list[Role], outputs: set[Path]) -> tuple[Path | None, CodeFacts, dict[str, File]]:
+    root, within = None, ""
+    if job.code:
+        root = Path(os.path.abspath(os.path.expanduser(job.code)))
+        if not root.is_dir():
+            raise InvalidJob(f"code: {root} is not a folder")
+    elif job.code is None:
+        defaults = {found for role in roles if (found := targets.default_code(role, job))}
+        root, within = min(defaults, default=(Path.cwd() if job.git_ref else None, ""))
+        if root and not all(other.is_relative_to(root) for other, _ in defaults):
+            raise InvalidJob("code: the roles' code is in different folders; name one that holds them all")
+    if root is None:
+        return None, CodeFacts(), {}
+    facts = snapshot.git_facts(root, job.git_ref)
+    if job.git_ref and facts.commit:
+        if any(callable(role.function) for role in roles):
+            raise InvalidJob("git_ref: a callable travels as it is now, not as committed. Name it as 'module:name'.")
+        return root, facts, snapshot.commit_tree(root, facts.commit)
+    return root, facts, snapshot.working_tree(root, outputs, within)
+
+
+def _inputs(job: Job, code: dict[str, File]) -> dict[str, str]:
+    inputs = {}
+    for name, source in job.inputs.items():
+        inputs[name] = source if "://" in source else os.path.abspath(os.path.expanduser(source))
+        if "://" not in source and not os.path.exists(inputs[name]):
+            raise InvalidJob(f"inputs.{name}: {inputs[name]} does not exist")
+        for file in [file for file in code if file.partition("/")[0] == name]:
+            if not inputs[name].endswith(f"/{name}"):
+                raise InvalidJob(f"inputs.{name}: it would hide the code's {file}. Give the input another name.")
+            del code[file]  # the input is that very folder
+    return inputs

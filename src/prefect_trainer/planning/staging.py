@@ -1,0 +1,71 @@
+"""Writes a blueprint's files: the code into `work`, and the bundle that runs the node."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from pathlib import Path
+
+import cloudpickle
+
+import prefect_trainer
+from prefect_trainer.planning.planner import Blueprint
+from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.home import write_whole
+
+START = "start.py"
+_ENTRY_FILES = {
+    START: "from prefect_trainer.node.supervisor import main\n\nmain()\n",
+    "sitecustomize.py": (
+        "from prefect_trainer.node import hooks\n\nhooks.install()\nhooks.run_shadowed_sitecustomize(__file__)\n"
+    ),
+}
+# The shipped `node` comes first; the rest of the package is still found wherever it is installed.
+_EXTEND_PATH = """
+import os as _os, sys as _sys
+__path__ += [p for entry in _sys.path if _os.path.isdir(p := _os.path.join(entry, __name__)) and p not in __path__]
+"""
+
+
+def stage(blueprint: Blueprint) -> None:
+    _write_code(blueprint)
+    _write_bundle(blueprint)
+
+
+def _write_code(blueprint: Blueprint) -> None:
+    """In a folder that is used again, a file whose source has not changed stays as the job left it."""
+    work, manifest = blueprint.plan.work, blueprint.plan.folder.parent / "code.json"
+    before = json.loads(manifest.read_bytes())["files"] if manifest.exists() else {}
+    digests = {name: file.digest for name, file in blueprint.code.items()}
+    work.mkdir(exist_ok=True)
+    inside = blueprint.plan.local_output.resolve() / "work"
+    for name, file in blueprint.code.items():
+        path = work / name
+        if before.get(name) == digests[name] and path.exists():
+            continue
+        if not path.parent.resolve().is_relative_to(inside):
+            raise InvalidJob(f"output: {path.parent} links out of the working directory. Remove the link.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # never write through a link that a job has left
+        path.write_bytes(file.content)
+        if file.executable:
+            path.chmod(path.stat().st_mode | 0o111)
+    write_whole(manifest, json.dumps({"format": 1, "files": digests}))
+
+
+def _write_bundle(blueprint: Blueprint) -> None:
+    bundle, ours = blueprint.plan.bundle, Path(prefect_trainer.__file__).parent
+    shutil.rmtree(bundle, ignore_errors=True)
+    shutil.copytree(ours / "node", bundle / "prefect_trainer" / "node")
+    (bundle / "prefect_trainer" / "__init__.py").write_text((ours / "__init__.py").read_text() + _EXTEND_PATH)
+    for name, text in _ENTRY_FILES.items():
+        (bundle / name).write_text(text)
+    (bundle / "roles").mkdir()
+    for role, recipe in blueprint.recipes.items():
+        facts = {"argv": recipe.argv, "paths": recipe.paths, "function": recipe.function}
+        facts |= {"kwargs": blueprint.kwargs[role], "wrapper": blueprint.plan.job.wrapper}
+        (bundle / "roles" / f"{role}.json").write_text(json.dumps(facts))
+        for suffix, payload in recipe.payloads.items():
+            (bundle / "roles" / f"{role}.{suffix}").write_bytes(payload)
+        if "pickle" in recipe.payloads:
+            shutil.copytree(Path(cloudpickle.__file__).parent, bundle / "cloudpickle", dirs_exist_ok=True)

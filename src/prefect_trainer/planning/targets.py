@@ -1,0 +1,135 @@
+"""What a role runs: where its code is, and the command that runs it on a node."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from prefect_trainer.planning import functions
+from prefect_trainer.planning.snapshot import File
+from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.job import Job, Role, default_code_folder
+
+PYTHON = "${TRAINER_PYTHON}"
+_CALL = [PYTHON, "-c", "from prefect_trainer.node.call import main; main()"]
+
+
+@dataclass
+class Recipe:
+    """How a role's processes are started. `paths` go on `sys.path`, and start from the working directory."""
+
+    argv: list[str]
+    paths: list[str] = field(default_factory=lambda: ["."])
+    function: str | dict[str, Any] | None = None
+    payloads: dict[str, bytes] = field(default_factory=dict)
+
+
+def default_code(role: Role, job: Job) -> tuple[Path, str] | None:
+    """The folder to ship when the job names none, and the part of it to ship if it is full of other packages."""
+    if file := _file_of(role):
+        path = _local(file, job)
+        return (default_code_folder(_import_root(path)), "") if file not in job.files and path.parent.is_dir() else None
+    if callable(role.function):
+        module, origin = functions.origin(role.function)
+        if origin is None:
+            return default_code_folder(Path.cwd()), ""
+        root = _import_root(origin, module)
+        if not functions.is_installed(origin):
+            return default_code_folder(root), ""
+        package = root / module.partition(".")[0]
+        return (root, package.name) if package.is_dir() and not any(package.rglob("*.so")) else None
+    name = role.module or (role.function or "").rpartition(":")[0]
+    if not name or name.startswith("prefect_trainer.node."):
+        return None
+    return default_code_folder((None if role.module else _root_on_path(name)) or Path.cwd()), ""
+
+
+def recipe(role: Role, job: Job, root: Path | None, files: dict[str, File]) -> Recipe:
+    """A script that the snapshot left out is added to `files`."""
+    if role.command:
+        return Recipe(role.command)
+    if role.module:
+        return Recipe([PYTHON, "-m", role.module, *role.args], _paths(files))
+    if role.script:
+        script, import_root = _place("script", role.script, job, root, files)
+        return Recipe([PYTHON, f"./{script}" if script.startswith("-") else script, *role.args], [import_root, "."])
+    if isinstance(role.function, str):
+        file, _, name = role.function.rpartition(":")
+        if not file.endswith(".py"):
+            return Recipe(_CALL, _paths(files), role.function)
+        placed, import_root = _place("function", file, job, root, files)
+        if placed in files and not re.search(rb"\b%s\b|import \*" % name.split(".")[0].encode(), files[placed].content):
+            raise InvalidJob(f"function: {file} has no {name!r}")
+        module = os.path.relpath(placed, import_root).removesuffix(".py").replace("/", ".")
+        return Recipe(_CALL, [import_root, "."], f"{module}:{name}")
+    assert role.function
+    return _by_value(role.function, root, files)
+
+
+def _by_value(function: Callable[..., Any], root: Path | None, files: dict[str, File]) -> Recipe:
+    module, origin = functions.origin(function)
+    paths = _paths(files)
+    if origin and root and (import_root := _import_root(origin, module)).is_relative_to(root):
+        paths.insert(0, import_root.relative_to(root).as_posix())
+    facts, payloads = functions.pack(function)
+    return Recipe(_CALL, paths, facts, payloads)
+
+
+def _paths(files: dict[str, File]) -> list[str]:
+    src_layout = "src/__init__.py" not in files and any(name.startswith("src/") for name in files)
+    return [".", "src"] if src_layout else ["."]
+
+
+def _file_of(role: Role) -> str | None:
+    file = role.function.rpartition(":")[0] if isinstance(role.function, str) else ""
+    return role.script or (file if file.endswith(".py") else None)
+
+
+def _local(file: str, job: Job) -> Path:
+    path = Path(file).expanduser()
+    inside = Path(job.code or ".").expanduser() / path
+    return Path(os.path.abspath(inside if inside.exists() or (job.code and not path.exists()) else path))
+
+
+def _place(field_name: str, file: str, job: Job, root: Path | None, files: dict[str, File]) -> tuple[str, str]:
+    """A file's path on the node, and that of its import root."""
+    path = _local(file, job)
+    if file in job.files:
+        return file, os.path.dirname(file) or "."
+    if job.code is False and os.path.isabs(file) and not path.exists():
+        return file, os.path.dirname(file)  # in the image, or in a mount
+    if root and not path.is_relative_to(root) and path.exists():
+        raise InvalidJob(f"{field_name}: {path} is outside the code that is shipped, {root}")
+    root = root or path.parent
+    name = os.path.relpath(path, root)
+    if name not in files:
+        if job.git_ref or not path.is_file():
+            cause = (
+                f"is not in {job.git_ref}" if job.git_ref else "is not a file" if path.exists() else "does not exist"
+            )
+            raise InvalidJob(f"{field_name}: {path} {cause}")
+        files[name] = File.read(path)
+    import_root = _import_root(path)
+    return name, import_root.relative_to(root).as_posix() if import_root.is_relative_to(root) else "."
+
+
+def _import_root(file: Path, module: str = "") -> Path:
+    parts = module.split(".") + ["__init__"] * (file.stem == "__init__")
+    if len(parts) > 1 and list(file.with_suffix("").parts[-len(parts) :]) == parts:
+        return file.parents[len(parts) - 1]
+    return next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+
+
+def _root_on_path(module: str) -> Path | None:
+    top = module.partition(".")[0]
+    if Path(top).is_dir() or Path(f"{top}.py").is_file() or top == "__main__":
+        return None
+    spec = getattr(sys.modules.get(top), "__spec__", None) or importlib.util.find_spec(top)
+    place = spec and next(iter(spec.submodule_search_locations or [spec.origin if spec.has_location else ""]), "")
+    return Path(place).parent if place and not functions.is_installed(Path(place)) else None

@@ -1,0 +1,91 @@
+"""Asking Prefect about flow runs."""
+
+from __future__ import annotations
+
+import hashlib
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from urllib.parse import urlsplit
+from uuid import UUID
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.context import FlowRunContext
+from prefect.exceptions import ObjectNotFound
+from prefect.settings import get_current_settings
+
+from prefect_trainer.lifecycle.prune import RunState, Workspace
+from prefect_trainer.lifecycle.record import Origin
+
+CANCEL_POLL = 3
+API_PATIENCE = 600
+
+
+def workspace_id() -> str:
+    """Tells our runs from those of another Prefect that shares the engine. It is a hash: a URL can hold a password."""
+    settings = get_current_settings()
+    place = (settings.api.url or str(settings.home)).rstrip("/").replace("//localhost", "//127.0.0.1")
+    if urlsplit(place).hostname in (None, "127.0.0.1", "::1"):
+        place += socket.gethostname()
+    return hashlib.sha256(place.encode()).hexdigest()[:16]
+
+
+def current_origin() -> Origin | None:
+    context = FlowRunContext.get()
+    if not context or not context.flow_run:
+        return None
+    runs = [context.flow_run]
+    with suppress(ObjectNotFound):  # a parent that has been deleted is no longer the root
+        while runs[0].parent_task_run_id:
+            parent = context.client.read_task_run(runs[0].parent_task_run_id).flow_run_id
+            if parent is None:
+                break
+            runs.insert(0, context.client.read_flow_run(parent))
+    return Origin(workspace=workspace_id(), lineage=[(str(run.id), run.run_count) for run in runs])
+
+
+def current_workspace() -> Workspace:
+    def run_state(run_id: str) -> RunState | None:
+        try:
+            with get_client(sync_client=True) as client:
+                state = client.read_flow_run(UUID(run_id)).state
+        except ObjectNotFound:
+            return None
+        return (
+            RunState(state.timestamp.timestamp(), state.is_crashed()) if state and state.is_final() else RunState(None)
+        )
+
+    return Workspace(workspace_id(), run_state)
+
+
+@contextmanager
+def watching_for_cancel(origin: Origin | None) -> Iterator[threading.Event]:
+    """Prefect sends no signal to a subflow or to a task on a thread, so we look at the runs' states ourselves."""
+    cancelled, over = threading.Event(), threading.Event()
+    context = FlowRunContext.get()
+
+    def poll(client: SyncPrefectClient, runs: list[str]) -> None:
+        while not over.wait(CANCEL_POLL):
+            # An API that is away says nothing about the job. The client may also be closed under us, at the end.
+            with suppress(httpx.HTTPError, ObjectNotFound, RuntimeError):
+                states = (client.read_flow_run(UUID(run)).state for run in runs)
+                if any(state and (state.is_cancelling() or state.is_cancelled()) for state in states):
+                    cancelled.set()
+
+    if context and origin:
+        threading.Thread(target=poll, args=(context.client, list(dict(origin.lineage))), daemon=True).start()
+    try:
+        yield cancelled
+    finally:
+        over.set()
+
+
+def wait_for_api() -> None:
+    """A job that has succeeded must not fail only because Prefect is away just as it ends."""
+    deadline = time.monotonic() + API_PATIENCE
+    with get_client(sync_client=True) as client:
+        while client.api_healthcheck() is not None and time.monotonic() < deadline:
+            time.sleep(1)

@@ -1,0 +1,107 @@
+"""Turns the names of blocks and secrets into values. Prefect is imported only when a saved block is asked for."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from prefect_trainer.spec.backends import BackendSettings, settings_of
+from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.model import explain, suggest
+from prefect_trainer.spec.runtime import CatalogSettings
+
+_SHORT_NAMES: dict[str, tuple[str, dict[str, str]]] = {
+    "process": ("process", {}),
+    "container": ("container", {}),
+    "docker": ("container", {"engine": "docker"}),
+    "podman": ("container", {"engine": "podman"}),
+    "kubernetes": ("kubernetes", {}),
+}
+
+
+def backend(given: object) -> BackendSettings | None:
+    """None stays None: the job then decides."""
+    if given is None or given == "":
+        return None
+    if isinstance(given, str) and given in _SHORT_NAMES:
+        kind, fields = _SHORT_NAMES[given]
+        return settings_of(kind)(**fields)
+    block = _block("backend", given)
+    if not isinstance(block, BackendSettings):
+        hint = suggest(given, _SHORT_NAMES) if isinstance(given, str) else ""
+        raise InvalidJob(
+            f"backend: {_shown(given)} is not a backend.{hint} Give a backend block, a saved one's type-slug/name, "
+            f"or one of {', '.join(_SHORT_NAMES)}."
+        )
+    model = settings_of(block.kind)
+    return model(**_fields("backend", block, model))
+
+
+def catalog(given: object) -> CatalogSettings:
+    if given is None or given == "":
+        return CatalogSettings()
+    block = _block("catalog", given)
+    if not isinstance(block, CatalogSettings):
+        raise InvalidJob(f"catalog: {_shown(given)} is not a RuntimeCatalog, or a saved one's runtime-catalog/name.")
+    return CatalogSettings(**_fields("catalog", block, CatalogSettings))
+
+
+def secrets(names: Mapping[str, str]) -> dict[str, str]:
+    values = {}
+    for variable, name in names.items():
+        # The name is not repeated in the error: someone may have put the secret itself there.
+        block = _load(f"secret/{name.removeprefix('secret/')}") if re.fullmatch(r"(secret/)?[a-z0-9-]+", name) else None
+        if block is None:
+            raise InvalidJob(f"secrets.{variable}: there is no Secret block of that name. See `prefect block ls`.")
+        value = block.get()
+        values[variable] = value if isinstance(value, str) else json.dumps(value)
+    return values
+
+
+def _shown(given: object) -> str:
+    return repr(given) if isinstance(given, str) else f"a {type(given).__name__}"
+
+
+def _fields(what: str, block: BaseModel, model: type[BaseModel]) -> dict[str, Any]:
+    """Blocks take any field, so a misspelt one is caught here. So is a value that was changed after the check."""
+    if unknown := [name for name in block.model_extra or () if name != "block_type_slug" and not name.startswith("_")]:
+        raise InvalidJob(f"{what}: {unknown[0]}: unknown field.{suggest(unknown[0], model.model_fields)}")
+    fields = {name: getattr(block, name) for name in model.model_fields}
+    try:
+        model(**fields)
+    except ValidationError as error:
+        raise InvalidJob(explain(error, what)) from None
+    return fields
+
+
+def _block(what: str, given: object) -> object:
+    if isinstance(given, dict) and "$ref" in given:  # as the UI's picker sends a saved block
+        from prefect.blocks.core import Block
+
+        import prefect_trainer.blocks  # noqa: F401 - registers the types
+
+        return Block.load_from_ref(given["$ref"], _sync=True)  # type: ignore[call-arg]
+    if not (isinstance(given, str) and re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", given)):
+        return given
+    block = _load(given)
+    if block is None:
+        raise InvalidJob(f"{what}: there is no saved block {given}. See `prefect block ls`.")
+    return block
+
+
+def _load(slug: str) -> Any:
+    from prefect.blocks.core import Block
+    from prefect.exceptions import ObjectNotFound
+
+    import prefect_trainer.blocks  # noqa: F401 - registers the types
+
+    try:
+        return Block.load(slug, _sync=True)  # type: ignore[call-arg]
+    except ValueError as error:
+        if isinstance(error.__cause__, ObjectNotFound):
+            return None
+        raise

@@ -1,0 +1,29 @@
+"""Whether a failed attempt is followed by another, and when."""
+
+from __future__ import annotations
+
+from prefect_trainer.spec.job import Job
+from prefect_trainer.spec.result import Failure
+from prefect_trainer.spec.units import seconds
+
+SETUP_RETRIES = 3
+LONGEST_DELAY = 300
+
+
+def next_retry(job: Job, failure: Failure, passing: bool, spent: dict[str, int]) -> tuple[str, float] | None:
+    """The budget that the retry spends and the seconds to wait, or None if the job has failed for good."""
+    if failure.kind == "timeout" or (failure.kind == "setup" and not passing):
+        return None
+    if failure.kind == "setup":
+        budget, allowed = "setup", SETUP_RETRIES
+    elif failure.kind == "interrupted":
+        budget, allowed = "interruption_retries", job.interruption_retries
+    else:
+        budget, allowed = "retries", 0 if failure.exit_code in job.no_retry_exit_codes else job.retries
+    used = spent.get(budget, 0)
+    if used >= allowed:
+        return None
+    if job.retry_delay:
+        return budget, seconds(job.retry_delay)
+    # Nothing suggests that a first lost node will be lost again, so that retry does not wait.
+    return budget, min(2 ** min(used, 10) - (failure.kind == "interrupted"), LONGEST_DELAY)

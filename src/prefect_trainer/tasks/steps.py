@@ -1,0 +1,88 @@
+"""Each task resolves its backend and calls the step of the same name in `lifecycle`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+from prefect.exceptions import TerminationSignal
+
+from prefect_trainer import resolve
+from prefect_trainer.client import JobLike
+from prefect_trainer.lifecycle import attempts, finish, launch, prepare
+from prefect_trainer.lifecycle import record as records
+from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.reporting import artifacts, runs
+from prefect_trainer.reporting.observer import observing
+from prefect_trainer.spec.backends import BackendSettings
+from prefect_trainer.spec.job import as_job
+from prefect_trainer.spec.result import JobHandle, JobResult
+from prefect_trainer.spec.runtime import CatalogSettings
+
+Backend = BackendSettings | str | None
+BEFORE_SIGKILL = 20  # Prefect kills a cancelled run's process 30 s after its SIGTERM
+
+# All have side effects, so none may be skipped as cached. They own their retries, whatever Prefect's defaults are.
+_OPTIONS: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False, "retries": 0}
+
+
+@contextmanager
+def _context(backend: Backend, handle: JobHandle | None = None) -> Iterator[Context]:
+    with observing(records.load(handle.id) if handle else None) as observer:
+        yield Context(resolve.backend(backend), observer, resolve.secrets)
+
+
+@task(**_OPTIONS)
+def prepare_job(job: JobLike, backend: Backend = None, catalog: CatalogSettings | str | None = None) -> JobHandle:
+    """Check the job, snapshot its code and write its record. In a retried run, find the job that it had started."""
+    with _context(backend) as context:
+        return prepare.prepare(as_job(job), resolve.catalog(catalog), context, runs.current_origin())
+
+
+@task(**_OPTIONS)
+def create_network(handle: JobHandle, backend: Backend = None) -> JobHandle:
+    """Create the network that the job's nodes meet on."""
+    with _context(backend, handle) as context:
+        launch.create_network(handle.id, context)
+    return handle
+
+
+@task(**_OPTIONS)
+def launch_nodes(handle: JobHandle, backend: Backend = None) -> JobHandle:
+    """Start the next attempt, after any back-off, or attach to the live one."""
+    with _context(backend, handle) as context:
+        launch.launch_nodes(handle.id, context)
+    return handle
+
+
+@task(**_OPTIONS)
+def wait_for_job(handle: JobHandle, backend: Backend = None) -> JobResult:
+    """Follow one attempt to its end. A failure is a result, with `retry_in` if another attempt is due."""
+    with _context(backend, handle) as context:
+        return attempts.wait_for_job(handle.id, context)
+
+
+@task(**_OPTIONS)
+def record_artifacts(result: JobResult) -> None:
+    """Put the job's summary on the flow run."""
+    runs.wait_for_api()
+    artifacts.record(result)
+
+
+@task(**_OPTIONS)
+def clean_up(handle: JobHandle, backend: Backend = None) -> None:
+    """Stop the job if it still runs, giving it its grace period, and remove all that it holds."""
+    with _context(backend, handle) as context:
+        finish.clean_up(handle.id, context, BEFORE_SIGKILL if _is_being_terminated() else None)
+
+
+def _is_being_terminated() -> bool:
+    """True when we are called from a `finally` that Prefect's SIGTERM handler set off."""
+    error = sys.exc_info()[1]
+    while error and not isinstance(error, TerminationSignal):
+        error = error.__context__
+    return error is not None

@@ -1,0 +1,107 @@
+"""Real servers for the tests, on the loopback address."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from prefect_trainer.engines import owners
+from prefect_trainer.spec.home import locked
+from support.waiting import until
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def is_healthy(url):
+    with suppress(httpx.HTTPError):
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    return False
+
+
+def shared(run_folder):
+    """Started by the first test that asks, in whichever worker."""
+    folder = Path(run_folder)
+    with locked(folder / "server.lock"):
+        if not (folder / "server.url").exists():
+            port = free_port()
+            url = f"http://127.0.0.1:{port}/api"
+            argv = [sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
+            env = os.environ | {"PREFECT_API_URL": url, "PREFECT_SERVER_DATABASE_TIMEOUT": "60"}
+            with (folder / "server.log").open("w") as log:
+                server = subprocess.Popen(argv, env=env, cwd=folder, stdout=log, stderr=log, start_new_session=True)
+            (folder / "server.owner").write_text(owners.identify(server.pid))
+            until(lambda: is_healthy(url), 300, "the Prefect server")
+            (folder / "server.url").write_text(url)
+        return (folder / "server.url").read_text()
+
+
+def stop_shared(run_folder):
+    path = Path(run_folder, "server.owner")
+    if path.exists() and owners.is_alive(path.read_text()):
+        kill_tree(owners.pid_of(path.read_text()))
+
+
+def kill_tree(pid):
+    with suppress(psutil.NoSuchProcess):
+        for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+class Relay:
+    """A TCP port that leads to a Unix socket or another local port, and can be cut."""
+
+    def __init__(self, target):
+        self._target, self._open, self.up = target, [], True
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def cut(self):
+        self.up = False
+        while self._open:
+            with suppress(OSError):
+                self._open.pop().shutdown(socket.SHUT_RDWR)
+
+    def mend(self):
+        self.up = True
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.cut()
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _serve(self):
+        with suppress(OSError):
+            while True:
+                near = self._listener.accept()[0]
+                if not self.up:
+                    near.close()
+                    continue
+                by_path = isinstance(self._target, str)
+                far = socket.socket(socket.AF_UNIX if by_path else socket.AF_INET)
+                far.connect(self._target if by_path else ("127.0.0.1", self._target))
+                near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._open += [near, far]
+                for pair in ((near, far), (far, near)):
+                    threading.Thread(target=self._copy, args=pair, daemon=True).start()
+
+    @staticmethod
+    def _copy(source, sink):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)

@@ -1,0 +1,188 @@
+"""The engines under test, each with the ways to look at it and harm it from outside."""
+
+import os
+import signal
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+
+from prefect_trainer import Client, EngineUnavailable, Job, JobFailed, engines
+from prefect_trainer.engines import owners
+from prefect_trainer.lifecycle import record as records
+from prefect_trainer.spec.backends import ContainerSettings, ProcessSettings
+from prefect_trainer.spec.home import home
+from support import images
+from support.waiting import missing, until
+
+CONTAINERS = ("docker", "podman", "rootless")
+NAMES = ("process", *CONTAINERS, "kubernetes")
+
+
+def open_site(name):
+    if name == "kubernetes":
+        from support.cluster import ClusterSite
+
+        return ClusterSite()
+    return ProcessSite() if name == "process" else ContainerSite(name)
+
+
+class Site:
+    name: str
+    backend: object
+
+    @cached_property
+    def engine(self):
+        return engines.connect(self.backend)
+
+    def client(self, catalog=None, **settings):
+        return Client(self.backend.model_copy(update=settings), catalog)
+
+    def image(self, stage):
+        """`python` or `torch`."""
+        return None
+
+    def job(self, function=None, *, torch=False, **fields):
+        """On the `plain` runtime, unless it needs torch. A function's own folder is not shipped."""
+        defaults = {"runtime": "torch-distributed" if torch else "plain"}
+        defaults |= {"image": self.image("torch" if torch else "python")}
+        defaults |= {"function": function, "code": False} if function else {}
+        return Job(**defaults | fields)
+
+    def run(self, function=None, **fields):
+        return self.client().run(self.job(function, **fields))
+
+    def fail(self, function=None, **fields):
+        """The result of a job that must not succeed."""
+        try:
+            result = self.run(function, **fields)
+        except JobFailed as error:
+            return error.result
+        raise AssertionError(f"the job succeeded: {result}")
+
+    def start(self, function=None, *, client=None, **fields):
+        """Run a job on a thread. Gives its id, and a future of its result, failed or not."""
+        job, future, before = self.job(function, **fields), Future(), {r.id for r in records.all_records()}
+
+        def run():
+            try:
+                future.set_result((client or self.client()).run(job))
+            except JobFailed as error:
+                future.set_result(error.result)
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        new = until(lambda: ({r.id for r in records.all_records()} - before) or (future.done() and future.result()))
+        return next(iter(new)) if isinstance(new, set) else new.id, future
+
+    def lines(self, job_id, **filters):
+        return [line.text for line in self.client().logs(job_id, **filters)]
+
+    def wait_for_line(self, job_id, text, count=1, **filters):
+        until(lambda: sum(text in line for line in self.lines(job_id, **filters)) >= count, what=repr(text))
+
+    def output(self, result):
+        """The job's output folder, as this machine sees it."""
+        return Path(result.output)
+
+    def running(self, job_id):
+        return sorted(name for name, node in self.engine.nodes(job_id).items() if node.phase == "running")
+
+    def leftovers(self, job_id):
+        """All that the engine still has of the job, asked without the product's own code where possible."""
+        raise NotImplementedError
+
+    def kill_node(self, job_id, node):
+        """SIGKILL, from outside."""
+        raise NotImplementedError
+
+    def remove_node(self, job_id, node):
+        raise NotImplementedError
+
+    def preempt_node(self, job_id, node):
+        """SIGTERM, from outside."""
+        raise NotImplementedError
+
+    def close(self):
+        left = {}
+        for record in records.all_records():
+            if not record.cleaned or record.kept:
+                self.engine.kill(record.id)
+                self.client().delete(record.id)
+            if found := self.leftovers(record.id):
+                left[record.id] = found
+                self.engine.remove(record.id)
+        assert not left
+
+
+class ProcessSite(Site):
+    name = "process"
+    backend = ProcessSettings()
+
+    def processes(self, job_id):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("TRAINER_PROCESS_LABEL", "").endswith(job_id):
+                    found.append(process)
+        return found
+
+    def leftovers(self, job_id):
+        return self.processes(job_id) + list(home("processes").glob(job_id))
+
+    def keeper(self, job_id, node):
+        return psutil.Process(owners.pid_of(next(home("processes").glob(f"{job_id}/*/{node}.owner")).read_text()))
+
+    def kill_node(self, job_id, node):
+        self.keeper(job_id, node).children()[0].kill()
+
+    def remove_node(self, job_id, node):
+        self.keeper(job_id, node).kill()
+
+    def preempt_node(self, job_id, node):
+        self.keeper(job_id, node).send_signal(signal.SIGTERM)
+
+
+class ContainerSite(Site):
+    def __init__(self, name):
+        self.name = name
+        variable = {"docker": "DOCKER_HOST", "podman": "CONTAINER_HOST", "rootless": "TEST_ROOTLESS_HOST"}[name]
+        host = os.environ.get(variable)
+        if name == "rootless" and not host:
+            missing("TEST_ROOTLESS_HOST does not name a rootless Podman")
+        self.backend = ContainerSettings(engine="docker" if name == "docker" else "podman", host=host)
+        try:
+            self.api = self.engine.api
+        except EngineUnavailable:
+            missing(f"no {name} answers; start it, or set {variable}")
+
+    def image(self, stage):
+        return images.base_image(self.api, stage)
+
+    def build(self, lines, files=None, stage="python"):
+        """An image made of the test image and more Dockerfile lines."""
+        return images.build(self.api, f"FROM {self.image(stage)}\n{lines}\n", files)
+
+    def leftovers(self, job_id):
+        label = f"prefect-trainer.job={job_id}"
+        return [
+            *(item.name for item in self.api.containers(label)),
+            *self.api.networks(label),
+            *self.api.volumes(label),
+        ]
+
+    def container(self, job_id, node):
+        return self.api.containers(f"prefect-trainer.job={job_id}", f"prefect-trainer.node={node}")[0].id
+
+    def kill_node(self, job_id, node):
+        self.api.signal(self.container(job_id, node), "SIGKILL")
+
+    def remove_node(self, job_id, node):
+        self.api.remove(self.container(job_id, node))
+
+    def preempt_node(self, job_id, node):
+        self.api.signal(self.container(job_id, node), "SIGTERM")

@@ -1,0 +1,18 @@
+import os
+import time
+
+import pytest
+
+
+def until(condition, timeout=120, what=None):
+    """The first true value of `condition`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what or condition}"
+        time.sleep(0.05)
+    return value
+
+
+def missing(reason):
+    """For something that the tests need: CI must have it, and a developer's machine need not."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
