@@ -69,9 +69,11 @@ def site(request, tmp_path, monkeypatch):
 @pytest.fixture
 def prefect_server(monkeypatch):
     """The API address of a real Prefect server, which all tests share. Subprocesses use it too."""
+    from prefect.logging.handlers import APILogWorker
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
     url = servers.shared(RUN)
     monkeypatch.setenv("PREFECT_API_URL", url)
     with temporary_settings({PREFECT_API_URL: url}):
         yield url
+    APILogWorker.drain_all()

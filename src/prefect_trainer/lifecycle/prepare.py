@@ -63,8 +63,7 @@ def dry_run(job: Job, catalog: CatalogSettings, context: Context) -> dict[str, A
 
 
 def default_backend(job: Job) -> BackendSettings:
-    wants_containers = job.mounts or any(part.image for part in (job, *job.roles.values()))
-    return ContainerSettings() if wants_containers else ProcessSettings()
+    return ContainerSettings() if job.mounts or job._names_an_image() else ProcessSettings()
 
 
 @contextmanager

@@ -29,8 +29,9 @@ def _refuse(message: str) -> NoReturn:
 
 def _import(reference: str) -> Callable[..., Any]:
     module, _, name = reference.rpartition(":")
-    found = reduce(getattr, name.split("."), importlib.import_module(module))
-    return getattr(found, "fn", found) if type(found).__module__.startswith("prefect.") else found  # type: ignore[return-value]
+    found: Any = reduce(getattr, name.split("."), importlib.import_module(module))
+    function: Callable[..., Any] = found.fn if type(found).__module__.startswith("prefect.") else found
+    return function
 
 
 def _unpack(role: str, function: dict[str, Any]) -> Callable[..., Any]:

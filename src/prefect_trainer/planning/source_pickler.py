@@ -64,7 +64,7 @@ class SourcePickler(pickle.Pickler):
 
     def _namespace(self, original: dict[str, Any]) -> dict[str, Any]:
         """One for each module, so that its functions still share their globals."""
-        basics = {name: original[name] for name in ("__name__", "__package__", "__file__") if name in original}
+        basics = {name: value for name, value in original.items() if name in ("__name__", "__package__", "__file__")}
         return self._namespaces.setdefault(id(original), basics)
 
     def _function(self, function: FunctionType) -> tuple[Any, ...]:

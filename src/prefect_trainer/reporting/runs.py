@@ -38,12 +38,13 @@ def current_origin() -> Origin | None:
     if not context or not context.flow_run:
         return None
     runs = [context.flow_run]
-    with suppress(ObjectNotFound):  # a parent that has been deleted is no longer the root
+    # A parent that has been deleted is no longer the root.
+    with suppress(ObjectNotFound), get_client(sync_client=True) as client:
         while runs[0].parent_task_run_id:
-            parent = context.client.read_task_run(runs[0].parent_task_run_id).flow_run_id
+            parent = client.read_task_run(runs[0].parent_task_run_id).flow_run_id
             if parent is None:
                 break
-            runs.insert(0, context.client.read_flow_run(parent))
+            runs.insert(0, client.read_flow_run(parent))
     return Origin(workspace=workspace_id(), lineage=[(str(run.id), run.run_count) for run in runs])
 
 
@@ -65,7 +66,6 @@ def current_workspace() -> Workspace:
 def watching_for_cancel(origin: Origin | None) -> Iterator[threading.Event]:
     """Prefect sends no signal to a subflow or to a task on a thread, so we look at the runs' states ourselves."""
     cancelled, over = threading.Event(), threading.Event()
-    context = FlowRunContext.get()
 
     def poll(client: SyncPrefectClient, runs: list[str]) -> None:
         while not over.wait(CANCEL_POLL):
@@ -75,8 +75,10 @@ def watching_for_cancel(origin: Origin | None) -> Iterator[threading.Event]:
                 if any(state and (state.is_cancelling() or state.is_cancelled()) for state in states):
                     cancelled.set()
 
-    if context and origin:
-        threading.Thread(target=poll, args=(context.client, list(dict(origin.lineage))), daemon=True).start()
+    if origin:
+        threading.Thread(
+            target=poll, args=(get_client(sync_client=True), list(dict(origin.lineage))), daemon=True
+        ).start()
     try:
         yield cancelled
     finally:

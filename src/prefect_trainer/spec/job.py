@@ -109,6 +109,9 @@ class Job(Strict):
         path = Path(path).expanduser()
         return job_from_document(read_document(path), path)
 
+    def _names_an_image(self) -> bool:
+        return bool(self.image) or any(role.image for role in self.roles.values())
+
     @classmethod
     def _instead_of(cls, name: str) -> str:
         nested = next((field for field in Resources.model_fields if name in (field, field.rstrip("s"))), None)
@@ -243,8 +246,8 @@ def _anchor(job: Job, folder: Path) -> None:
     for what in parts:
         what.script = what.script and source_file(what.script)
         if isinstance(what.function, str) and not _names_module(what.function):
-            file, _, name = what.function.rpartition(":")
-            what.function = f"{source_file(file)}:{name}"
+            path, _, name = what.function.rpartition(":")
+            what.function = f"{source_file(path)}:{name}"
     if job.code:
         job.code = absolute(job.code)
     elif job.code is None and any(what.module or _names_module(what.function) for what in parts):

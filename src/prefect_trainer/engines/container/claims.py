@@ -80,7 +80,8 @@ def _survey(api: Api, job: str) -> tuple[dict[str, str], dict[str, Container]]:
     nodes = [item for item in containers if item.labels[Label.PART] == "node"]
     live = [node for node in nodes if node.state in ACTIVE or (node.state != "exited" and owner_lives(node))]
     live_jobs = {node.labels[Label.JOB] for node in live}
-    claims, stale = [], []
+    claims: list[Container] = []
+    stale: list[Container] = []
     for item in containers:
         if item.labels[Label.PART] == "gpu":
             counts = item.labels[Label.JOB] in live_jobs or owner_lives(item)

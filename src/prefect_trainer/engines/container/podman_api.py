@@ -126,7 +126,8 @@ class PodmanApi(Api):
         login = credentials or _own_login(registry)
         headers = {"X-Registry-Auth": base64.urlsafe_b64encode(json.dumps(login).encode()).decode()} if login else {}
         stream = self.stream("POST", "/images/pull", params={"reference": reference}, headers=headers, timeout=LONG)
-        for item in json_stream(stream):
+        items: Any = json_stream(chunk.decode(errors="replace") for chunk in stream)
+        for item in items:
             yield item | {"status": item.get("stream", "").strip()}
 
     def commit(self, container: str, repository: str, tag: str) -> None:
