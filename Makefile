@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BACKEND ?= process
+IMAGE ?= $(TEST_TORCH_IMAGE)
+WORKERS ?= 3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n $(WORKERS) --dist loadgroup
+
+export PREFECT_SERVER_ANALYTICS_ENABLED := false
+export DO_NOT_TRACK := 1
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all lint tools bench faults
+
+demo: .venv/demo.installed
+ifeq ($(BACKEND),process)
+	$(BIN)/python -m flows.digits
+else ifeq ($(IMAGE),)
+	$(BACKEND) build --tag localhost/prefect-trainer-demo - < tests/Dockerfile
+	$(BIN)/python -m flows.digits --backend $(BACKEND) --image localhost/prefect-trainer-demo
+else
+	$(BIN)/python -m flows.digits --backend $(BACKEND) --image $(IMAGE)
+endif
+
+test: .venv/dev.installed
+	$(PYTEST) -m "not disruptive"
+
+# Tests that restart an engine run alone, after the others.
+test-all: .venv/dev.installed
+	$(PYTEST) --all -m "not disruptive"
+	$(BIN)/pytest -q --all -m disruptive
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The browser, frameworks and servers that some tests need. Without them those tests skip.
+tools: .venv/dev.installed
+	for script in .ci/tools/*.sh; do PATH="$(CURDIR)/$(BIN):$$PATH" bash $$script || exit; done
+
+bench: .venv/dev.installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" bash .ci/tools/peers.sh
+	$(BIN)/python -m benchmarks
+
+faults: .venv/dev.installed
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.faults
+
+.venv/%.installed: pyproject.toml
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
