@@ -13,6 +13,7 @@ from prefect_trainer.node.protocol import SPEC
 from prefect_trainer.node.topology import Topology
 
 Env = dict[str, str]
+TENSORFLOW_TASKS = ("chief", "worker", "ps", "evaluator")
 
 
 def variable_name(name: str) -> str:
@@ -32,7 +33,7 @@ def node_env(topology: Topology, ports: list[int], checkpoint: Path | None) -> E
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": str(max(1, int(cpus / topology.group["processes"]))),
     }
-    if topology.world_size > 1 and not machine.has_accelerator():
+    if max(topology.world_size, topology.group["processes"]) > 1 and not me.service and not machine.has_accelerator():
         defaults["ACCELERATE_USE_CPU"] = "true"  # or Accelerate runs unrelated copies, which all succeed
     env = {**defaults, **os.environ}
     del env[SPEC]
@@ -44,6 +45,7 @@ def node_env(topology: Topology, ports: list[int], checkpoint: Path | None) -> E
         TRAINER_ROLE=me.role,
         TRAINER_NODE_RANK=str(me.number),
         TRAINER_NODES=str(len(topology.nodes)),
+        TRAINER_PROCESSES_PER_NODE=str(topology.group["processes"]),
         TRAINER_HEAD_HOST=topology.nodes[0].host,
         TRAINER_HEAD_PORT=str(ports[0]),
         TRAINER_PORT=str(ports[me.number]),
@@ -60,13 +62,14 @@ def node_env(topology: Topology, ports: list[int], checkpoint: Path | None) -> E
 
 
 def rank_env(topology: Topology, ports: list[int], rank: int) -> Env:
-    me = topology.me
+    me, launcher = topology.me, topology.spec["launcher"]
+    takes_part = not me.service or (launcher == "tensorflow" and me.role in TENSORFLOW_TASKS)
     return {
         "RANK": str(rank),
         "LOCAL_RANK": str(rank - me.ranks.start),
         "WORLD_SIZE": str(topology.world_size),
         "LOCAL_WORLD_SIZE": str(len(me.ranks)),
-        **_LAUNCHERS[topology.spec["launcher"]](topology, ports, rank),
+        **(_LAUNCHERS[launcher](topology, ports, rank) if takes_part else {}),
     }
 
 
@@ -91,8 +94,6 @@ def _addresses(topology: Topology, ports: list[int]) -> dict[str, list[str]]:
 
 
 def _torch(topology: Topology, ports: list[int], rank: int) -> Env:
-    if topology.me.service:
-        return {}
     return {
         **torchrun_env(topology, ports),
         "MASTER_ADDR": topology.nodes[0].host,
@@ -112,9 +113,10 @@ def _torch(topology: Topology, ports: list[int], rank: int) -> Env:
 
 def _tensorflow(topology: Topology, ports: list[int], rank: int) -> Env:
     def task(role: str) -> str:
-        return "worker" if role == "node" else role
+        return "worker" if role == topology.nodes[0].role == "node" else role
 
-    cluster = {task(role): addresses for role, addresses in _addresses(topology, ports).items()}
+    addresses = _addresses(topology, ports)
+    cluster = {task(role): addresses[role] for role in addresses if task(role) in TENSORFLOW_TASKS}
     me = {"type": task(topology.me.role), "index": topology.me.role_rank}
     return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": me})}
 

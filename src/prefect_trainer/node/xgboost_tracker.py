@@ -1,9 +1,17 @@
 """Runs XGBoost's tracker on the head node."""
 
+from __future__ import annotations
+
 import os
 import socket
+import sys
+from contextlib import suppress
 
-if __name__ == "__main__":
+
+def main() -> None:
+    # Workers knock for only a few seconds. Without XGBoost's slow optional imports, the tracker is up before them.
+    sys.modules.update(dict.fromkeys(("sklearn", "pandas")))  # type: ignore[arg-type]
+    from xgboost.core import XGBoostError
     from xgboost.tracker import RabitTracker
 
     tracker = RabitTracker(
@@ -13,4 +21,9 @@ if __name__ == "__main__":
         sortby="task",
     )
     tracker.start()
-    tracker.wait_for()
+    with suppress(XGBoostError):  # it only follows a worker's failure, which is the one to report
+        tracker.wait_for()
+
+
+if __name__ == "__main__":
+    main()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from prefect_trainer.planning.builtin import BUILT_IN
+from prefect_trainer.planning.sources import read_source
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.model import suggest
 from prefect_trainer.spec.runtime import CatalogSettings, Runtime
@@ -11,13 +14,24 @@ from prefect_trainer.spec.runtime import CatalogSettings, Runtime
 def list_runtimes(catalog: CatalogSettings) -> list[Runtime]:
     """Every runtime; of two with one name, the first stands."""
     found: dict[str, Runtime] = {}
-    for runtime in (*catalog.runtimes, *BUILT_IN):
+    for runtime in _by_priority(catalog):
         found.setdefault(runtime.name, runtime)
     return list(found.values())
 
 
 def find_runtime(name: str, catalog: CatalogSettings) -> Runtime:
-    known = {runtime.name: runtime for runtime in list_runtimes(catalog)}
-    if name not in known:
-        raise InvalidJob(f"runtime: {name!r} is unknown.{suggest(name, known)} The runtimes are {', '.join(known)}.")
-    return known[name]
+    """Sources after the one that has it are not read."""
+    known = set()
+    for runtime in _by_priority(catalog):
+        if runtime.name == name:
+            return runtime
+        known.add(runtime.name)
+    names = ", ".join(sorted(known))
+    raise InvalidJob(f"runtime: {name!r} is unknown.{suggest(name, known)} The runtimes are {names}.")
+
+
+def _by_priority(catalog: CatalogSettings) -> Iterator[Runtime]:
+    yield from catalog.runtimes
+    for source in catalog.sources:
+        yield from read_source(source, catalog)
+    yield from BUILT_IN

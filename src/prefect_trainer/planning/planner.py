@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.planning import snapshot, targets
+from prefect_trainer.node.environment import TENSORFLOW_TASKS
+from prefect_trainer.planning import finetune, snapshot, targets
 from prefect_trainer.planning.plan import OUR_FOLDER, CodeFacts, Group, Plan
 from prefect_trainer.planning.requirements import requirement_lines
 from prefect_trainer.planning.snapshot import File
@@ -19,8 +20,6 @@ from prefect_trainer.spec.job import TARGETS, Job, Role, check_target, located
 from prefect_trainer.spec.mounts import parse_mount
 from prefect_trainer.spec.runtime import Runtime
 
-_TENSORFLOW_ROLES = ("chief", "worker", "ps", "evaluator")
-
 
 @dataclass
 class Blueprint:
@@ -30,6 +29,7 @@ class Blueprint:
     code: dict[str, File]
     recipes: dict[str, Recipe]
     kwargs: dict[str, dict[str, Any]]
+    warnings: list[str]
 
 
 def job_name(job: Job) -> str:
@@ -46,20 +46,33 @@ def with_defaults(job: Job, runtime: Runtime) -> Job:
         return job
     fields = {name: value for name, value in job if name in job.model_fields_set or value != _default(name)}
     fields |= {"resources": job.resources.model_dump(exclude_unset=True)}
+    overruled = {"nodes"} if job.roles else {"roles"} if job.nodes > 1 else set()
+    overruled |= {*TARGETS, "args", "kwargs"} if _has_target(job) and runtime.defaults.keys() & TARGETS else set()
     for name, default in runtime.defaults.items():
+        if name in overruled:
+            continue
         if isinstance(default, dict) and isinstance(fields.get(name), dict):
             fields[name] = default | fields[name]
-        elif not (name == "nodes" and job.roles):
+        else:
             fields.setdefault(name, default)
     try:
-        return Job(**fields)
+        filled = Job(**fields)
     except InvalidJob as error:
         raise located(error, f"with the defaults of the runtime {runtime.name}") from None
+    filled._file = job._file
+    return filled
 
 
 def make_blueprint(job: Job, runtime: Runtime, job_id: str, output: str, local_output: Path) -> Blueprint:
-    roles = _roles(job, runtime)
-    _check_launcher(runtime, roles)
+    if runtime.unsupported:
+        raise InvalidJob(f"runtime: {runtime.name} cannot be launched: {runtime.unsupported}. Choose another runtime.")
+    roles, inputs = _roles(job, runtime), job.inputs
+    if runtime.launcher == "tensorflow":
+        _check_tensorflow(job, roles)
+    for role in roles.values():
+        if role.function == finetune.FUNCTION:
+            role.kwargs, added = finetune.check(job, role.kwargs)
+            inputs = inputs | added
     outputs = {home(), local_output, *(local_output / name for name in ("work", "checkpoints", OUR_FOLDER))}
     root, facts, code = _code(job, list(roles.values()), outputs)
     code |= {os.path.normpath(name): File(text.encode(), text.startswith("#!")) for name, text in job.files.items()}
@@ -72,13 +85,14 @@ def make_blueprint(job: Job, runtime: Runtime, job_id: str, output: str, local_o
         launcher=runtime.launcher,
         groups=[_group(name, role, runtime, recipes[name]) for name, role in roles.items()],
         requirements=requirement_lines([*runtime.packages, *job.packages], job.index_urls),
-        inputs=_inputs(job, code),
+        inputs=_inputs(inputs, code),
         mounts=[parse_mount(text).anchored(Path.cwd()) for text in job.mounts],
         code=facts,
         output=output,
         local_output=local_output,
     )
-    return Blueprint(plan, code, recipes, {name: role.kwargs for name, role in roles.items()})
+    warnings = [f"runtime: {runtime.name}: {warning}" for warning in runtime.warnings]
+    return Blueprint(plan, code, recipes, {name: role.kwargs for name, role in roles.items()}, warnings)
 
 
 def _default(field: str) -> object:
@@ -88,12 +102,20 @@ def _default(field: str) -> object:
 def _roles(job: Job, runtime: Runtime) -> dict[str, Role]:
     """Each role with what it inherits. The first node is the head: the chief if there is one, and never a service."""
     roles = job.roles or {"node": Role(nodes=job.nodes)}
+    if runtime.launcher == "tensorflow" and {"chief", "ps"} <= roles.keys():
+        # With parameter servers, they and the workers serve the chief for ever.
+        serving = {"ps", "worker"} & roles.keys()
+        roles = roles | {name: roles[name].model_copy(update={"service": True}) for name in serving}
+    elif runtime.launcher == "tensorflow" and {"worker", "ps"} <= roles.keys():
+        roles = roles | {"ps": roles["ps"].model_copy(update={"service": True})}
+    if all(role.service for role in roles.values()):
+        raise InvalidJob("roles: every role is a service, so the job would never end")
     filled = {}
     for name in sorted(roles, key=lambda name: (roles[name].service, name != "chief")):
         role = roles[name]
         inherited: dict[str, Any] = {
             "image": role.image or job.image or runtime.image,
-            "processes_per_node": role.processes_per_node or job.processes_per_node,
+            "processes_per_node": role.processes_per_node or (1 if role.service else job.processes_per_node),
             "resources": job.resources.model_copy(update=role.resources.model_dump(exclude_unset=True)),
             "env": runtime.env | job.env | role.env,
         }
@@ -116,19 +138,18 @@ def _roles(job: Job, runtime: Runtime) -> dict[str, Role]:
     return filled
 
 
-def _has_target(role: Role) -> bool:
+def _has_target(role: Job | Role) -> bool:
     return any(getattr(role, target) for target in TARGETS)
 
 
-def _check_launcher(runtime: Runtime, roles: dict[str, Role]) -> None:
-    if runtime.launcher == "mpi":
-        raise InvalidJob(f"runtime: {runtime.name} needs MPI, which cannot be launched. Choose another runtime.")
-    if runtime.launcher == "tensorflow":
-        for name, role in roles.items():
-            if name not in (*_TENSORFLOW_ROLES, "node"):
-                raise InvalidJob(f"roles.{name}: TensorFlow's roles are {', '.join(_TENSORFLOW_ROLES)}")
-            if (role.processes_per_node or 1) > 1:
-                raise InvalidJob("processes_per_node: TensorFlow runs one process on each node. Raise nodes instead.")
+def _check_tensorflow(job: Job, roles: dict[str, Role]) -> None:
+    for name, role in roles.items():
+        if job.roles and name not in TENSORFLOW_TASKS and not role.service:
+            raise InvalidJob(f"roles.{name}: TensorFlow's roles are {', '.join(TENSORFLOW_TASKS)}; others are services")
+        if name == "chief" and role.nodes > 1:
+            raise InvalidJob("roles.chief.nodes: TensorFlow has one chief. Add workers instead.")
+        if (role.processes_per_node or 1) > 1:
+            raise InvalidJob("processes_per_node: TensorFlow runs one process on each node. Raise nodes instead.")
 
 
 def _group(name: str, role: Role, runtime: Runtime, recipe: Recipe) -> Group:
@@ -167,9 +188,9 @@ def _code(job: Job, roles: list[Role], outputs: set[Path]) -> tuple[Path | None,
     return root, facts, snapshot.working_tree(root, outputs, within)
 
 
-def _inputs(job: Job, code: dict[str, File]) -> dict[str, str]:
+def _inputs(given: dict[str, str], code: dict[str, File]) -> dict[str, str]:
     inputs = {}
-    for name, source in job.inputs.items():
+    for name, source in given.items():
         inputs[name] = source if "://" in source else os.path.abspath(os.path.expanduser(source))
         if "://" not in source and not os.path.exists(inputs[name]):
             raise InvalidJob(f"inputs.{name}: {inputs[name]} does not exist")
