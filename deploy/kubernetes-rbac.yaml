@@ -1,0 +1,38 @@
+# The least that the side which launches jobs needs. Apply it in the jobs' namespace:
+#   kubectl apply --namespace NAMESPACE --filename deploy/kubernetes-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: prefect-trainer
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: prefect-trainer
+rules:
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [create, get, list, delete, deletecollection]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, patch, deletecollection] # patch: to ask a pod to stop
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [create, get, list, patch, deletecollection]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create, get, patch, deletecollection]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: prefect-trainer
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: prefect-trainer}
+subjects:
+  - {kind: ServiceAccount, name: prefect-trainer}

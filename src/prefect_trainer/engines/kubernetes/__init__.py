@@ -1,0 +1,9 @@
+"""Nodes as the pods of Indexed Jobs, with no operator."""
+
+from prefect_trainer.engines.kubernetes.engine import KubernetesEngine
+from prefect_trainer.planning.cluster_api import log_in
+from prefect_trainer.spec.kubernetes import KubernetesSettings
+
+
+def connect(settings: KubernetesSettings) -> KubernetesEngine:
+    return KubernetesEngine(log_in(settings.kubeconfig, settings.context, settings.namespace), settings)

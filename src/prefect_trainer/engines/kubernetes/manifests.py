@@ -1,0 +1,189 @@
+"""The objects of one attempt, as pure data: a headless Service, Secrets, and an Indexed Job for each role."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+from typing import Any
+
+from prefect_trainer.engines.base import Label, Launch
+from prefect_trainer.engines.kubernetes import storage
+from prefect_trainer.engines.kubernetes.placement import placement
+from prefect_trainer.node import pod, protocol
+from prefect_trainer.planning.cluster_api import Object
+from prefect_trainer.planning.plan import Group
+from prefect_trainer.spec.kubernetes import KubernetesSettings, label_fault
+from prefect_trainer.spec.units import seconds
+
+CONTAINER = "node"
+ROLE = "prefect-trainer.role"
+ALL_LABELS = "prefect-trainer.labels"  # an annotation, since a label cannot hold a workspace's address
+INDEX = "batch.kubernetes.io/job-completion-index"
+QUEUE = "kueue.x-k8s.io/queue-name"
+ENTRY = "entry.py"
+LINK_PORT = 29399
+TIME_TO_EXIT = 10  # beyond the grace period, which the supervisor enforces itself
+_LONGEST = 2**31 - 1
+
+
+def attempt_name(launch: Launch) -> str:
+    return f"{launch.plan.id}-a{launch.attempt}"
+
+
+def service(launch: Launch) -> Object:
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": attempt_name(launch), **_marks(launch, "network")},
+        "spec": {
+            "clusterIP": "None",
+            "publishNotReadyAddresses": True,
+            "selector": {Label.JOB: launch.plan.id, Label.ATTEMPT: str(launch.attempt)},
+        },
+    }
+
+
+def secrets(launch: Launch, parts: list[bytes], entry: bytes) -> list[Object]:
+    contents = {name: {f"part-{n:04}": parts[n]} for n, name in enumerate(_code_secrets(launch, len(parts)))}
+    next(iter(contents.values()))[ENTRY] = entry
+    hidden = launch.copied_env | launch.secrets
+    if hidden:
+        values = {key: hidden[name].encode(errors="surrogateescape") for name, key in _secret_keys(launch).items()}
+        contents[f"{attempt_name(launch)}-env"] = values
+    return [
+        {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"name": name, **_marks(launch, "files")},
+            "immutable": True,  # so that no kubelet has to watch it
+            "data": {key: base64.b64encode(value).decode() for key, value in data.items()},
+        }
+        for name, data in contents.items()
+    ]
+
+
+def job(settings: KubernetesSettings, launch: Launch, group: Group, parts: int) -> Object:
+    marks = _marks(launch, "node")
+    marks["labels"][ROLE] = group.role
+    marks["annotations"] = settings.annotations | marks["annotations"]
+    template = merged({"metadata": marks, "spec": _pod(settings, launch, group, parts)}, settings.pod_patch)
+    spec = {
+        "completionMode": "Indexed",
+        "completions": group.nodes,
+        "parallelism": group.nodes,
+        # With `backoffLimit: 0`, one failed pod would have its peers deleted, and their last output with them.
+        "backoffLimitPerIndex": 0,
+        "podReplacementPolicy": "Failed",
+        "ttlSecondsAfterFinished": ttl(settings),
+        "template": merged(template, {"metadata": marks, "spec": {"restartPolicy": "Never"}}),
+    }
+    if launch.time_left is not None:
+        spec["activeDeadlineSeconds"] = math.ceil(max(launch.time_left, 0)) + _grace(launch) + TIME_TO_EXIT
+    if settings.queue:
+        spec["suspend"] = True
+        marks = merged(marks, {"labels": {QUEUE: settings.queue}})
+    metadata = {"name": f"{attempt_name(launch)}-{group.role}", **marks}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+
+def ttl(settings: KubernetesSettings) -> int:
+    return min(math.ceil(seconds(settings.ttl)), _LONGEST)
+
+
+def owned_by(owners: list[Object]) -> Object:
+    """A patch. The cluster removes an object when all of its owners are gone."""
+    references = [
+        {key: owner[key] for key in ("apiVersion", "kind")} | {key: owner["metadata"][key] for key in ("name", "uid")}
+        for owner in owners
+    ]
+    return {"metadata": {"ownerReferences": references}}
+
+
+def merged(base: Any, patch: Any) -> Any:
+    """Mappings merge and null removes. Named items of a list merge with their namesakes; other lists are replaced."""
+    if isinstance(patch, dict):
+        base = base if isinstance(base, dict) else {}
+        both = base | {key: merged(base.get(key), value) for key, value in patch.items()}
+        return {key: value for key, value in both.items() if value is not None}
+    if isinstance(base, list) and isinstance(patch, list) and patch and all(map(_identity, base + patch)):
+        items = {_identity(item): item for item in base}
+        return list((items | {_identity(item): merged(items.get(_identity(item)), item) for item in patch}).values())
+    return patch
+
+
+def _identity(item: object) -> str:
+    return str(item.get("mountPath") or item.get("name") or "") if isinstance(item, dict) else ""
+
+
+def _marks(launch: Launch, part: str) -> Object:
+    labels = {key: value for key, value in launch.labels.items() if not label_fault(key, value)}
+    return {
+        "labels": labels | {Label.PART: part, Label.ATTEMPT: str(launch.attempt)},
+        "annotations": {ALL_LABELS: json.dumps(launch.labels)},
+    }
+
+
+def _code_secrets(launch: Launch, parts: int) -> list[str]:
+    return [f"{attempt_name(launch)}-code-{number}" for number in range(parts)]
+
+
+def _secret_keys(launch: Launch) -> dict[str, str]:
+    """Not every name of a variable can be a Secret's key."""
+    return {name: f"value-{number}" for number, name in enumerate(launch.copied_env | launch.secrets)}
+
+
+def _grace(launch: Launch) -> int:
+    return math.ceil(seconds(launch.plan.job.grace_period)) + TIME_TO_EXIT
+
+
+def _pod(settings: KubernetesSettings, launch: Launch, group: Group, parts: int) -> Object:
+    volumes, mounts = storage.volumes(settings, launch.plan, group, _code_secrets(launch, parts))
+    asked = group.resources
+    amounts = {"cpu": asked.cpus and f"{round(asked.cpus * 1000)}m", "memory": asked.memory}
+    limits = {name: str(amount) for name, amount in (amounts | {settings.gpu_resource: asked.gpus}).items() if amount}
+    container = {
+        "name": CONTAINER,
+        "image": group.image,
+        "imagePullPolicy": settings.pull_policy,
+        "args" if settings.use_entrypoint else "command": ["python3", f"{pod.SHIPPED}/{ENTRY}", pod.SCRATCH],
+        "workingDir": storage.WORK,
+        "env": _env(settings, launch, group),
+        "resources": limits and {"limits": limits, "requests": limits},
+        "volumeMounts": mounts,
+        "securityContext": settings.privileged and {"privileged": True},
+    }
+    optional = placement(settings, launch.plan.id, group) | {
+        "serviceAccountName": settings.service_account,
+        "priorityClassName": settings.priority_class,
+        "imagePullSecrets": [{"name": name} for name in settings.pull_secrets],
+    }
+    return {
+        "restartPolicy": "Never",
+        "subdomain": attempt_name(launch),
+        "terminationGracePeriodSeconds": _grace(launch),
+        "enableServiceLinks": False,
+        "automountServiceAccountToken": bool(settings.service_account),
+        "containers": [{key: value for key, value in container.items() if value}],
+        "volumes": volumes,
+    } | {key: value for key, value in optional.items() if value}
+
+
+def _env(settings: KubernetesSettings, launch: Launch, group: Group) -> list[Object]:
+    name = attempt_name(launch)
+    hosts = f"{name}-{{role}}-{{index}}.{name}"
+    ours = launch.node_env(group, 0, hosts=hosts, port=LINK_PORT, output=storage.OUTPUT, work=storage.WORK, inputs={})
+    if settings.placement == "spread":
+        ours[protocol.SPEC] = json.dumps(json.loads(ours[protocol.SPEC]) | {"neighbours": 1})
+    if not storage.is_kept(launch.plan):
+        ours["TRAINER_OUTPUT_KEPT"] = "false"
+    # CUDA images ask for every GPU by default, and get them where NVIDIA's runtime is the machine's default.
+    defaults = {} if group.resources.gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}
+    plain = defaults | settings.env | group.env | ours
+    # Kubernetes expands $(NAME) and $$ in a value.
+    env: dict[str, Object] = {key: {"value": value.replace("$", "$$")} for key, value in plain.items()}
+    for variable, key in _secret_keys(launch).items():
+        if variable not in ours and (variable in launch.secrets or variable not in group.env):
+            env[variable] = {"valueFrom": {"secretKeyRef": {"name": f"{name}-env", "key": key}}}
+    env[protocol.ROLE_RANK] = {"valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX}']"}}}
+    return [{"name": variable, **source} for variable, source in env.items()]

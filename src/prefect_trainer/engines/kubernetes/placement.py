@@ -1,0 +1,26 @@
+"""The fields of a pod that say which machines it may run on."""
+
+from __future__ import annotations
+
+from prefect_trainer.engines.base import Label
+from prefect_trainer.planning.cluster_api import Object
+from prefect_trainer.planning.plan import Group
+from prefect_trainer.spec.kubernetes import KubernetesSettings
+
+
+def placement(settings: KubernetesSettings, job_id: str, group: Group) -> Object:
+    affinity: Object = {}
+    tolerations = list(settings.tolerations)
+    on_gpus = settings.machines == "gpu" or bool(group.resources.gpus)
+    if on_gpus:  # GPU machines are commonly tainted with the name of their resource
+        tolerations.append({"key": settings.gpu_resource, "operator": "Exists", "effect": "NoSchedule"})
+    if settings.machines != "any":
+        has_label = {"key": settings.gpu_machine_label, "operator": "Exists" if on_gpus else "DoesNotExist"}
+        terms = {"nodeSelectorTerms": [{"matchExpressions": [has_label]}]}
+        affinity["nodeAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": terms}
+    if settings.placement != "any":
+        peers = {"labelSelector": {"matchLabels": {Label.JOB: job_id}}, "topologyKey": "kubernetes.io/hostname"}
+        affinity["podAffinity" if settings.placement == "pack" else "podAntiAffinity"] = {
+            "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": peers}]
+        }
+    return {"affinity": affinity, "tolerations": tolerations, "nodeSelector": settings.node_selector}

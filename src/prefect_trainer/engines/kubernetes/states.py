@@ -1,0 +1,96 @@
+"""From what the cluster says of a pod or a Job to a node's state. Pure functions."""
+
+from __future__ import annotations
+
+import re
+from datetime import datetime
+
+from prefect_trainer.engines.base import NodeState
+from prefect_trainer.engines.kubernetes.manifests import CONTAINER, QUEUE
+from prefect_trainer.planning.cluster_api import Object
+
+OVERDUE = 60  # past the time when a deleted pod had to be gone
+_PULL_FAILED = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_PASSING_PULL = re.compile(r"timeout|timed out|reset by peer|\bEOF\b|toomanyrequests|QPS|\b(429|50[0234]) ", re.I)
+_ABSENT = re.compile(r'(persistentvolumeclaim|configmap|secret) "[^"]+" not found|hostPath type check failed')
+
+
+def container(pod: Object) -> Object:
+    statuses = pod["status"].get("containerStatuses", ())
+    return next((status for status in statuses if status["name"] == CONTAINER), {"state": {}})
+
+
+def has_output(pod: Object) -> bool:
+    return bool(container(pod)["state"].keys() & {"running", "terminated"})
+
+
+def is_over(pod: Object) -> bool:
+    return pod["status"].get("phase") in ("Succeeded", "Failed")
+
+
+def of_pod(pod: Object, warning: str, now: float) -> NodeState:
+    """`warning` is the pod's latest warning event."""
+    status, state = pod["status"], container(pod)["state"]
+    conditions = {each["type"]: each for each in status.get("conditions", ())}
+    disruption = conditions.get("DisruptionTarget", {})
+    deleted = pod["metadata"].get("deletionTimestamp")
+    outside = _said(disruption if disruption.get("status") == "True" else status)
+    outside = outside or ("its pod was deleted" if deleted else "")
+    if ended := state.get("terminated"):
+        if ended.get("reason") in ("StartError", "ContainerCannotRun"):
+            advice = ". The image needs python3, 3.9 or newer, on its PATH." * ("python3" in ended.get("message", ""))
+            return NodeState("broken", reason=_said(ended) + advice)
+        return NodeState("exited", None if outside else ended["exitCode"], ended.get("reason") == "OOMKilled", outside)
+    if is_over(pod):
+        return NodeState("exited", reason=outside)
+    if deleted and now > datetime.fromisoformat(deleted.replace("Z", "+00:00")).timestamp() + OVERDUE:
+        return NodeState("exited", reason=f"its machine does not answer ({outside})")
+    if "running" in state:
+        return NodeState("running")
+    scheduled = conditions.get("PodScheduled", {})
+    if scheduled.get("reason") == "SchedulingGated":
+        return NodeState("queued", reason="its pods are held by a scheduling gate")
+    if scheduled.get("status") == "False":
+        reason = str(scheduled.get("message", "")).partition(" preemption:")[0]
+        return NodeState("broken" if _ABSENT.search(reason) else "starting", reason=f"no machine fits: {reason}")
+    return _waiting(pod, state.get("waiting", {}), warning)
+
+
+def of_podless(job: Object, index: int, warning: str) -> NodeState | None:
+    """None for a node whose pod is gone. `warning` is the Job's latest warning event."""
+    status = job.get("status", {})
+    over = any(each["status"] == "True" and each["type"] != "Suspended" for each in status.get("conditions", ()))
+    if over or any(_among(index, status.get(key) or "") for key in ("failedIndexes", "completedIndexes")):
+        return None
+    if job["spec"].get("suspend"):
+        queue = job["metadata"]["labels"].get(QUEUE)
+        return NodeState("queued", reason=f"admission by the queue {queue}" if queue else "its Job is suspended")
+    # Pod names differ, and would make a new reason of each refusal.
+    reason = re.sub(r'.*pods "[^"]*" is forbidden: ', "", warning)
+    refused = reason != warning and not re.search("exceeded quota|status unknown for quota", reason)
+    return NodeState("broken" if refused else "starting", reason=reason)
+
+
+def _waiting(pod: Object, waiting: Object, warning: str) -> NodeState:
+    reason = waiting.get("reason")
+    if reason in _PULL_FAILED:
+        cause = waiting.get("message", "") if reason != "ImagePullBackOff" else warning
+        image = container(pod).get("image")
+        if not cause or _PASSING_PULL.search(cause):
+            return NodeState("starting", reason=f"the image {image} is not pulled yet: {cause or reason}")
+        return NodeState("broken", reason=f"image: {image} could not be had: {cause}. Check it, and `pull_secrets`.")
+    if reason == "CreateContainerConfigError" and "cache" not in waiting.get("message", ""):
+        return NodeState("broken", reason=_said(waiting))
+    if _ABSENT.search(warning):
+        return NodeState("broken", reason=warning)
+    return NodeState("starting", reason=_said(waiting) if waiting.get("message") else warning)
+
+
+def _said(facts: Object) -> str:
+    return ": ".join(filter(None, (facts.get("reason"), facts.get("message"))))
+
+
+def _among(index: int, ranges: str) -> bool:
+    """`ranges` is like `1,3-5`."""
+    ends = (part.split("-") for part in ranges.split(",") if part)
+    return any(int(pair[0]) <= index <= int(pair[-1]) for pair in ends)

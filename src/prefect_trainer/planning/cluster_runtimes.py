@@ -1,0 +1,26 @@
+"""The catalog source `kubernetes://[NAMESPACE][?context=NAME]`."""
+
+from __future__ import annotations
+
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from prefect_trainer.planning.cluster_api import log_in
+from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.kubernetes import OBJECT_NAME
+
+_API = "/apis/trainer.kubeflow.org/v1alpha1"
+
+
+def read(source: str) -> list[dict[str, Any]]:
+    """The namespace's TrainingRuntimes, then the ClusterTrainingRuntimes. The first of a name is the one to use."""
+    url = urlsplit(source)
+    options = dict(parse_qsl(url.query, keep_blank_values=True))
+    if url.path.strip("/") or options.keys() - {"context"} or (url.netloc and not OBJECT_NAME.fullmatch(url.netloc)):
+        raise InvalidJob(f"sources: {source!r} is not kubernetes://[NAMESPACE][?context=NAME]")
+    api = log_in(None, options.get("context"), url.netloc)
+    paths = (f"{_API}/namespaces/{api.namespace}/trainingruntimes", f"{_API}/clustertrainingruntimes")
+    lists = [found for path in paths if (found := api.find("GET", path))]
+    if not lists:
+        raise InvalidJob(f"sources: {source}: the cluster at {api.server} has no Kubeflow runtime definitions")
+    return [item for found in lists for item in found["items"]]

@@ -1,0 +1,171 @@
+"""A Kubernetes cluster whose one node is this machine. KUBECONFIG is an administrator's; jobs get the shipped account."""
+
+import os
+import shutil
+import uuid
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+import yaml
+
+from prefect_trainer import EngineUnavailable, InvalidJob
+from prefect_trainer.lifecycle import record as records
+from prefect_trainer.planning.cluster_api import Refused, log_in
+from prefect_trainer.spec.home import write_whole
+from prefect_trainer.spec.kubernetes import KubernetesSettings
+from support.sites import Site
+from support.waiting import missing, until
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+NAMESPACE = "prefect-trainer-tests"
+CLAIM = "outputs"
+STORAGE = Path("/var/tmp/prefect-trainer-tests")
+_CLUSTER_WIDE = ("Namespace", "PersistentVolume", "PriorityClass", "CustomResourceDefinition", "Node", "Cluster")
+
+
+@cache
+def admin():
+    if not os.environ.get("KUBECONFIG"):
+        missing("KUBECONFIG does not name a cluster for the tests")
+    try:
+        api = log_in(None, None, NAMESPACE)
+        api.call("GET", "/version")
+    except (EngineUnavailable, InvalidJob) as error:
+        missing(f"no cluster answers: {error}")
+    return api
+
+
+def collection(api_version, kind, namespace=NAMESPACE):
+    group = "/api/v1" if api_version == "v1" else f"/apis/{api_version}"
+    scope = "" if kind.startswith(_CLUSTER_WIDE) else f"/namespaces/{namespace}"
+    return f"{group}{scope}/{kind.lower()}{'es' if kind.endswith('s') else 's'}"
+
+
+def ensure(manifest, namespace=NAMESPACE):
+    """Create an object or bring it up to date, and give its path."""
+    where = collection(manifest["apiVersion"], manifest["kind"], namespace)
+    path = f"{where}/{manifest['metadata']['name']}"
+    try:
+        admin().call("POST", where, manifest)
+    except Refused as error:
+        if error.status != 409:
+            raise
+        admin().call("PATCH", path, manifest)
+    return path
+
+
+def manifest(kind, name, api_version="v1", **fields):
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **fields}
+
+
+def make_claim(name, folder, namespace=NAMESPACE):
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0o777)
+    both = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+    volume = both | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(folder)}}
+    volume["claimRef"] = {"namespace": namespace, "name": name}
+    ensure(manifest("PersistentVolume", f"{namespace}-{name}", spec=volume))
+    asked = both | {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": f"{namespace}-{name}"}
+    claim = ensure(manifest("PersistentVolumeClaim", name, spec=asked), namespace)
+    until(lambda: admin().call("GET", claim)["status"]["phase"] == "Bound")
+
+
+@cache
+def account(namespace):
+    """The path of a kubeconfig for the shipped account, in this namespace."""
+    ensure(manifest("Namespace", namespace))
+    for item in yaml.safe_load_all((DEPLOY / "kubernetes-rbac.yaml").read_text()):
+        ensure(item, namespace)
+    accounts = collection("v1", "ServiceAccount", namespace)
+    until(lambda: admin().find("GET", f"{accounts}/default"))
+    token = admin().call("POST", f"{accounts}/prefect-trainer/token", {"spec": {"expirationSeconds": 86400}})
+    theirs = yaml.safe_load(Path(admin().kubeconfig).read_text())
+    current = next(item["context"] for item in theirs["contexts"] if item["name"] == admin().context)
+    config = {
+        "clusters": theirs["clusters"],
+        "users": [{"name": "tests", "user": {"token": token["status"]["token"]}}],
+        "contexts": [{"name": "tests", "context": current | {"user": "tests", "namespace": namespace}}],
+        "current-context": "tests",
+    }
+    path = Path(os.environ["PREFECT_TRAINER_TEST_RUN"], f"{namespace}.kubeconfig")
+    write_whole(path, yaml.safe_dump(config))
+    return str(path)
+
+
+@cache
+def _shared_claim():
+    make_claim(CLAIM, STORAGE / CLAIM)
+
+
+class ClusterSite(Site):
+    name = "kubernetes"
+
+    def __init__(self):
+        self.api, kubeconfig = admin(), account(NAMESPACE)
+        _shared_claim()
+        self.backend = KubernetesSettings(
+            kubeconfig=kubeconfig,
+            storage_claim=CLAIM,
+            output_root=f"runs-{uuid.uuid4().hex[:12]}",
+            pull_policy="Never",
+            ttl="10m",
+        )
+
+    def image(self, stage):
+        variable = f"TEST_{stage.upper()}_IMAGE"
+        return os.environ.get(variable) or missing(f"{variable} does not name an image that the cluster holds")
+
+    def output(self, result):
+        return self.path(result.output)
+
+    def path(self, location):
+        """A pvc:// location, as this machine sees it."""
+        return STORAGE / location.removeprefix("pvc://")
+
+    def objects(self, kind, job_id):
+        return self.api.items(kind, labelSelector=f"prefect-trainer.job={job_id},prefect-trainer.part!=record")
+
+    def leftovers(self, job_id):
+        """But for the record, which waits for its TTL, and deleted pods that have nothing running."""
+        found = [
+            (kind, item) for kind in ("jobs", "services", "secrets", "pods") for item in self.objects(kind, job_id)
+        ]
+        return [
+            f"{kind}/{item['metadata']['name']}" for kind, item in found if not (kind == "pods" and _is_going(item))
+        ]
+
+    def pod(self, job_id, node):
+        role, _, index = node.rpartition("-")
+        pods = [pod for pod in self.objects("pods", job_id) if pod["spec"]["hostname"].endswith(f"-{role}-{index}")]
+        return max(pods, key=lambda pod: int(pod["metadata"]["labels"]["prefect-trainer.attempt"]))
+
+    def kill_node(self, job_id, node):
+        hostname = self.pod(job_id, node)["spec"]["hostname"]
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if "/trainer/shipped/entry.py" in process.cmdline() and process.environ()["HOSTNAME"] == hostname:
+                    return process.kill()
+        raise AssertionError(f"{hostname} does not run on this machine")
+
+    def remove_node(self, job_id, node):
+        self.api.call("DELETE", self._pod_path(job_id, node), gracePeriodSeconds="0")
+
+    def preempt_node(self, job_id, node):
+        path = self._pod_path(job_id, node)
+        self.api.call("POST", f"{path}/eviction", manifest("Eviction", path.rpartition("/")[2], "policy/v1"))
+
+    def close(self):
+        outputs = [self.path(r.plan.output) for r in records.all_records() if r.plan.output.startswith("pvc://")]
+        super().close()
+        for folder in (*outputs, STORAGE / CLAIM / self.backend.output_root):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _pod_path(self, job_id, node):
+        return self.api.path("pods", self.pod(job_id, node)["metadata"]["name"])
+
+
+def _is_going(pod):
+    idle = pod["status"].get("phase") in ("Succeeded", "Failed") or "nodeName" not in pod["spec"]
+    return idle and "deletionTimestamp" in pod["metadata"]
