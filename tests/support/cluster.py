@@ -1,4 +1,4 @@
-"""A Kubernetes cluster whose one node is this machine. KUBECONFIG is an administrator's; jobs get the shipped account."""
+"""A cluster whose one node is this machine. KUBECONFIG is an administrator's; jobs get the shipped account."""
 
 import os
 import shutil
@@ -22,7 +22,7 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 NAMESPACE = "prefect-trainer-tests"
 CLAIM = "outputs"
 STORAGE = Path("/var/tmp/prefect-trainer-tests")
-_CLUSTER_WIDE = ("Namespace", "PersistentVolume", "PriorityClass", "CustomResourceDefinition", "Node", "Cluster")
+_CLUSTER_WIDE = ("Namespace", "PersistentVolume", "PriorityClass", "CustomResourceDefinition", "Node")
 
 
 @cache
@@ -39,7 +39,7 @@ def admin():
 
 def collection(api_version, kind, namespace=NAMESPACE):
     group = "/api/v1" if api_version == "v1" else f"/apis/{api_version}"
-    scope = "" if kind.startswith(_CLUSTER_WIDE) else f"/namespaces/{namespace}"
+    scope = "" if kind in _CLUSTER_WIDE or kind.startswith("Cluster") else f"/namespaces/{namespace}"
     return f"{group}{scope}/{kind.lower()}{'es' if kind.endswith('s') else 's'}"
 
 
