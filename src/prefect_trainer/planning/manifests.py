@@ -71,6 +71,7 @@ class _Translation:
         command = self._command(container, env)
         self._note_the_rest(pod, container)
         framework = _at(self._manifest, "metadata.labels", dict).get("trainer.kubeflow.org/framework")
+        left_out = ", ".join(dict.fromkeys(self._left_out))
         return Runtime.model_validate(
             {
                 "name": name,
@@ -81,7 +82,7 @@ class _Translation:
                 "env": env,
                 "defaults": {field: value for field, value in defaults.items() if value and not is_null(value)},
                 "unsupported": "" if launcher == "mpi" else "; ".join(self._obstacles),
-                "warnings": [f"its manifest's {', '.join(self._left_out)} will not be applied"] * bool(self._left_out),
+                "warnings": [f"its manifest's {left_out} will not be applied"] if left_out else [],
             }
         )
 

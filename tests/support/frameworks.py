@@ -1,0 +1,36 @@
+"""Gives nodes the frameworks that .ci/tools/frameworks.sh installed."""
+
+import re
+import sys
+from pathlib import Path
+
+from prefect_trainer import Job
+from support.docs import ROOT
+from support.waiting import missing
+
+FOLDER = ROOT / ".cache" / "frameworks"
+PACKAGES = FOLDER / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
+
+
+def fields(site):
+    """Job fields. Containers have no index to install from, so they get the folder as a mount."""
+    if not (FOLDER / "ready").exists():
+        missing("the frameworks are not installed; run .ci/tools/frameworks.sh")
+    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+    if site.name == "process":
+        return {"env": quiet | {"PYTHONPATH": str(PACKAGES)}}
+    mounts = [f"{PACKAGES}:/frameworks:ro"]
+    return {"env": quiet | {"PYTHONPATH": "/frameworks"}, "mounts": mounts, "image": site.image("torch")}
+
+
+def example(heading, page="frameworks.md"):
+    """The fenced blocks under a heading of the docs, by language."""
+    section = (ROOT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return dict(re.findall(r"^```(\w+)\n(.*?)^```$", section, re.DOTALL | re.MULTILINE))
+
+
+def example_job(site, heading, edit=lambda script: script, **changes):
+    blocks = example(heading)
+    Path("train.py").write_text(edit(blocks.get("python", "")))
+    Path("job.yaml").write_text(blocks["yaml"])
+    return Job.from_file("job.yaml").model_copy(update=fields(site) | changes)
