@@ -1,21 +1,40 @@
-"""The `prefect-trainer` command."""
+"""The `prefect-trainer` command. Only the parser is imported before the arguments are read, so `--help` is quick."""
 
 from __future__ import annotations
 
-import argparse
+import io
+import os
 import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from prefect_trainer.cli.parser import build_parser
+from prefect_trainer.spec.errors import InvalidJob, JobNotFound, TrainerError
+
+FAILED, BAD_INPUT, CANCELLED = 1, 2, 130
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="prefect-trainer")
-    parser.add_argument("command", choices=["run"])
-    parser.add_argument("job")
-    parser.add_argument("--backend")
-    arguments = parser.parse_args()
-    from prefect_trainer import InvalidJob, Job, JobFailed, train
+def main(argv: Sequence[str] | None = None) -> None:
+    sys.exit(execute(argv))
 
+
+def execute(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a job's text may not fit the locale
     try:
-        train(Job.from_file(arguments.job), arguments.backend)
-    except (InvalidJob, JobFailed) as error:
+        module, _, name = arguments.handler.partition(":")
+        status: int | None = getattr(import_module(f"{__name__}.{module}"), name)(arguments)
+        sys.stdout.flush()
+    except TrainerError as error:
         print(error, file=sys.stderr)
-        sys.exit(2 if isinstance(error, InvalidJob) else 1)
+        return BAD_INPUT if isinstance(error, InvalidJob | JobNotFound) else FAILED
+    except KeyboardInterrupt:
+        return CANCELLED
+    except BrokenPipeError:  # as under `| head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        print(error, file=sys.stderr)
+        return FAILED
+    return status or 0

@@ -1,29 +1,139 @@
-"""Passes what a job says on to its flow run."""
+"""Passes what a job says on to its flow run. Nothing here waits for Prefect's API."""
 
 from __future__ import annotations
 
+import logging
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
 
 from prefect.logging import get_run_logger
 
 from prefect_trainer.lifecycle.record import Record
+from prefect_trainer.reporting import artifacts
+from prefect_trainer.reporting.events import Announcer
+from prefect_trainer.reporting.live import LiveArtifacts
+from prefect_trainer.reporting.log_share import LogShare, records_of
 from prefect_trainer.reporting.runs import watching_for_cancel
-from prefect_trainer.supervision.observer import Observer
+from prefect_trainer.spec.result import ENDED, Event
+from prefect_trainer.supervision.observer import Observer, labelled
+
+
+@dataclass
+class Audience:
+    """Someone who hears all that the job says, beside Prefect. `job_id` is filled in once it is known."""
+
+    observer: Observer
+    job_id: str | None = None
+
+
+_audience: ContextVar[Audience | None] = ContextVar("audience", default=None)
+_open: set[FlowObserver] = set()
 
 
 class FlowObserver(Observer):
-    def __init__(self, cancelled: threading.Event) -> None:
+    def __init__(self, record: Record | None, cancelled: threading.Event) -> None:
         super().__init__(get_run_logger())
-        self._cancelled = cancelled
+        self._job, self._cancelled = record and record.handle(), cancelled
+        self._announcer = Announcer(self._job) if self._job else None
+        self._live: LiveArtifacts | None = None
+        self._lock = threading.RLock()
+        self._share = LogShare(f"See `prefect-trainer logs {record.id if record else 'ID'}`.", time.monotonic())
+        audience = _audience.get()
+        self._others = [audience.observer] if audience else []
+        if audience and record:
+            audience.job_id = record.id
+
+    def note(self, level: int, text: str) -> None:
+        for other in self._others:
+            other.note(level, text)
+        self._log(level, text)
+
+    def output(self, source: str, text: str) -> None:
+        for other in self._others:
+            other.output(source, text)
+        self._batch(labelled(f"[{source}] ", text))
+
+    def reports(self, reports: list[dict[str, Any]]) -> None:
+        for other in self._others:
+            other.reports(reports)
+        if self._job:
+            board = artifacts.board(self._job.id, self._job.name)
+            board.pace.take(reports)
+            if self._live is None:
+                self._live = LiveArtifacts(self._job.id, board)
+                self._live.start()
+            self._live.changed.set()
+
+    def event(self, event: Event) -> None:
+        for other in self._others:
+            other.event(event)
+        if self._announcer:
+            self._announcer.announce(event)
+        if event.verb == "checkpointed":  # there can be as many of these as of lines
+            self._batch(event.message)
+            return
+        if event.verb in (*ENDED, "stalled", "retried"):
+            self._send_rest()
+        levels = {"failed": logging.ERROR, "stalled": logging.WARNING, "retried": logging.WARNING}
+        self._log(levels.get(event.verb, logging.INFO), event.message)
+
+    def tick(self) -> None:
+        for other in self._others:
+            other.tick()
+        if self._announcer:
+            self._announcer.release()
+        self._batch(None)
 
     def wants_stop(self) -> bool:
         return self._cancelled.is_set()
+
+    def close(self) -> None:
+        if self._live:
+            self._live.over.set()
+        if self._announcer:
+            self._announcer.release(anyway=True)
+        self._send_rest()
+
+    def _batch(self, lines: str | None) -> None:
+        with self._lock:
+            if lines is not None:
+                self._share.add(lines)
+            # The jobs of one process share one limit of records.
+            for text in self._share.due(time.monotonic(), pause=max(1, len(_open) / 2)):
+                self.logger.info("%s", text)
+
+    def _send_rest(self) -> None:
+        with self._lock:
+            for text in self._share.rest():
+                self.logger.info("%s", text)
+
+    def _log(self, level: int, message: str) -> None:
+        for text in records_of(message):
+            self.logger.log(level, "%s", text)
 
 
 @contextmanager
 def observing(record: Record | None) -> Iterator[Observer]:
     """For the length of one task. `record` is None while the job is being prepared."""
     with watching_for_cancel(record.origin if record else None) as cancelled:
-        yield FlowObserver(cancelled)
+        observer = FlowObserver(record, cancelled)
+        _open.add(observer)
+        try:
+            yield observer
+        finally:
+            _open.discard(observer)
+            observer.close()
+
+
+@contextmanager
+def watched_by(audience: Audience) -> Iterator[None]:
+    token = _audience.set(audience)
+    try:
+        yield
+    finally:
+        _audience.reset(token)

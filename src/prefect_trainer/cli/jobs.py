@@ -1,0 +1,146 @@
+"""The commands about jobs that were started earlier. They read the jobs' records, and need no Prefect server."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from argparse import Namespace
+from contextlib import suppress
+from datetime import datetime, timedelta, timezone
+
+from prefect_trainer import resolve
+from prefect_trainer.cli.output import exit_status, local_time, print_fields, print_json, print_table, say, show_notes
+from prefect_trainer.client import Client
+from prefect_trainer.lifecycle import prune as pruning
+from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.reporting.figures import metrics_text, span_text, time_taken, value_text
+from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.result import JobResult
+from prefect_trainer.spec.units import seconds
+from prefect_trainer.supervision.logs import source_name
+
+
+def list_jobs(arguments: Namespace) -> None:
+    jobs = [job for job in Client(arguments.backend).list() if job.status in (arguments.status or [job.status])]
+    if arguments.json:
+        return print_json(jobs)
+    rows = (
+        (
+            job.id,
+            job.name,
+            job.status,
+            local_time(job.attempts[0].started_at if job.attempts else None),
+            time_taken(job.attempts),
+            len(job.attempts),
+            job.failure.kind if job.failure else metrics_text(job.metrics, 2),
+        )
+        for job in jobs
+    )
+    print_table(("Id", "Name", "Status", "Started", "Time", "Attempts", "Outcome"), rows)
+
+
+def status(arguments: Namespace) -> int:
+    client = Client(arguments.backend)
+    result = client.wait(arguments.id) if arguments.wait else client.get(arguments.id)
+    print_json(result) if arguments.json else _describe(result)
+    return exit_status(result) if arguments.wait else 0
+
+
+def logs(arguments: Namespace) -> None:
+    client = Client(arguments.backend)
+    attempts = len(client.get(arguments.id).attempts)
+    if arguments.attempt is not None and not arguments.follow and not 1 <= arguments.attempt <= attempts:
+        raise InvalidJob(f"--attempt: the job has had {attempts}, counted from 1, and no attempt {arguments.attempt}")
+    filters = {name: getattr(arguments, name) for name in ("node", "rank", "attempt", "tail", "regex", "stream")}
+    since, until = _moment("--since", arguments.since), _moment("--until", arguments.until)
+    for line in client.logs(arguments.id, follow=arguments.follow, since=since, until=until, **filters):
+        if arguments.json:
+            print_json(line, indent=None)
+        else:
+            when = f"{line.time.astimezone().isoformat(timespec='milliseconds')} " if arguments.timestamps else ""
+            attempt = f"attempt {line.attempt} " if max(attempts, line.attempt) > 1 else ""
+            print(f"{when}[{attempt}{source_name(line.node, line.rank)}] {line.text}")
+        if arguments.follow:
+            sys.stdout.flush()
+
+
+def events(arguments: Namespace) -> None:
+    found = Client(arguments.backend).events(arguments.id)
+    if arguments.json:
+        return print_json(found)
+    rows = ((local_time(item.time), item.verb, item.attempt or "", item.message.partition("\n")[0]) for item in found)
+    print_table(("Time", "Event", "Attempt", "Message"), rows)
+
+
+def stop(arguments: Namespace) -> None:
+    show_notes(logging.WARNING)
+    result = Client(arguments.backend).stop(arguments.id)
+    print_json(result) if arguments.json else print(f"{result.id} {result.status}")
+
+
+def delete(arguments: Namespace) -> None:
+    show_notes(logging.WARNING)
+    client = Client(arguments.backend)
+    result = client.stop(arguments.id)
+    client.delete(arguments.id)
+    print_json(result) if arguments.json else print(f"{result.id} deleted. Its output stays: {result.output}")
+
+
+def prune(arguments: Namespace) -> None:
+    try:
+        crashed_for = seconds(arguments.crashed_for or pruning.CRASHED_FOR)
+    except ValueError as error:
+        raise InvalidJob(f"--crashed-for: {error}") from None
+    backend = resolve.backend(arguments.backend)
+    from prefect_trainer.reporting.runs import current_workspace
+
+    show_notes(logging.WARNING)
+    pruned = pruning.prune(backend, Context(backend), current_workspace(), crashed_for, arguments.dry_run)
+    if arguments.json:
+        return print_json(pruned)
+    for job_id in pruned:
+        print(f"{job_id} {'would be removed' if arguments.dry_run else 'removed'}")
+    if not pruned:
+        say("There is nothing to remove.")
+
+
+def _describe(result: JobResult) -> None:
+    print_fields(
+        {
+            "Id": result.id,
+            "Name": result.name,
+            "Status": result.status,
+            "Retry in": None if result.retry_in is None else span_text(result.retry_in),
+            "Time": time_taken(result.attempts),
+            "Value": None if result.value is None else value_text(result.value, 400),
+            "Metrics": metrics_text(result.metrics, 30),
+            "Checkpoint": result.checkpoint,
+            "Output": result.output,
+        }
+    )
+    rows = [
+        (
+            attempt.number,
+            local_time(attempt.started_at),
+            time_taken([attempt]),
+            len(attempt.nodes),
+            attempt.failure.kind if attempt.failure else result.status,
+        )
+        for attempt in result.attempts
+    ]
+    if rows:
+        print()
+        print_table(("Attempt", "Started", "Time", "Nodes", "Outcome"), rows)
+    if result.failure:
+        print(f"\n{result.failure.describe()}")
+
+
+def _moment(option: str, text: str | None) -> datetime | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        return datetime.now(timezone.utc) - timedelta(seconds=seconds(text))
+    try:
+        return datetime.fromisoformat(text.replace("Z", "+00:00"))
+    except ValueError:
+        raise InvalidJob(f"{option}: {text!r} is not a time such as 2030-01-31T09:00, or one ago such as 10m") from None

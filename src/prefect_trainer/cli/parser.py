@@ -1,0 +1,101 @@
+"""The commands and their options. Each names its handler as `module:function`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+_BACKEND = "process, container, docker, podman, kubernetes, or a saved block's type-slug/name"
+_CATALOG = "a saved catalog's runtime-catalog/name"
+_MOMENT = "a time such as 2030-01-31T09:00, or how long ago, such as 10m"
+_STATUSES = ("queued", "running", "succeeded", "failed", "cancelled")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"{parser.prog} {version('prefect-trainer')}")
+        parser.exit()
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="prefect-trainer",
+        description="Run distributed training jobs under Prefect.",
+        epilog="Exit status: 0 succeeded, 1 failed, 2 bad input, 130 cancelled.",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(
+        handler: str, name: str, summary: str, *, backend: str = "", job: bool = False, json: str = "JSON"
+    ) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        sub.set_defaults(handler=handler)
+        if job:
+            sub.add_argument("id", metavar="ID", help="the job's id, as `list` shows it")
+        if backend:
+            sub.add_argument("-b", "--backend", metavar="B", help=backend)
+        sub.add_argument("--json", action="store_true", help=f"print {json}")
+        return sub
+
+    run = command("run:run", "run", "run a job file as a flow run", backend=_BACKEND, json="only the result, as JSON")
+    run.add_argument("file", metavar="JOB.yaml", help="a job file, in YAML or JSON")
+    run.add_argument("--catalog", metavar="C", help=_CATALOG)
+    run.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="FIELD=VALUE",
+        help="as if it stood in the file: nodes=2, resources.gpus=1, 'args=[--lr, 0.1]'; may be repeated",
+    )
+    run.add_argument("--dry-run", action="store_true", help="check the job and show what would start")
+    run.add_argument("-d", "--detach", action="store_true", help="print the id and leave it running, with no flow run")
+
+    listing = command("jobs:list_jobs", "list", "list this machine's jobs, oldest first", backend=argparse.SUPPRESS)
+    listing.add_argument("--status", action="append", choices=_STATUSES, help="only these; may be repeated")
+
+    # A job's record says where it runs, so these need a backend only for its credentials.
+    credentials = "a saved backend, if its credentials are needed to reach the job"
+    status = command("jobs:status", "status", "show a job, its attempts and its cause", backend=credentials, job=True)
+    status.add_argument("--wait", action="store_true", help="wait for its end, and exit as `run` would")
+
+    logs = command(
+        "jobs:logs", "logs", "print a job's output", backend=credentials, job=True, json="one object for each line"
+    )
+    logs.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+    logs.add_argument("--node", help="only this node: a number from 0, or a name")
+    logs.add_argument("--rank", type=_count, help="only this rank")
+    logs.add_argument("--attempt", type=_count, help="only this attempt, from 1")
+    logs.add_argument("-n", "--tail", type=_count, metavar="N", help="only the last N lines")
+    logs.add_argument("--since", metavar="WHEN", help=_MOMENT)
+    logs.add_argument("--until", metavar="WHEN", help=_MOMENT)
+    logs.add_argument("--regex", help="only lines that this matches")
+    logs.add_argument("--stream", choices=("stdout", "stderr"), help="only this stream")
+    logs.add_argument("-t", "--timestamps", action="store_true", help="show each line's time")
+
+    command("jobs:events", "events", "list what happened to a job", backend=credentials, job=True)
+    command("jobs:stop", "stop", "stop a job, giving it its grace period", backend=credentials, job=True)
+    command("jobs:delete", "delete", "stop a job and forget it; its output stays", backend=credentials, job=True)
+
+    prune = command("jobs:prune", "prune", "remove jobs whose flow run has ended", backend=_BACKEND)
+    prune.add_argument("--crashed-for", metavar="DURATION", help="how long a crashed run's job is left (default: 1h)")
+    prune.add_argument("--dry-run", action="store_true", help="only say what would be removed")
+
+    runtimes = command("runtimes:runtimes", "runtimes", "list the runtimes, or look inside one", backend=_BACKEND)
+    runtimes.add_argument("name", nargs="?", metavar="NAME", help="show only this runtime")
+    runtimes.add_argument("--catalog", metavar="C", help=_CATALOG)
+    runtimes.add_argument("--packages", action="store_true", help="run its image, and list the Python packages")
+    runtimes.add_argument("--gpus", action="store_true", help="run its image, and list the GPUs that it sees")
+    runtimes.add_argument("--image", help="look inside this image instead of the runtime's own")
+
+    doctor = command("doctor:doctor", "doctor", "check engines, GPUs, shared memory and Prefect", backend=_BACKEND)
+    doctor.add_argument("--image", help="also run a small job in this image")
+    return parser

@@ -1,0 +1,51 @@
+"""`prefect-trainer run`."""
+
+from __future__ import annotations
+
+import json
+import logging
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+
+import yaml
+
+from prefect_trainer import resolve
+from prefect_trainer.cli.output import exit_status, print_json, say, show_notes
+from prefect_trainer.cli.overrides import load_job
+from prefect_trainer.client import Client
+
+
+def run(arguments: Namespace) -> int:
+    job = load_job(arguments.file, arguments.set)
+    backend, catalog = resolve.backend(arguments.backend), resolve.catalog(arguments.catalog)
+    client = Client(backend, catalog)
+    if arguments.dry_run:
+        show_notes(logging.WARNING)
+        plan = client.dry_run(job)
+        if arguments.json:
+            print_json(plan)
+        else:
+            plain = json.loads(json.dumps(plan, default=str))
+            print(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, width=120), end="")
+        return 0
+    if arguments.detach:
+        show_notes(logging.INFO)
+        job_id = client.submit(job)
+        print_json(client.get(job_id)) if arguments.json else print(job_id)
+        say(f"Follow it with `prefect-trainer logs --follow {job_id}`.")
+        return 0
+
+    show_notes(logging.ERROR)  # the flow gives the warnings
+    client.dry_run(job)  # a bad job is refused before Prefect is even imported
+    from prefect_trainer.cli.flow_run import run_flow
+    from prefect_trainer.cli.terminal import Terminal
+
+    terminal = Terminal(sys.stderr if arguments.json else sys.stdout)
+    with redirect_stdout(sys.stderr), terminal.showing():
+        job_id, interrupted = run_flow(job, arguments.backend, arguments.catalog, terminal)
+    result = client.get(job_id)
+    terminal.conclude(result)
+    if arguments.json:
+        print_json(result)
+    return 130 if interrupted else exit_status(result)

@@ -1,0 +1,77 @@
+"""Looking inside a runtime's image, by running a small job in it."""
+
+from __future__ import annotations
+
+import shutil
+
+from pydantic import BaseModel
+
+from prefect_trainer.client import Client
+from prefect_trainer.lifecycle import record as records
+from prefect_trainer.planning.catalog import find_runtime
+from prefect_trainer.spec.errors import JobFailed
+from prefect_trainer.spec.job import Job
+
+_PROBE = """\
+import os, platform, shutil, subprocess
+from importlib import metadata
+
+
+def look(gpus):
+    packages = {}
+    for found in metadata.distributions():
+        if found.metadata["Name"]:
+            packages.setdefault(found.metadata["Name"], found.version)
+    listing = ""
+    if gpus and shutil.which("nvidia-smi"):
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    return {
+        "python": platform.python_version(),
+        "packages": dict(sorted(packages.items(), key=lambda item: item[0].lower())),
+        "gpus": [line for line in listing.splitlines() if line.startswith("GPU")],
+        "shared_memory": shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else None,
+    }
+"""
+
+
+class RuntimeContents(BaseModel):
+    """`packages` is name to version. `gpus` are the lines of `nvidia-smi -L`, and `shared_memory` is in bytes."""
+
+    runtime: str
+    image: str | None
+    python: str
+    packages: dict[str, str]
+    gpus: list[str]
+    shared_memory: int | None
+
+
+def inspect_runtime(client: Client, runtime_name: str, image: str | None = None, gpus: bool = False) -> RuntimeContents:
+    """What a node of this runtime has, on the client's backend. With `gpus`, it waits until all of them are free.
+
+    Raises `JobFailed` if the image cannot be run.
+    """
+    runtime = find_runtime(runtime_name, client._catalog)
+    backend = client._context.backend
+    image = image or (None if backend and backend.kind == "process" else runtime.image)
+    job = Job(
+        name=f"inspect-{runtime.name}",
+        runtime="plain",
+        image=image,
+        packages=runtime.packages,
+        env=runtime.env,
+        code=False,
+        files={"trainer_probe.py": _PROBE},
+        function="trainer_probe.py:look",
+        kwargs={"gpus": gpus},
+        processes_per_node=1,
+        resources={"gpus": "all" if gpus else 0},
+    )
+    try:
+        result = client.run(job)
+    except JobFailed as error:
+        client.delete(error.result.id)  # its logs stay, as the error points to them
+        raise
+    scratch = records.load(result.id).plan.local_output
+    client.delete(result.id)
+    shutil.rmtree(scratch, ignore_errors=True)
+    return RuntimeContents(runtime=runtime.name, image=image, **result.value)

@@ -1,0 +1,52 @@
+"""A job's events as Prefect events, named `prefect-trainer.job.VERB`."""
+
+from __future__ import annotations
+
+import time
+
+from prefect.events import emit_event
+
+from prefect_trainer.reporting.figures import shortened
+from prefect_trainer.spec.result import Event, JobHandle
+
+CHECKPOINTS_AT_ONCE = 20
+CHECKPOINTS_A_SECOND = 0.2
+
+
+class Announcer:
+    """`emit_event` only queues. Of a flood of checkpoints, the newest is announced as the allowance comes back."""
+
+    def __init__(self, job: JobHandle) -> None:
+        self._job = job
+        self._held: Event | None = None
+        self._allowance, self._filled_at = float(CHECKPOINTS_AT_ONCE), time.monotonic()
+
+    def announce(self, event: Event) -> None:
+        if event.verb == "checkpointed":
+            self._held = event
+            self.release()
+        else:
+            self.release(anyway=True)
+            self._emit(event)
+
+    def release(self, *, anyway: bool = False) -> None:
+        now = time.monotonic()
+        self._allowance = min(CHECKPOINTS_AT_ONCE, self._allowance + (now - self._filled_at) * CHECKPOINTS_A_SECOND)
+        self._filled_at = now
+        if self._held and (anyway or self._allowance >= 1):
+            self._allowance -= 1
+            self._emit(self._held)
+            self._held = None
+
+    def _emit(self, event: Event) -> None:
+        job = self._job
+        emit_event(
+            event=f"prefect-trainer.job.{event.verb}",
+            resource={
+                "prefect.resource.id": f"prefect-trainer.job.{job.id}",
+                "prefect.resource.name": shortened(job.name, 200),
+            },
+            occurred=event.time,
+            payload=event.details
+            | {"id": job.id, "attempt": event.attempt, "output": job.output, "message": shortened(event.message, 2000)},
+        )

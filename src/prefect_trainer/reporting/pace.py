@@ -1,0 +1,65 @@
+"""How far a job has come, and how long it still needs."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import Any, TypeGuard
+
+from prefect_trainer.reporting.figures import metrics_text, span_text
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    """Reports come from the job, so they may hold anything."""
+    return isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value)
+
+
+class Pace:
+    """Follows the lowest rank that reports. The rate is that of recent steps, so a resumed job is judged fairly."""
+
+    def __init__(self) -> None:
+        self.step: float | None = None
+        self.total: float | None = None
+        self.metrics: dict[str, Any] = {}
+        self._rank: int | None = None
+        self._marks: deque[tuple[float, float]] = deque(maxlen=120)  # time and step, at most one a second
+        self._time = 0.0
+
+    def take(self, reports: list[dict[str, Any]]) -> None:
+        for report in reports:
+            if self._rank is not None and report["rank"] > self._rank:
+                continue
+            self._rank, step = report["rank"], report["step"]
+            self.metrics |= report["metrics"]
+            if is_number(report["total"]) and report["total"] > 0:
+                self.total = report["total"]
+            if is_number(step):
+                if self.step is not None and step < self.step:
+                    self._marks.clear()
+                self.step, self._time = step, report["time"]
+                if not self._marks or self._time - self._marks[-1][0] >= 1:
+                    self._marks.append((self._time, step))
+
+    @property
+    def share(self) -> float | None:
+        """From 0 to 1."""
+        return None if self.step is None or not self.total else min(max(self.step / self.total, 0), 1)
+
+    @property
+    def remaining(self) -> float | None:
+        if self.step is None or not self.total or self.step >= self.total or not self._marks:
+            return None
+        since, first = self._marks[0]
+        if self.step <= first or self._time <= since:
+            return None
+        return min((self.total - self.step) * (self._time - since) / (self.step - first), 1e9)
+
+    def describe(self, *, running: bool = True) -> str:
+        parts = []
+        if self.share is not None:
+            parts.append(f"{math.floor(self.share * 100)}%, step {self.step:.12g} of {self.total:.12g}")
+        elif self.step is not None:
+            parts.append(f"step {self.step:.12g}")
+        if running and self.remaining is not None:
+            parts.append(f"{span_text(self.remaining)} left")
+        return " · ".join(filter(None, (*parts, metrics_text(self.metrics))))

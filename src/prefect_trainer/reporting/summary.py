@@ -1,0 +1,97 @@
+"""What a job's artifacts say. Pure: a record and its series go in, and markdown or rows come out."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import yaml
+
+from prefect_trainer.lifecycle.record import Record
+from prefect_trainer.reporting import curves
+from prefect_trainer.reporting import markdown as md
+from prefect_trainer.reporting.figures import shortened, time_taken, value_text
+from prefect_trainer.reporting.series import Series
+from prefect_trainer.spec.result import Attempt, Failure, JobResult
+
+MOST_ROWS = 50
+MOST_NODE_ROWS = 1000
+
+
+def summary(result: JobResult, record: Record | None, series: Mapping[str, Series]) -> str:
+    """`record` is None for a job that this machine does not know."""
+    verb = {"cancelled": "was cancelled", "running": "is running", "queued": "is queued"}.get(result.status)
+    parts = [f"## {md.text(shortened(result.name, 80))} {verb or result.status}"]
+    if result.failure:
+        parts += _cause(result.failure)
+    parts.append(" · ".join([md.code(result.id), *map(md.text, _facts(result, record))]))
+    for name, each in series.items():
+        if each.count > 1:
+            parts.append(f"![{md.text(shortened(name, 40))}]({curves.data_url(name, each)})")
+    if result.metrics:
+        rows = [(shortened(name, 60), value_text(value)) for name, value in result.metrics.items()]
+        parts.append(md.table(("Metric", "Last value"), rows[:MOST_ROWS]))
+    if result.value is not None:
+        parts += ["### Returned", md.fenced(json.dumps(result.value, indent=2, ensure_ascii=False), "json", 3000)]
+    if result.attempts:
+        attempts = [_attempt_row(attempt, result) for attempt in result.attempts[-MOST_ROWS:]]
+        parts += ["### Attempts", md.table(("No.", "Time", "Resumed from", "Outcome"), attempts)]
+    return "\n\n".join([*parts, "### Reproduce", *_reproduction(result, record)])
+
+
+def node_rows(result: JobResult) -> list[dict[str, Any]]:
+    rows = [
+        {
+            "attempt": attempt.number,
+            "node": node.name,
+            "GPUs": len(node.gpus),
+            "outcome": md.text(shortened(node.outcome or ("not started" if attempt.ended_at else "running"), 30)),
+            "exit code": "" if node.exit_code is None else node.exit_code,
+        }
+        for attempt in result.attempts
+        for node in attempt.nodes
+    ]
+    return rows[-MOST_NODE_ROWS:]
+
+
+def _cause(failure: Failure) -> Iterator[str]:
+    places = (("node", failure.node), ("rank", failure.rank), ("exit code", failure.exit_code))
+    where = "".join(f", {name} {number}" for name, number in places if number is not None)
+    yield f"**Cause: {failure.kind.replace('_', ' ')}{where}**"
+    yield md.fenced(failure.message, limit=4000)
+    if failure.remedy:
+        yield md.text(failure.remedy)
+    if detail := failure.traceback or "\n".join(failure.last_lines):
+        yield md.fenced(detail)
+
+
+def _facts(result: JobResult, record: Record | None) -> Iterator[str]:
+    if record:
+        nodes = len(record.plan.node_names())
+        yield f"{nodes} node{'s' * (nodes != 1)} on {record.backend.get('engine', record.backend_kind)}"
+    if result.attempts:
+        yield time_taken(result.attempts)
+
+
+def _attempt_row(attempt: Attempt, result: JobResult) -> tuple[object, ...]:
+    if failure := attempt.failure:
+        outcome = shortened(f"{failure.kind}: {failure.message}", 100)
+    else:
+        outcome = result.status if attempt is result.attempts[-1] else "cancelled"
+    return attempt.number, time_taken([attempt]), (attempt.resumed_from or "").rpartition("/")[2], outcome
+
+
+def _reproduction(result: JobResult, record: Record | None) -> Iterator[str]:
+    facts = [("Output", result.output), ("Checkpoint", result.checkpoint)]
+    if record:
+        code = record.plan.code
+        facts += [
+            ("Image", f"{name} {digest}" if "@" not in digest else digest) for name, digest in record.images.items()
+        ]
+        facts += [("Commit, with uncommitted changes" if code.uncommitted else "Commit", code.commit)]
+        facts += [("Code digest", code.digest if code.folder else None)]
+    yield "\n".join(f"- {name}: {md.code(fact)}" for name, fact in facts if fact)
+    if record:
+        fields = record.plan.job.model_dump(mode="json", exclude_defaults=True)
+        yield md.fenced(yaml.safe_dump(fields, sort_keys=False, allow_unicode=True), "yaml")
