@@ -30,7 +30,8 @@ def assign(plan: Plan, present: list[str], usable: list[str]) -> dict[str, list[
                 return None
             wanted = " and ".join(_describe(group) for group in plan.groups if group.resources.gpus)
             raise SetupError(
-                f"resources.gpus: {wanted} asked, but this engine has {len(present)}. Lower nodes or gpus."
+                f"resources.gpus: {wanted} asked, but this engine has {len(present)}, and no two nodes share one. "
+                "Lower nodes or gpus."
             )
         share = len(chosen) // group.nodes
         assigned |= {name: chosen[i * share : (i + 1) * share] for i, name in enumerate(group.node_names())}
@@ -48,7 +49,13 @@ def waiting_for(holders: dict[str, str], present: list[str]) -> str:
 
 def _describe(group: Group) -> str:
     asked = group.resources.gpus
-    return f"{group.nodes} nodes x {asked} GPUs" if isinstance(asked, int) else f"the GPUs {asked}"
+    if isinstance(asked, int):
+        return f"{_count(group.nodes, 'node')} x {_count(asked, 'GPU')}"
+    return f"{'all GPUs' if asked == 'all' else 'GPU ' + ', '.join(asked)} for {group.role}"
+
+
+def _count(number: int, thing: str) -> str:
+    return f"{number} {thing}{'s' * (number != 1)}"
 
 
 def _named(group: Group, present: list[str]) -> list[str]:
@@ -58,7 +65,12 @@ def _named(group: Group, present: list[str]) -> list[str]:
     names = asked if isinstance(asked, list) else present
     if unknown := [name for name in names if name not in known]:
         raise SetupError(f"resources.gpus: there is no GPU {unknown[0]}; this engine has {len(present)}, from 0.")
-    chosen = list(dict.fromkeys(known[name] for name in names))
+    chosen = [known[name] for name in names]
+    if len(set(chosen)) < len(chosen):
+        raise SetupError("resources.gpus: one GPU is named twice, by its index and by its UUID.")
     if not chosen or len(chosen) % group.nodes:
-        raise SetupError(f"resources.gpus: {len(chosen)} GPUs cannot be shared evenly by {group.nodes} nodes.")
+        raise SetupError(
+            f"resources.gpus: {_count(len(chosen), 'GPU')} cannot be shared evenly by {_count(group.nodes, 'node')}. "
+            "No two nodes get the same GPU: give a count for each node instead."
+        )
     return chosen

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -13,28 +14,33 @@ from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import InvalidJob, SetupError
 from prefect_trainer.spec.home import home
 
+# The rest of a job's variables describe its nodes: HF_HUB_OFFLINE or a path in the image would break the fetch.
+_FOR_THE_FETCH = re.compile(r"HF_TOKEN|HF_ENDPOINT|AWS_(?!.*(_FILE|_BUNDLE)$).*")
+
 
 def check_inputs(plan: Plan) -> None:
     for name, source in plan.inputs.items():
-        if "://" in source and (advice := fetch.missing_extra(source)):
+        if "://" in source and (advice := fetch.malformed(source) or fetch.missing_extra(source)):
             raise InvalidJob(f"inputs.{name}: {advice}")
 
 
 def fetch_inputs(launch: Launch, progress: Progress) -> dict[str, Path]:
-    env = {**os.environ, **launch.env(launch.plan.groups[0]), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    # Our own interpreter runs the fetch, so it must not get the nodes' idea of where Python is.
-    env = {name: value for name, value in env.items() if not name.startswith("PYTHON")}
-    env |= {name: value for name, value in os.environ.items() if name.startswith("PYTHON")}
+    given = {name: value for name, value in launch.env(launch.plan.groups[0]).items() if _FOR_THE_FETCH.fullmatch(name)}
+    env = {**os.environ, **given, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    if "AWS_ACCESS_KEY_ID" in given and "AWS_SESSION_TOKEN" not in given:
+        env.pop("AWS_SESSION_TOKEN", None)  # ours belongs to another key
     cache = home("inputs")
 
     def one(name: str) -> Path:
         source = launch.plan.inputs[name]
         if "://" not in source:
+            if not os.path.exists(source):
+                raise SetupError(f"inputs.{name}: {source} no longer exists")
             return Path(source)
 
         def show(line: str) -> None:
             if not line.startswith(str(cache)):
-                progress.note(f"Input {name} ({source}): {line}")
+                (progress.warn if line.endswith(fetch.UNCHECKED) else progress.note)(f"Input {name} ({source}): {line}")
 
         argv = [sys.executable, "-m", fetch.__name__, source, str(cache)]
         code, lines = run_program(argv, env, progress, show)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.job import requirements_file
@@ -13,7 +15,15 @@ def requirement_lines(packages: list[str], index_urls: list[str]) -> list[str]:
     lines = _expand(packages, Path.cwd(), ())
     if not lines:
         return []
-    return [f"--{'extra-' * bool(place)}index-url {url}" for place, url in enumerate(index_urls)] + lines
+    if index_urls and any(re.match(r"-i\b|--index-url|--no-index", line) for line in lines):
+        raise InvalidJob("index_urls: `packages` names an index too, which pip would use instead. Keep one of them.")
+    indexes = [f"--{'extra-' * bool(place)}index-url {url}" for place, url in enumerate(index_urls)]
+    # pip passes over a plain HTTP index unless its host is named like this.
+    hosts = [urlsplit(url).netloc.rpartition("@")[2] for url in index_urls if url.startswith("http://")]
+    lines = [*indexes, *(f"--trusted-host {host}" for host in dict.fromkeys(hosts)), *lines]
+    if lower := re.search(r"\$\{\w*[a-z]\w*\}", "\n".join(lines)):
+        raise InvalidJob(f"packages: pip does not expand {lower[0]}. Write the variable's name in capitals.")
+    return lines
 
 
 def _expand(items: list[str], folder: Path, reading: tuple[Path, ...]) -> list[str]:
@@ -24,7 +34,7 @@ def _expand(items: list[str], folder: Path, reading: tuple[Path, ...]) -> list[s
             lines += [] if path in reading else _expand(_read(path), path.parent, (*reading, path))
         elif re.match(r"-e\b|--editable|-c\b|--constraint|\.", item):
             raise InvalidJob(f"packages: {item!r} names local files, which pip will not have. Ship them with `code`.")
-        elif re.search(r"https?://[^/\s:]+:(?!\$\{)[^/\s]+@", item):
+        elif re.search(r"https?://(?!(?:[^/\s:@]+:)?\$\{\w+\}@|\$\{\w+\}:[^/\s]*@)[^/\s]+@", item):
             raise InvalidJob("packages: a URL holds a password. Write ${NAME} in its place, and set NAME in `secrets`.")
         else:
             lines.append(item)
@@ -33,9 +43,13 @@ def _expand(items: list[str], folder: Path, reading: tuple[Path, ...]) -> list[s
 
 def _read(path: Path) -> list[str]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        content = path.read_bytes()
+        # `pip freeze > requirements.txt` writes UTF-16 in Windows PowerShell.
+        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = content.decode("utf-16" if is_wide else "utf-8-sig")
     except OSError as error:
         raise InvalidJob(f"packages: {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InvalidJob(f"packages: {path} is not UTF-8 text") from None
-    return [re.sub(r"(^|\s)#.*", "", line) for line in text.replace("\\\n", " ").splitlines()]
+    lines = (re.sub(r"(^|\s)#.*", "", line) for line in text.splitlines())
+    return "\n".join(lines).replace("\\\n", "").splitlines()

@@ -21,12 +21,13 @@ from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.home import home, write_whole
 
 INVENTORY_LIFE = 600
+ROUNDS = 40
 ACTIVE = ("running", "paused", "stopping", "restarting")
 
 
 def inventory(api: Api, image: str, oci_runtime: str | None, labels: dict[str, str]) -> list[str]:
     """The engine's GPUs. It may be on another machine, so a container is asked."""
-    cache = home("gpus") / f"{hashlib.sha256(api.address.encode()).hexdigest()[:16]}.json"
+    cache = home("gpus") / f"{hashlib.sha256(f'{api.address} {oci_runtime}'.encode()).hexdigest()[:16]}.json"
     if cache.exists() and time.time() - cache.stat().st_mtime < INVENTORY_LIFE:
         return list(json.loads(cache.read_bytes())["gpus"])
     spec = helper_spec(image, ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], labels)
@@ -44,15 +45,22 @@ def inventory(api: Api, image: str, oci_runtime: str | None, labels: dict[str, s
     return found
 
 
+def refuse_if_too_many(api: Api, launch: Launch, image: str, oci_runtime: str | None) -> None:
+    """Call as soon as there is an image to ask with, so that nothing is downloaded for a job that cannot run."""
+    if gpus.wants_gpus(launch.plan):
+        present = inventory(api, image, oci_runtime, launch.labels)
+        gpus.assign(launch.plan, present, present)
+
+
 def claim(api: Api, launch: Launch, image: str, present: list[str]) -> str | None:
-    job = launch.plan.id
-    gpus.assign(launch.plan, present, present)
+    job, lost = launch.plan.id, 0
     while True:
         holders, claims = _survey(api, job)
         mine = [gpu for gpu in present if gpu in claims and gpu not in holders]
         # What the job holds from an earlier attempt comes first.
         usable = mine + [gpu for gpu in present if gpu not in holders and gpu not in mine]
-        launch.gpus = gpus.assign(launch.plan, present, usable) or {}
+        # A name can be taken by a container that the engine does not list. Then we wait, holding nothing.
+        launch.gpus = (lost < ROUNDS and gpus.assign(launch.plan, present, usable)) or {}
         chosen = sorted({gpu for node in launch.gpus.values() for gpu in node})
         for gpu in set(mine) - set(chosen):
             api.remove(claims[gpu].id)
@@ -63,6 +71,7 @@ def claim(api: Api, launch: Launch, image: str, present: list[str]) -> str | Non
         # In one order for all, so that of two jobs that want the same GPUs one gets them all.
         for gpu in chosen:
             if gpu not in mine and not _take(api, gpu, image, launch.labels):
+                lost += 1
                 time.sleep(0.05)
                 break
 
@@ -76,7 +85,7 @@ def verify(api: Api, launch: Launch) -> None:
 
 def _survey(api: Api, job: str) -> tuple[dict[str, str], dict[str, Container]]:
     """The GPUs that other jobs hold, and this job's own claims. Claims that no longer count are removed."""
-    containers = [item for item in api.containers(Label.GPUS) if item.labels[Label.GPUS]]
+    containers = [item for item in api.containers(Label.GPUS) if item.labels.get(Label.GPUS)]
     nodes = [item for item in containers if item.labels[Label.PART] == "node"]
     live = [node for node in nodes if node.state in ACTIVE or (node.state != "exited" and owner_lives(node))]
     live_jobs = {node.labels[Label.JOB] for node in live}

@@ -14,6 +14,8 @@ from pathlib import Path
 from prefect_trainer.engines import gpus
 from prefect_trainer.engines.base import Launch
 from prefect_trainer.node import machine
+from prefect_trainer.planning.plan import Plan
+from prefect_trainer.spec.errors import InvalidJob, SetupError
 
 FOLDER = Path("/tmp/prefect-trainer-gpus")  # not the user's own temporary folder: all users must meet here
 _held: dict[str, dict[str, int]] = {}
@@ -25,7 +27,24 @@ def present() -> list[str]:
     if allowed is None:
         return found
     names = [name.strip() for name in allowed.split(",") if name.strip()]
-    return [gpu for name in names for i, gpu in enumerate(found) if name == str(i) or gpu.startswith(name)]
+    matches = (gpu for name in names for i, gpu in enumerate(found) if name == str(i) or gpu.startswith(name))
+    return list(dict.fromkeys(matches))
+
+
+def check(plan: Plan) -> None:
+    """Refuse a job that this machine can never run."""
+    if not gpus.wants_gpus(plan):
+        return
+    if any(group.resources.gpus and "CUDA_VISIBLE_DEVICES" in group.env for group in plan.groups):
+        raise InvalidJob("env: CUDA_VISIBLE_DEVICES is set for each node. Name GPUs in resources.gpus instead.")
+    there, allowed = present(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    narrowed = "" if allowed is None else f" Only those in CUDA_VISIBLE_DEVICES={allowed!r} count."
+    if not there:
+        raise InvalidJob(f"resources.gpus: nvidia-smi is missing, or lists no GPU on this machine.{narrowed}")
+    try:
+        gpus.assign(plan, there, there)
+    except SetupError as error:
+        raise InvalidJob(f"{error}{narrowed}") from None
 
 
 def suppose_all_free(launch: Launch) -> None:
@@ -35,11 +54,21 @@ def suppose_all_free(launch: Launch) -> None:
 
 
 def claim(launch: Launch) -> str | None:
-    plan = launch.plan
-    if not gpus.wants_gpus(plan):
+    if not gpus.wants_gpus(launch.plan):
         return None
-    there = present()
-    gpus.assign(plan, there, there)
+    # nvidia-smi can take seconds, so a job that waits asks it once for each launch.
+    if launch.memo.get("gpus", {}).get("launch") != launch.token:
+        launch.memo["gpus"] = {"launch": launch.token, "present": present()}
+    there = launch.memo["gpus"]["present"]
+    gpus.assign(launch.plan, there, there)
+    try:
+        return _claim(launch, there)
+    except OSError as error:
+        raise SetupError(f"resources.gpus: GPUs are claimed in {FOLDER}, which cannot be used: {error}") from None
+
+
+def _claim(launch: Launch, there: list[str]) -> str | None:
+    plan = launch.plan
     with suppress(FileExistsError):
         FOLDER.mkdir()
         FOLDER.chmod(0o1777)

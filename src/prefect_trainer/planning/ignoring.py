@@ -1,0 +1,42 @@
+"""The rules of .gitignore and .prefectignore files."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+Patterns = list[tuple[re.Pattern[str], bool, bool]]  # whether each ignores, and whether it is only for folders
+Rules = list[tuple[Path, Patterns]]  # each file's folder and patterns, the outermost first
+
+
+def parse_rules(content: bytes) -> Patterns:
+    """Git matches a pattern against one entry at a time. pathspec's also match all that lies inside, so that
+    `!keep/` would bring back what `*.bin` ignores there; the entry's end is therefore marked and matched too.
+    """
+    patterns = []
+    for line in content.decode("utf-8-sig", "replace").splitlines():
+        line = re.sub(r"(?<!\\) +$", "", line)
+        body = re.sub(r"/\*\*$", "/**/*", line.removesuffix("/"))
+        if body.removeprefix("!") and not line.startswith("#"):
+            with suppress(ValueError, re.error):  # git passes over a pattern that it cannot read
+                for pattern in GitIgnoreSpec.from_lines([_marked(body)]).patterns:
+                    if regex := getattr(pattern, "regex", None):
+                        patterns.append((regex, bool(pattern.include), line.endswith("/")))
+    return patterns
+
+
+def _marked(body: str) -> str:
+    return re.sub(r"(^|[/!])\*\*$", r"\1*", body) + "\0"
+
+
+def ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
+    """The last pattern that matches decides."""
+    for base, patterns in reversed(rules):
+        name = str(path)[len(str(base)) :].lstrip("/") + "\0"
+        for regex, ignores, only_folders in reversed(patterns):
+            if (is_folder or not only_folders) and regex.search(name):
+                return ignores
+    return False
