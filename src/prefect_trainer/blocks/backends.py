@@ -1,21 +1,37 @@
-"""The backend blocks. Their fields are in `spec.backends`."""
+"""The backend blocks. Their fields are in `spec`."""
 
 from __future__ import annotations
 
 from prefect.blocks.core import Block
 
+from prefect_trainer.blocks.forms import FormFields
+from prefect_trainer.blocks.links import DOCUMENTATION, logo
 from prefect_trainer.spec.backends import ContainerSettings, ProcessSettings
+from prefect_trainer.spec.kubernetes import KubernetesSettings
 
 
-class ProcessBackend(Block, ProcessSettings):
-    """Runs a job's nodes as processes on the machine that runs the flow."""
+class ProcessBackend(FormFields, Block, ProcessSettings):
+    """Runs a training job's nodes as processes on the machine that runs the flow."""
 
     _block_type_name = "Process Backend"
     _block_type_slug = "process-backend"
+    _logo_url = logo("process")
+    _documentation_url = DOCUMENTATION
 
 
-class ContainerBackend(Block, ContainerSettings):
-    """Runs each of a job's nodes in a Docker or Podman container."""
+class ContainerBackend(FormFields, Block, ContainerSettings):
+    """Runs each of a training job's nodes in a Docker or Podman container."""
 
     _block_type_name = "Container Backend"
     _block_type_slug = "container-backend"
+    _logo_url = logo("docker")
+    _documentation_url = DOCUMENTATION
+
+
+class KubernetesBackend(FormFields, Block, KubernetesSettings):
+    """Runs each of a training job's nodes in a pod."""
+
+    _block_type_name = "Kubernetes Backend"
+    _block_type_slug = "kubernetes-backend"
+    _logo_url = logo("kubernetes")
+    _documentation_url = DOCUMENTATION

@@ -1,18 +1,22 @@
 """The `prune_jobs` flow."""
 
-from prefect import flow
 from prefect.logging import get_run_logger
 
 from prefect_trainer import resolve
+from prefect_trainer.flows.installed import installed_flow
+from prefect_trainer.flows.parameters import BackendParameter
 from prefect_trainer.lifecycle.prune import CRASHED_FOR, prune
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.reporting.runs import current_workspace
+from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.units import Duration, seconds
 from prefect_trainer.supervision.observer import Observer
 
 
-@flow(name="prune-jobs")
-def prune_jobs(backend: object = None, crashed_for: Duration = CRASHED_FOR, dry_run: bool = False) -> list[str]:
+@installed_flow(name="prune-jobs")
+def prune_jobs(
+    backend: BackendParameter = None, crashed_for: Duration = CRASHED_FOR, dry_run: bool = False
+) -> list[str]:
     """Remove the jobs whose flow run has ended, and give their ids.
 
     Args:
@@ -20,7 +24,11 @@ def prune_jobs(backend: object = None, crashed_for: Duration = CRASHED_FOR, dry_
         crashed_for: How long a crashed run's job is left, so that a retry can attach to it.
         dry_run: Only say what would be removed.
     """
+    try:
+        patience = seconds(crashed_for)
+    except ValueError as error:
+        raise InvalidJob(f"crashed_for: {error}") from None
     logger, settings = get_run_logger(), resolve.backend(backend)
-    pruned = prune(settings, Context(settings, Observer(logger)), current_workspace(), seconds(crashed_for), dry_run)
+    pruned = prune(settings, Context(settings, Observer(logger)), current_workspace(), patience, dry_run)
     logger.info("%s: %s", "Would remove" if dry_run else "Removed", ", ".join(pruned) or "nothing")
     return pruned

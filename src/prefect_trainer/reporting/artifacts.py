@@ -10,7 +10,7 @@ import threading
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import lru_cache, partial
 from uuid import UUID
 
@@ -23,6 +23,10 @@ from prefect_trainer.lifecycle import record as records
 from prefect_trainer.reporting import markdown, series, summary
 from prefect_trainer.reporting.pace import Pace
 from prefect_trainer.spec.result import ENDED, JobResult
+
+
+class TooSlow(Exception):
+    pass
 
 
 def key_of(name: str) -> str:
@@ -83,7 +87,7 @@ def board(job_id: str, name: str) -> Board:
 
 
 def record(result: JobResult, patience: float | None = None) -> None:
-    """Write all of a job's artifacts at once. Raises what the API raises, or `TimeoutError` after `patience`."""
+    """Write all of a job's artifacts at once. Raises what the API raises, or `TooSlow` after `patience`."""
     target = board(result.id, result.name)
     status = result.status if result.status in ENDED else "running"
     writes = (
@@ -91,8 +95,11 @@ def record(result: JobResult, patience: float | None = None) -> None:
         partial(target.show_nodes, result),
         partial(target.show_progress, status),
     )
-    for write in [_closing(write) for write in writes]:
-        write.result(patience)
+    done, pending = wait([_closing(write) for write in writes], patience)
+    if pending:
+        raise TooSlow
+    for write in done:
+        write.result()
 
 
 def _closing(write: Callable[[], None]) -> Future[None]:

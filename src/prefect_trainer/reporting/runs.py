@@ -6,8 +6,9 @@ import hashlib
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 from urllib.parse import urlsplit
 from uuid import UUID
 
@@ -22,6 +23,8 @@ from prefect_trainer.lifecycle.record import Origin
 
 CANCEL_POLL = 3
 API_PATIENCE = 600
+_AWAY = (408, 429, 502, 503, 504)
+T = TypeVar("T")
 
 
 def workspace_id() -> str:
@@ -85,9 +88,14 @@ def watching_for_cancel(origin: Origin | None) -> Iterator[threading.Event]:
         over.set()
 
 
-def wait_for_api() -> None:
-    """A job that has succeeded must not fail only because Prefect is away just as it ends."""
+def patiently(work: Callable[[], T]) -> T:
+    """Ride out an API that is away: a job must not fail only because Prefect is being restarted."""
     deadline = time.monotonic() + API_PATIENCE
-    with get_client(sync_client=True) as client:
-        while client.api_healthcheck() is not None and time.monotonic() < deadline:
-            time.sleep(1)
+    while True:
+        try:
+            return work()
+        except httpx.HTTPError as error:
+            refused = isinstance(error, httpx.HTTPStatusError) and error.response.status_code not in _AWAY
+            if refused or time.monotonic() > deadline:
+                raise
+        time.sleep(1)

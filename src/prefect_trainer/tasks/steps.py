@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import httpx
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.exceptions import TerminationSignal
+from prefect.logging import get_run_logger
 
 from prefect_trainer import resolve
 from prefect_trainer.client import JobLike
@@ -22,6 +24,7 @@ from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.job import as_job
 from prefect_trainer.spec.result import JobHandle, JobResult
 from prefect_trainer.spec.runtime import CatalogSettings
+from prefect_trainer.tasks.names import task_name
 
 Backend = BackendSettings | str | None
 BEFORE_SIGKILL = 20  # Prefect kills a cancelled run's process 30 s after its SIGTERM
@@ -30,20 +33,24 @@ BEFORE_SIGKILL = 20  # Prefect kills a cancelled run's process 30 s after its SI
 _OPTIONS: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False, "retries": 0}
 
 
+def _secrets(names: Mapping[str, str]) -> dict[str, str]:
+    return runs.patiently(lambda: resolve.secrets(names))
+
+
 @contextmanager
 def _context(backend: Backend, handle: JobHandle | None = None) -> Iterator[Context]:
     with observing(records.load(handle.id) if handle else None) as observer:
-        yield Context(resolve.backend(backend), observer, resolve.secrets)
+        yield Context(runs.patiently(lambda: resolve.backend(backend)), observer, _secrets)
 
 
-@task(**_OPTIONS)
+@task(task_run_name=task_name("prepare {job}"), **_OPTIONS)
 def prepare_job(job: JobLike, backend: Backend = None, catalog: CatalogSettings | str | None = None) -> JobHandle:
     """Check the job, snapshot its code and write its record. In a retried run, find the job that it had started."""
     with _context(backend) as context:
         return prepare.prepare(as_job(job), resolve.catalog(catalog), context, runs.current_origin())
 
 
-@task(**_OPTIONS)
+@task(task_run_name=task_name("network for {job}"), **_OPTIONS)
 def create_network(handle: JobHandle, backend: Backend = None) -> JobHandle:
     """Create the network that the job's nodes meet on."""
     with _context(backend, handle) as context:
@@ -51,7 +58,7 @@ def create_network(handle: JobHandle, backend: Backend = None) -> JobHandle:
     return handle
 
 
-@task(**_OPTIONS)
+@task(task_run_name=task_name("launch {job}, attempt {attempt}"), **_OPTIONS)
 def launch_nodes(handle: JobHandle, backend: Backend = None) -> JobHandle:
     """Start the next attempt, after any back-off, or attach to the live one."""
     with _context(backend, handle) as context:
@@ -59,21 +66,23 @@ def launch_nodes(handle: JobHandle, backend: Backend = None) -> JobHandle:
     return handle
 
 
-@task(**_OPTIONS)
+@task(task_run_name=task_name("run {job}, attempt {attempt}"), **_OPTIONS)
 def wait_for_job(handle: JobHandle, backend: Backend = None) -> JobResult:
     """Follow one attempt to its end. A failure is a result, with `retry_in` if another attempt is due."""
     with _context(backend, handle) as context:
         return attempts.wait_for_job(handle.id, context)
 
 
-@task(**_OPTIONS)
+@task(task_run_name=task_name("report on {job}"), **_OPTIONS)
 def record_artifacts(result: JobResult) -> None:
-    """Put the job's summary on the flow run."""
-    runs.wait_for_api()
-    artifacts.record(result)
+    """Put the job's summary, curves and nodes on the flow run. If Prefect will not take them, that is a warning."""
+    try:
+        runs.patiently(lambda: artifacts.record(result))
+    except httpx.HTTPError as error:
+        get_run_logger().warning("The artifacts of job %s could not be stored: %s", result.id, error)
 
 
-@task(**_OPTIONS)
+@task(task_run_name=task_name("clean up {job}"), **_OPTIONS)
 def clean_up(handle: JobHandle, backend: Backend = None) -> None:
     """Stop the job if it still runs, giving it its grace period, and remove all that it holds."""
     with _context(backend, handle) as context:

@@ -1,0 +1,47 @@
+"""Shapes JSON schemas so that Prefect's UI makes plain forms of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import BaseModel, GetJsonSchemaHandler, model_validator
+
+Schema = dict[str, Any]
+
+
+class FormFields(BaseModel):
+    """For a block: its form is plain, and a box that was left empty means the default."""
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler, /) -> Schema:
+        schema = super().__get_pydantic_json_schema__(core_schema, handler)
+        make_plain(schema, handler)
+        return schema
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_empty(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if name not in cls.model_fields or value not in (None, "")}
+
+
+def make_plain(schema: Schema, handler: GetJsonSchemaHandler) -> None:
+    """In place, with the models below it. `X | None` would show as tabs, so it becomes X with no default.
+
+    Prefect's own check lets such a field be null.
+    """
+    schema = handler.resolve_ref_schema(schema)
+    for position, (name, field) in enumerate(schema.get("properties", {}).items()):
+        options = [option for option in field.get("anyOf", ()) if option != {"type": "null"}]
+        if len(options) == 1 and "$ref" not in options[0]:
+            del field["anyOf"]
+            field.update(options[0] | field)
+        if field.get("default", "") is None:
+            del field["default"]
+        if field.get("title", name.title().replace("_", " ")) == name.title().replace("_", " "):
+            field["title"] = name.replace("_", " ").capitalize()
+        field["position"] = position
+        for inner in (field, field.get("items"), field.get("additionalProperties")):
+            if isinstance(inner, dict) and "$ref" in inner:
+                make_plain(inner, handler)

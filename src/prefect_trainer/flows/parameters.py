@@ -1,0 +1,58 @@
+"""The flows' parameters, as the UI's run form shows them. The flows check the values themselves."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler
+from pydantic_core import core_schema
+
+from prefect_trainer.blocks import ContainerBackend, KubernetesBackend, ProcessBackend, RuntimeCatalog
+from prefect_trainer.blocks.forms import Schema, make_plain
+from prefect_trainer.spec.backends import BackendSettings
+from prefect_trainer.spec.job import Job
+from prefect_trainer.spec.runtime import CatalogSettings
+
+# A form sends each default that it shows, and that would override the runtime's. So it shows only these.
+_SHOWN_DEFAULTS = ("runtime", "nodes", "retries")
+_TABS = {"integer": "Count", "array": "List", "boolean": "None", "string": "Folder"}
+
+
+class _Tabs:
+    """One tab for each model, and one for text."""
+
+    def __init__(self, *tabs: type | str) -> None:
+        self._tabs = tabs
+
+    def __get_pydantic_core_schema__(self, _: Any, handler: GetCoreSchemaHandler) -> Any:
+        return core_schema.union_schema([handler.generate_schema(str if isinstance(t, str) else t) for t in self._tabs])
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Schema:
+        options = []
+        for tab, option in zip(self._tabs, handler(schema)["anyOf"], strict=True):
+            if tab is Job:
+                make_plain(option, handler)
+                _simplify(option, handler)
+            options.append(option | {"title": tab} if isinstance(tab, str) else option)
+        return {"anyOf": options if Job in self._tabs else [*options, {"type": "null", "title": "Default"}]}
+
+
+def _simplify(model: Schema, handler: GetJsonSchemaHandler) -> None:
+    for name, field in handler.resolve_ref_schema(model).get("properties", {}).items():
+        if name not in _SHOWN_DEFAULTS and (default := field.pop("default", None)):
+            field["description"] += f" By default {default if isinstance(default, str) else json.dumps(default)}."
+        for option in field.get("anyOf", ()):
+            option["title"] = "All" if option.get("const") == "all" else _TABS.get(option["type"], "Default")
+        for inner in (field, field.get("additionalProperties")):
+            if isinstance(inner, dict) and "$ref" in inner:
+                _simplify(inner, handler)
+
+
+JobParameter = Annotated[Job | Mapping[str, Any] | str | os.PathLike[str], _Tabs(Job, "Job file")]
+BackendParameter = Annotated[
+    BackendSettings | str | None, _Tabs("Name", ProcessBackend, ContainerBackend, KubernetesBackend)
+]
+CatalogParameter = Annotated[CatalogSettings | str | None, _Tabs(RuntimeCatalog, "Name")]
