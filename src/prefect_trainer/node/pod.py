@@ -39,6 +39,7 @@ class Order(TypedDict):
     resume: bool
     code: dict[str, str]  # name to digest
     pip: list[str]  # Python's arguments, up to the file of requirements
+    pip_env: dict[str, str]
     clients: dict[str, list[str]]  # the requirements that bring a module which fetches inputs
     requirements: list[str]
     inputs: dict[str, str]  # name to URL, or to a path in the archive
@@ -155,7 +156,9 @@ def _pip(field: str, lines: list[str], options: list[str], order: Order, mask: M
     env = {"PIP_BREAK_SYSTEM_PACKAGES": "1", "PIP_ROOT_USER_ACTION": "ignore", "PIP_CACHE_DIR": f"{CACHE}/pip"}
     with tempfile.NamedTemporaryFile("w", dir=SCRATCH) as file:
         print(*lines, sep="\n", file=file, flush=True)
-        code, said = _run([*order["pip"], file.name, *options], env, lambda line: _say(mask(f"pip: {line}")))
+        code, said = _run(
+            [*order["pip"], file.name, *options], env | order["pip_env"], lambda line: _say(mask(f"pip: {line}"))
+        )
     if code:
         output = "\n".join(said)
         raise CannotSetUp(f"{field}: pip failed:\n{output}", bool(PASSING_PIP_FAULT.search(output)))
@@ -187,7 +190,7 @@ def _fetch(name: str, source: str, order: Order, mask: Masker) -> Path:
             _say(mask(f"Input {name} ({source}): {line}"))
 
     env = {"PYTHONPATH": _before(f"{SCRATCH}/node:{clients / module}", "PYTHONPATH")}
-    env["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    env |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_OFFLINE": "0"}  # a job's own `offline` is about its training
     code, said = _run(["-m", fetch.__name__, source, f"{CACHE}/inputs"], env, show)
     if code:
         cause = said[-1] if said else f"exit code {code}"

@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from prefect_trainer.engines.pip import PIP_INSTALL
+from prefect_trainer.engines.pip import PIP_INSTALL, pip_env
 from prefect_trainer.node import fetch, pod
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.planning.requirements import requirement_lines
@@ -19,11 +19,11 @@ PART = 1_000_000  # leaves room for the entry point in the first Secret's 1 MiB
 MAX_LOCAL_INPUTS = 32 << 20
 
 
-def parts(plan: Plan) -> list[bytes]:
+def parts(plan: Plan, env: dict[str, str]) -> list[bytes]:
     buffer = io.BytesIO()
     try:
         with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-            _fill(archive, plan)
+            _fill(archive, plan, env)
     except (OSError, UnicodeError) as error:
         raise SetupError(f"code: it could not be packed: {error}") from None
     whole = buffer.getvalue()
@@ -41,7 +41,7 @@ def tree(root: Path) -> Iterator[Path]:
         yield from (path for name in sorted(folders + files) if (path := Path(parent, name)).exists())
 
 
-def _fill(archive: zipfile.ZipFile, plan: Plan) -> None:
+def _fill(archive: zipfile.ZipFile, plan: Plan, env: dict[str, str]) -> None:
     code: dict[str, str] = json.loads((plan.folder.parent / "code.json").read_bytes())["files"]
     inputs = dict(plan.inputs)
     for path in tree(plan.bundle):
@@ -53,13 +53,17 @@ def _fill(archive: zipfile.ZipFile, plan: Plan) -> None:
         inputs[name] = f"inputs/{name}/{root.name}"
         for path in tree(root):
             archive.write(path, f"inputs/{name}/{path.relative_to(root.parent)}")
+    modules = {fetch.NEEDS[source.partition("://")[0]][0] for source in plan.inputs.values() if "://" in source}
+    clients = {module: requirement_lines([module], plan.job.index_urls) for module in modules}
+    installs = [*plan.requirements, *(line for lines in clients.values() for line in lines)]
     order: pod.Order = {
         "format": 1,
         "output": plan.output,
         "resume": plan.job.resume,
         "code": code,
         "pip": PIP_INSTALL,
-        "clients": {module: requirement_lines([module], plan.job.index_urls) for module, _ in fetch.NEEDS.values()},
+        "pip_env": {name: value for name, value in pip_env(installs, env).items() if value != env[name]},
+        "clients": clients,
         "requirements": plan.requirements,
         "inputs": inputs,
     }

@@ -6,6 +6,7 @@ import re
 from pathlib import PurePosixPath
 
 from prefect_trainer.engines.kubernetes import archive, storage
+from prefect_trainer.node import fetch
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.kubernetes import OBJECT_NAME, KubernetesSettings, label_fault
@@ -21,6 +22,13 @@ def check(settings: KubernetesSettings, plan: Plan) -> None:
     for key, value in plan.job.labels.items():
         if fault := label_fault(key, value):
             raise InvalidJob(f"labels: {fault}")
+    _check_inputs(plan)
+
+
+def _check_inputs(plan: Plan) -> None:
+    for name, source in plan.inputs.items():
+        if "://" in source and (fault := fetch.malformed(source)):
+            raise InvalidJob(f"inputs.{name}: {fault}")
     size = 0
     for name, root in archive.local_inputs(plan).items():
         for path in archive.tree(root):

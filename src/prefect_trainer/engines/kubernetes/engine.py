@@ -76,7 +76,8 @@ class KubernetesEngine(Engine):
         """Each pod gets its own image, packages and inputs."""
 
     def start(self, launch: Launch, progress: Progress) -> None:
-        plan, parts = launch.plan, archive.parts(launch.plan)
+        plan = launch.plan
+        parts = archive.parts(plan, self.settings.env | launch.env(plan.groups[0]))
         service = self.api.create(manifests.service(launch))
 
         def create(secret: Object) -> None:

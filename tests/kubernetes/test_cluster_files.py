@@ -1,0 +1,161 @@
+"""How code, secrets, packages, inputs and outputs get into a pod and out of it."""
+
+import base64
+import hashlib
+import json
+import os
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from prefect_trainer import InvalidJob, JobFailed, node, resolve
+from support import cluster, stores
+from support.launchers import counter, counting, release
+
+pytestmark = [pytest.mark.slow, pytest.mark.on("kubernetes")]
+
+
+def save():
+    with node.checkpoint(1) as folder:
+        (folder / "state").write_text("saved")
+    return bool(node.latest_checkpoint())
+
+
+def test_code_of_several_secrets_arrives_whole_and_a_retry_keeps_what_the_job_changed(site):
+    Path("big.bin").write_bytes(noise := os.urandom(3 << 20))
+    Path("notes.txt").write_text("as shipped")
+    Path("run.sh").write_text(
+        '#!/bin/sh\nsha256sum big.bin; cat notes.txt; echo changed > notes.txt; [ "$TRAINER_ATTEMPT" = 2 ]'
+    )
+    Path("run.sh").chmod(0o755)
+    result = site.run(command=["./run.sh"], code=".", retries=1, retry_delay=0.1)
+    digest = f"{hashlib.sha256(noise).hexdigest()}  big.bin"
+    assert site.lines(result.id) == [digest, "as shipped", digest, "changed"]
+
+
+def test_without_a_claim_the_job_runs_is_warned_and_cannot_checkpoint(site, caplog):
+    client = site.client(storage_claim=None, output_root=None)
+    assert client.run(site.job(lambda: Path("note").write_text("four"), nodes=2)).values == [4, 4]
+    assert "files are not kept" in caplog.text
+    with pytest.raises(JobFailed, match=r"node\.checkpoint: .* `storage_claim`"):
+        client.run(site.job(save))
+    with pytest.raises(InvalidJob, match=r"output: .* no `storage_claim`"):
+        client.run(site.job(save, output="kept"))
+
+
+def test_checkpoints_on_the_claim_are_another_jobs_only_with_resume(site):
+    first = site.run(save, output="shared")
+    assert first.output == f"pvc://{cluster.CLAIM}/{site.backend.output_root}/shared"
+    assert (site.path(first.checkpoint) / "state").read_text() == "saved"
+    refused = site.fail(save, output=first.output, retries=2)
+    assert (refused.failure.kind, len(refused.attempts)) == ("setup", 1)
+    assert "another job's checkpoints" in refused.failure.message
+    assert site.run(save, output=first.output, resume=True).value is True
+
+
+def test_secrets_travel_as_secrets_and_show_in_no_pod_job_log_or_dry_run(site, monkeypatch):
+    value = "s3cret $(HOME) $$ value"
+    monkeypatch.setattr(resolve, "secrets", lambda names: dict.fromkeys(names, value))
+    monkeypatch.setenv("MY_TOKEN", "copied-token")
+    script = (
+        "import os, time\nprint(os.environ['KEY'], os.environ['KEY'][::-1], os.environ['MY_TOKEN'])\ntime.sleep(600)"
+    )
+    fields = {"command": ["python3", "-c", script], "secrets": {"KEY": "block"}, "copy_env": ["MY_TOKEN"]}
+    job_id, _ = site.start(**fields)
+    site.wait_for_line(job_id, "***")
+    assert site.lines(job_id) == [f"*** {value[::-1]} ***"]
+    shown = json.dumps([site.objects(kind, job_id) for kind in ("pods", "jobs", "services")])
+    shown += yaml.safe_dump(site.client().dry_run(site.job(**fields)))
+    for hidden in (value, "s3cret", "copied-token"):
+        assert hidden not in shown
+        assert base64.b64encode(hidden.encode()).decode() not in shown
+    site.client().stop(job_id)
+
+
+def test_each_kind_of_mount_and_a_local_input_reach_the_pod(site, create, tmp_path):
+    config = create("ConfigMap", data={"file": "configmap"})
+    secret = create("Secret", stringData={"file": "secret"})
+    for folder in (
+        tmp_path / "host",
+        tmp_path / "data",
+        site.path(f"pvc://{cluster.CLAIM}/{site.backend.output_root}"),
+    ):
+        folder.mkdir()
+        (folder / "file").write_text(folder.name)
+    mounts = [f"type=configmap,src={config},dst=/c", f"type=secret,src={secret},dst=/s", f"{tmp_path}/host:/h:ro"]
+    mounts += [f"type=claim,src={cluster.CLAIM},dst=/p", "type=tmpfs,dst=/t,size=4m"]
+
+    def look(root):
+        paths = ["/c/file", "/s/file", "/h/file", f"/p/{root}/file", "data/file", os.environ["TRAINER_INPUT_ONE"]]
+        sizes = [os.statvfs(path).f_blocks * os.statvfs(path).f_frsize >> 20 for path in ("/t", "/dev/shm")]
+        return [Path(path).read_text() for path in paths], sizes, [os.access(p, os.W_OK) for p in ("/h", "data")]
+
+    root, inputs = site.backend.output_root, {"data": tmp_path / "data", "one": tmp_path / "host/file"}
+    result = site.run(look, kwargs={"root": root}, mounts=mounts, inputs=inputs, resources={"shm": "96m"}, nodes=2)
+    assert result.values == [[["configmap", "secret", "host", root, "data", "host"], [4, 96], [False, False]]] * 2
+
+
+@pytest.mark.parametrize("user", [0, 1234])
+def test_packages_are_installed_in_the_pod_for_root_and_for_others(site, tmp_path, user):
+    (index := tmp_path / "index/tiny").mkdir(parents=True)
+    (index / "index.html").write_text('<a href="tiny-1-py3-none-any.whl">tiny</a>')
+    with zipfile.ZipFile(index / "tiny-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("tiny.py", "ANSWER = 42")
+        wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n")
+        wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("tiny-1.dist-info/RECORD", "")
+    client = site.client(pod_patch={"spec": {"securityContext": {"runAsUser": user}}})
+    fields = {"index_urls": ["file:///index"], "mounts": [f"{index.parent}:/index:ro"]}
+    job = site.job(lambda: (__import__("tiny").ANSWER, os.getuid()), packages=["tiny"], **fields)
+    assert client.run(job).value == [42, user]
+    if not user:
+        failure = site.fail(lambda: None, packages=["tiny==2"], **fields).failure
+        assert failure.kind == "setup"
+        assert "No matching distribution found for tiny==2" in failure.message
+
+
+def test_an_input_is_fetched_in_the_cluster_once_for_all_pods_and_later_jobs(site):
+    def hub():
+        import time
+
+        import stores
+
+        class Reachable(stores.Hub):
+            def server_bind(self):
+                self.server_address = ("", 8000)
+                super().server_bind()
+
+        server = Reachable({"rows.txt": os.environ["TRAINER_JOB_ID"]})
+        print("serving")
+        while not node.should_stop():
+            time.sleep(0.1)
+        print("downloads", server.downloads)
+
+    hub_id, _ = site.start(hub, files={"stores.py": Path(stores.__file__).read_text()})
+    site.wait_for_line(hub_id, "serving")
+    env = {"HF_ENDPOINT": f"http://{site.pod(hub_id, 'node-0')['status']['podIP']}:8000", "PYTHONPATH": "/clients"}
+    env["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    fields = {"inputs": {"data": "hf://datasets/team/data"}, "mounts": [f"{sysconfig.get_path('purelib')}:/clients:ro"]}
+
+    def read():
+        return Path("data/rows.txt").read_text(), os.access(os.environ["TRAINER_INPUT_DATA"], os.W_OK)
+
+    for nodes in (2, 1):
+        result = site.run(read, nodes=nodes, env=env | {"HF_TOKEN": stores.Hub.TOKEN}, **fields)
+        assert result.values == [[hub_id, False]] * nodes
+    refused = site.fail(read, env=env, **fields).failure
+    assert (refused.kind, refused.message.partition(": hf:")[0]) == ("setup", "inputs.data")
+    site.client().stop(hub_id)
+    assert site.lines(hub_id)[-1] == "downloads ['rows.txt']"
+
+
+def test_an_output_is_one_jobs_at_a_time(site):
+    job_id, done = site.start(**counter(site, output="one").model_dump(exclude_unset=True))
+    counting(site)
+    with pytest.raises(InvalidJob, match=f"in use by the job {job_id}"):
+        site.run(save, output="one")
+    release(site, job_id)
+    assert done.result().status == "succeeded"

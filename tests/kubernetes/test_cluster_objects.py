@@ -1,0 +1,204 @@
+"""What is created in the cluster, and how it goes away."""
+
+import json
+import os
+import sysconfig
+import time
+import uuid
+
+import pytest
+import yaml
+
+from prefect_trainer import InvalidJob, Job
+from prefect_trainer.lifecycle import launch, loop
+from prefect_trainer.lifecycle import record as records
+from prefect_trainer.lifecycle.prepare import prepare
+from prefect_trainer.lifecycle.record import Origin
+from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.planning.catalog import find_runtime
+from prefect_trainer.spec.runtime import CatalogSettings
+from support import cluster
+from support.docs import ROOT, blocks
+from support.launchers import assert_counted_once, counter, release
+from support.waiting import until
+
+pytestmark = [pytest.mark.slow, pytest.mark.on("kubernetes")]
+
+
+def launched(site, job, backend=None, origin=None):
+    """A job that no one watches."""
+    context = Context(backend or site.backend)
+    job_id = prepare(job, CatalogSettings(), context, origin).id
+    launch.launch_nodes(job_id, context)
+    return job_id
+
+
+def test_the_demos_job_file_resumes_to_the_same_weights_after_an_eviction(site):
+    from tasks.digits import EXAMPLE, evaluate, prepare_digits
+
+    held_out = prepare_digits.fn()
+    runtime = {"name": "torch-distributed", "image": site.image("torch")}
+    client = site.client(CatalogSettings(runtimes=[runtime]))
+    undisturbed = client.run(EXAMPLE / "job.yaml")
+    assert evaluate.fn(site.output(undisturbed), held_out) >= 0.97
+    job_id = client.submit(EXAMPLE / "job.yaml")
+    until(lambda: (site.output(client.get(job_id)) / "checkpoints").exists(), 300)
+    site.preempt_node(job_id, "node-1")
+    result = client.wait(job_id)
+    assert (result.status, result.attempts[0].failure.kind) == ("succeeded", "interrupted")
+    assert any(line.startswith("epoch") for line in site.lines(job_id, attempt=2))
+    assert result.attempts[1].resumed_from
+    weights = [line for each in (undisturbed.id, job_id) for line in site.lines(each, regex="^weights")]
+    assert weights == weights[:1] * 4
+
+
+def test_every_setting_reaches_the_pods_of_each_role(site, create):
+    priority = create("PriorityClass", "scheduling.k8s.io/v1", value=-1)
+    settings = {
+        "node_selector": {"pool": "nowhere"},
+        "tolerations": [{"key": "spot", "operator": "Exists"}],
+        "machines": "matching",
+        "placement": "spread",
+        "gpu_resource": "amd.com/gpu",
+        "priority_class": priority,
+        "service_account": "default",
+        "pull_secrets": ["registry"],
+        "privileged": True,
+        "annotations": {"owner": "a team"},
+        "pod_patch": {
+            "spec": {"hostIPC": True, "containers": [{"name": "node", "env": [{"name": "X", "value": "y"}]}]}
+        },
+    }
+    roles = {"worker": {"resources": {"gpus": 2, "cpus": 0.5, "memory": "1g"}}, "ps": {"service": True}}
+    origin = Origin(workspace="http://prefect.example/api", lineage=[(str(uuid.uuid4()), 1)])
+    job = site.job(lambda: None, roles=roles, labels={"team": "vision"})
+    job_id = launched(site, job, site.backend.model_copy(update=settings), origin)
+    until(lambda: len(site.objects("pods", job_id)) == 2)
+    for name, operator in (("worker-0", "Exists"), ("ps-0", "DoesNotExist")):
+        pod = site.pod(job_id, name)
+        spec, (container,) = pod["spec"], pod["spec"]["containers"]
+        assert pod["metadata"]["labels"].items() >= {"team": "vision", "prefect-trainer.flow-run": origin.root}.items()
+        assert pod["metadata"]["annotations"]["owner"] == "a team"
+        assert (spec["nodeSelector"], spec["priority"], spec["hostIPC"]) == ({"pool": "nowhere"}, -1, True)
+        assert (spec["imagePullSecrets"], container["securityContext"]) == (
+            [{"name": "registry"}],
+            {"privileged": True},
+        )
+        assert spec["automountServiceAccountToken"]
+        assert {"X", "TRAINER_ROLE_RANK"} <= {variable["name"] for variable in container["env"]}
+        assert json.dumps({"key": "nvidia.com/gpu.present", "operator": operator}) in json.dumps(spec["affinity"])
+        assert spec["affinity"].keys() == {"nodeAffinity", "podAntiAffinity"}
+        tolerated = {each["key"] for each in spec["tolerations"]} & {"spot", "amd.com/gpu"}
+        assert tolerated == ({"spot", "amd.com/gpu"} if name == "worker-0" else {"spot"})
+        limits = {"cpu": "500m", "memory": "1Gi", "amd.com/gpu": "2"} if name == "worker-0" else None
+        assert container["resources"].get("limits") == limits
+    assert site.engine.jobs()[job_id]["prefect-trainer.workspace"] == origin.workspace
+
+
+def test_gpus_set_the_count_of_processes_and_a_packed_job_has_no_api_token(site):
+    def look():
+        return os.environ["LOCAL_WORLD_SIZE"], os.path.exists("/var/run/secrets/kubernetes.io")
+
+    client = site.client(placement="pack", use_entrypoint=True)
+    assert client.run(site.job(look, resources={"gpus": 2})).values == [["2", False]] * 2
+
+
+def test_a_dry_run_is_yaml_that_the_api_server_accepts_and_creates_nothing(site):
+    job = site.job(lambda: None, roles={"chief": {}, "worker": {"nodes": 3}}, timeout="1h")
+    requests = yaml.safe_load(yaml.safe_dump(site.client().dry_run(job)))["requests"]
+    assert [request["kind"] for request in requests] == ["Service", "Secret", "Job", "Job"]
+    accepted = [site.api.create(request, dryRun="All") for request in requests]
+    assert [job["spec"]["completions"] for job in accepted[2:]] == [1, 3]
+    assert not site.leftovers(requests[0]["metadata"]["labels"]["prefect-trainer.job"])
+
+
+def test_the_cluster_removes_everything_of_a_job_that_no_one_comes_back_for(site):
+    origin = Origin(workspace="gone", lineage=[(str(uuid.uuid4()), 1)])
+    roles = {"runs": {}, "waits": {"resources": {"memory": "900Ti"}}}
+    job = site.job(lambda: None, roles=roles, timeout=3, grace_period=0, copy_env=["HOME"])
+    job_id = launched(site, job, site.backend.model_copy(update={"ttl": "5s"}), origin)
+    assert site.engine.stored_record(job_id)
+    assert {name.partition("/")[0] for name in site.leftovers(job_id)} >= {"jobs", "services", "secrets"}
+    until(lambda: time.sleep(0.5) or not (site.leftovers(job_id) or site.engine.stored_record(job_id)))
+
+
+def test_a_run_retried_on_another_machine_attaches_and_later_finds_the_result(site, monkeypatch, tmp_path):
+    root, job = str(uuid.uuid4()), counter(site)
+    backend = site.backend.model_copy(update={"ttl": "20s"})
+
+    def retried_on(machine, count):
+        monkeypatch.setenv("PREFECT_TRAINER_HOME", str(tmp_path / machine))
+        return launched(site, job, backend, Origin(workspace="w", lineage=[(root, count)]))
+
+    job_id = retried_on("first", 1)
+    until(lambda: time.sleep(0.2) or len(site.running(job_id)) == 2)
+    pods = {pod["metadata"]["uid"] for pod in site.objects("pods", job_id)}
+    assert retried_on("second", 2) == job_id
+    assert {pod["metadata"]["uid"] for pod in site.objects("pods", job_id)} == pods
+    release(site, job_id)
+    result = loop.run_attempts(job_id, loop.plain_steps(job_id, Context(backend)))
+    assert (result.status, len(result.attempts)) == ("succeeded", 1)
+    assert_counted_once(site, job_id)
+
+    assert retried_on("third", 3) == job_id
+    assert (records.load(job_id).result(), site.leftovers(job_id)) == (result, [])
+    until(lambda: time.sleep(0.5) or not site.engine.stored_record(job_id), what="the record's TTL")
+
+
+def test_a_pod_logs_in_with_its_own_account(site):
+    """The test cluster routes no Service addresses, so the pod is told where the API server is."""
+    (endpoints,) = site.api.call("GET", "/api/v1/namespaces/default/endpoints/kubernetes")["subsets"]
+    env = {"KUBERNETES_SERVICE_HOST": endpoints["addresses"][0]["ip"], "PYTHONPATH": "/ours:/theirs"}
+    env["KUBERNETES_SERVICE_PORT"] = endpoints["ports"][0]["port"]
+    program = (
+        "import os\nfrom prefect_trainer import engines\n"
+        "from prefect_trainer.spec.kubernetes import KubernetesSettings\n"
+        "engine = engines.connect(KubernetesSettings())\n"
+        "print(engine.settings.namespace, engine.nodes(os.environ['TRAINER_JOB_ID']).keys())"
+    )
+    mounts = [f"{ROOT}/src:/ours:ro", f"{sysconfig.get_path('purelib')}:/theirs:ro"]
+    job = site.job(command=["python3", "-c", program], env=env, mounts=mounts)
+    result = site.client(service_account="prefect-trainer").run(job)
+    assert site.lines(result.id) == [f"{cluster.NAMESPACE} dict_keys(['node-0'])"]
+
+
+def test_the_docs_example_runs(site, monkeypatch):
+    from prefect_trainer import Client
+
+    monkeypatch.setenv("KUBECONFIG", site.backend.kubeconfig)
+    shown = {}
+    exec(blocks("kubernetes.md", "python")[0], shown)
+    here = {"namespace": None, "output_root": site.backend.output_root, "pull_policy": "Never"}
+    job = Job(**shown["job"].model_dump(exclude_unset=True) | {"image": site.image("python")})
+    result = Client(shown["backend"].model_copy(update=here)).run(job)
+    assert sorted(path.name for path in (site.output(result) / "work").iterdir()) == ["from-0", "from-1"]
+
+
+def runtime(image):
+    pod = {"spec": {"containers": [{"name": "node", "image": image, "command": ["echo", "from the cluster"]}]}}
+    return {"template": {"spec": {"replicatedJobs": [{"name": "node", "template": {"spec": {"template": pod}}}]}}}
+
+
+def test_the_catalog_reads_the_clusters_runtimes_namespace_first(site, create, monkeypatch):
+    group = "trainer.kubeflow.org"
+    for kind, scope in (("TrainingRuntime", "Namespaced"), ("ClusterTrainingRuntime", "Cluster")):
+        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+        spec = {"group": group, "scope": scope, "names": {"kind": kind, "plural": f"{kind.lower()}s"}}
+        spec["versions"] = [{"name": "v1alpha1", "served": True, "storage": True, "schema": schema}]
+        name = f"{kind.lower()}s.{group}"
+        cluster.ensure(cluster.manifest("CustomResourceDefinition", name, "apiextensions.k8s.io/v1", spec=spec))
+        until(lambda: site.api.find("GET", cluster.collection(f"{group}/v1alpha1", kind)))  # noqa: B023
+    rbac = (cluster.DEPLOY / "kubernetes-catalog-rbac.yaml").read_text()
+    for item in yaml.safe_load_all(rbac.replace("namespace: default", f"namespace: {cluster.NAMESPACE}")):
+        cluster.ensure(item)
+    both = create("ClusterTrainingRuntime", f"{group}/v1alpha1", spec=runtime("the-clusters"))
+    create("TrainingRuntime", f"{group}/v1alpha1", name=both, spec=runtime(site.image("python")))
+    only = create("ClusterTrainingRuntime", f"{group}/v1alpha1", spec=runtime("only-the-clusters"))
+    monkeypatch.setenv("KUBECONFIG", site.backend.kubeconfig)
+
+    catalog = CatalogSettings(sources=["kubernetes://"])
+    assert site.lines(site.client(catalog).run({"runtime": both}).id) == ["from the cluster"]
+    assert find_runtime(only, catalog).image == "only-the-clusters"
+    assert find_runtime(both, CatalogSettings(sources=["kubernetes://default?context=tests"])).image == "the-clusters"
+    with pytest.raises(InvalidJob, match=r"is not kubernetes://\[NAMESPACE\]"):
+        find_runtime(both, CatalogSettings(sources=["kubernetes://a/b"]))
