@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ipaddress
 import re
+from importlib import import_module
 from typing import Any, ClassVar, Literal
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field, SecretStr, field_validator, model_validator
 
@@ -12,6 +14,8 @@ from prefect_trainer.spec.fields import Argv, JsonValues
 from prefect_trainer.spec.model import Variable
 from prefect_trainer.spec.mounts import MountText
 from prefect_trainer.spec.units import Text
+
+_ULIMITS = "core cpu data fsize locks memlock msgqueue nice nofile nproc rss rtprio rttime sigpending stack"
 
 
 class BackendSettings(BaseModel):
@@ -45,7 +49,9 @@ class ContainerSettings(BackendSettings):
     registry: str | None = Field(None, description="The registry that the credentials are for. By default Docker Hub.")
     registry_username: Text | None = Field(None, description="By default your own `docker login` or `podman login`.")
     registry_password: SecretStr | None = Field(None, description="The password or token of that user.")
-    network: str | None = Field(None, description="A network to join, or `host`. By default each job has its own.")
+    network: str | None = Field(
+        None, description="A network to join, `host` or `none`. By default each job has its own."
+    )
     subnet_pool: str = Field("10.213.0.0/16", description="The range that jobs' own small subnets are cut from.")
     oci_runtime: str | None = Field(None, title="OCI runtime", description="Such as `nvidia`, `crun` or `runsc`.")
     ipc_mode: Literal["private", "shareable", "host"] = Field(
@@ -66,7 +72,16 @@ class ContainerSettings(BackendSettings):
     def _address(cls, host: str | None) -> str | None:
         if host and not re.match(r"(unix|tcp|ssh|https?)://", host):
             raise ValueError(f"{host!r} is not a unix://, tcp:// or ssh:// address")
+        if host and urlsplit(host).password:
+            raise ValueError("it holds a password, which would be stored with each job. Log in with a key.")
         return host
+
+    @field_validator("network")
+    @classmethod
+    def _network_name(cls, name: str | None) -> str | None:
+        if name and not re.fullmatch(r"[a-zA-Z0-9][\w.-]*", name, re.ASCII):
+            raise ValueError(f"{name!r} is not the name of a network")
+        return name
 
     @field_validator("subnet_pool")
     @classmethod
@@ -79,6 +94,11 @@ class ContainerSettings(BackendSettings):
         for name, value in ulimits.items():
             if not re.fullmatch(r"(-1|\d+)(:(-1|\d+))?", value):
                 raise ValueError(f"{name}: {value!r} is not LIMIT or SOFT:HARD")
+            if name not in _ULIMITS.split():
+                raise ValueError(f"{name!r} is not a limit. They are {_ULIMITS.replace(' ', ', ')}.")
+            limits = [int(part) % 2**64 for part in value.split(":")]
+            if limits[0] > limits[-1]:
+                raise ValueError(f"{name}: the soft limit is above the hard one")
         return ulimits
 
     @model_validator(mode="after")
@@ -89,4 +109,6 @@ class ContainerSettings(BackendSettings):
 
 
 def settings_of(kind: str) -> type[BackendSettings]:
+    if kind == "kubernetes":
+        import_module("prefect_trainer.spec.kubernetes")  # it imports this module
     return next(model for model in BackendSettings.__subclasses__() if model.kind == kind)

@@ -14,6 +14,7 @@ from prefect_trainer.spec.units import size_in_bytes
 
 Kind = Literal["bind", "volume", "device", "tmpfs", "claim", "configmap", "secret"]
 _KEYS = {"source": "src", "target": "dst", "destination": "dst", "ro": "readonly", "tmpfs-size": "size"}
+_KEYS |= {"volume-nocopy": "nocopy"}
 _FORMS = "write src:dst[:ro], or type=bind|volume|device|tmpfs,src=,dst=[,readonly]"
 
 
@@ -24,6 +25,7 @@ class Mount(BaseModel):
     readonly: bool = False
     relabel: Literal["z", "Z"] | None = None
     size: int | None = None
+    nocopy: bool = False  # a new volume does not start with what the image has at `dst`
 
     def text(self) -> str:
         options = self.model_dump(exclude_defaults=True)
@@ -40,29 +42,34 @@ def parse_mount(text: str) -> Mount:
     options = _long_form(text) if re.match(r"[a-z-]+=", text) else _short_form(text)
     kind, source = options.pop("type", "bind"), options.pop("src", "")
     target = options.pop("dst", source if kind == "device" else "")
-    readonly, relabel = options.pop("readonly", "false").lower(), options.pop("relabel", None)
+    readonly = options.pop("readonly", "false").lower()
+    relabel = options.pop("relabel", None) if kind in ("bind", "volume") else None
+    nocopy = options.pop("nocopy", "false").lower() if kind == "volume" else "false"
     size = options.pop("size", None) if kind == "tmpfs" else None
     if options or kind not in get_args(Kind):
         raise ValueError(f"{text!r}: unknown {'option' if options else 'type'} {next(iter(options), kind)!r}; {_FORMS}")
     if bool(source) == (kind == "tmpfs"):
         raise ValueError(f"{text!r}: a {kind} mount {'takes no' if source else 'needs a'} src")
-    if not target.startswith("/") or posixpath.normpath(target) == "/":
+    if kind == "volume" and not re.fullmatch(r"[a-zA-Z0-9][\w.-]+", source, re.ASCII):
+        raise ValueError(f"{text!r}: {source!r} is not a volume's name. For a folder, write ./{source}")
+    if not target.startswith("/") or not posixpath.normpath(target).strip("/"):
         raise ValueError(f"{text!r}: the destination must be an absolute path below /")
-    if readonly not in ("", "true", "1", "false", "0") or relabel not in (None, "z", "Z"):
-        raise ValueError(f"{text!r}: readonly is true or false, and relabel is z or Z")
+    if {readonly, nocopy} - {"", "true", "1", "false", "0"} or relabel not in (None, "z", "Z"):
+        raise ValueError(f"{text!r}: readonly and nocopy are true or false, and relabel is z or Z")
     return Mount(
         type=cast(Kind, kind),
         src=source,
-        dst=posixpath.normpath(target),
+        dst=posixpath.normpath("/" + target.lstrip("/")),
         readonly=readonly in ("", "true", "1"),
         relabel=cast(Literal["z", "Z"] | None, relabel),
         size=size_in_bytes(size) if size else None,
+        nocopy=nocopy in ("", "true", "1"),
     )
 
 
 def _long_form(text: str) -> dict[str, str]:
     # A comma parts two options only before a known word or a `key=`, so a path may hold one.
-    pairs = (part.strip().partition("=") for part in re.split(r",(?=\s*(?:[a-z-]+=|[a-z]+\s*(?:,|$)))", text))
+    pairs = (part.strip().partition("=") for part in re.split(r",(?=\s*(?:[a-z-]+=|[a-z-]+\s*(?:,|$)))", text))
     return {_KEYS.get(key, key): value for key, _, value in pairs}
 
 

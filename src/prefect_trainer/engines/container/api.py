@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import os
 import struct
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -21,6 +23,7 @@ from prefect_trainer.spec.mounts import Mount
 TIMEOUT = 120
 QUIET_STREAM = 60  # a stream that says nothing for this long is opened again, in case it is dead
 LONG = 3600
+BUILT_IN_NETWORKS = ("host", "none")
 
 
 class Refused(EngineError):
@@ -80,7 +83,8 @@ class Api(ABC):
 
     def __init__(self, address: str) -> None:
         self.address = address
-        self.facts = self._facts(self.call("GET", "/info", timeout=20).json())
+        self.facts = self._facts(self._info())
+        self.socket_owner = os.stat(address[len("unix://") :]).st_uid if address.startswith("unix://") else None
 
     @abstractmethod
     def _send(self, method: str, path: str, **options: Any) -> requests.Response: ...
@@ -99,11 +103,18 @@ class Api(ABC):
     def resolves_names(self, network: dict[str, Any]) -> bool: ...
 
     @abstractmethod
-    def pull(self, image: str, credentials: dict[str, str] | None) -> Iterator[dict[str, Any]]:
-        """Progress in Docker's form. A failure may arrive as an item with an `error`."""
+    def subnets(self) -> list[str]:
+        """Those of all the engine's networks."""
+
+    @abstractmethod
+    def pull(self, image: str, headers: dict[str, str]) -> requests.Response:
+        """A stream of JSON objects. A failure may arrive as one with an `error`."""
 
     @abstractmethod
     def commit(self, container: str, repository: str, tag: str) -> None: ...
+
+    def _info(self) -> dict[str, Any]:
+        return dict(self.call("GET", "/info", timeout=60).json())
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
@@ -167,13 +178,17 @@ class Api(ABC):
 
     def create(self, spec: ContainerSpec) -> str:
         created = self.call("POST", "/containers/create", self.container_request(spec), params={"name": spec.name})
+        for warning in created.json().get("Warnings") or ():
+            if "discarded" in warning:
+                raise Refused(400, f"{self.name} would drop a setting: {warning}")
         return str(created.json()["Id"])
 
     def start(self, container: str) -> None:
         self.call("POST", f"/containers/{container}/start")
 
-    def wait(self, container: str) -> int:
-        answer = self.call("POST", f"/containers/{container}/wait", timeout=LONG).json()
+    def wait(self, container: str, timeout: float = LONG) -> int:
+        params = {"interval": "20ms"}  # Podman polls, by default four times a second
+        answer = self.call("POST", f"/containers/{container}/wait", params=params, timeout=timeout).json()
         return int(answer["StatusCode"] if isinstance(answer, dict) else answer)
 
     def signal(self, container: str, name: str) -> None:
@@ -181,11 +196,20 @@ class Api(ABC):
             self.call("POST", f"/containers/{container}/kill", params={"signal": name})
 
     def remove(self, container: str) -> None:
-        try:
-            self.call("DELETE", f"/containers/{container}", params={"force": "true", "v": "true", "timeout": 0})
-        except Refused as error:
-            if error.status != 404 and "already in progress" not in str(error) and self.state(container):
-                raise
+        """Returns when it is gone, even if someone else is removing it: until then it holds its network."""
+        params = {"force": "true", "v": "true", "volumes": "true", "timeout": 0}
+        deadline = time.monotonic() + TIMEOUT
+        while True:
+            try:
+                self.call("DELETE", f"/containers/{container}", params=params)
+                return
+            except Refused as error:
+                if error.status == 404 or not (state := self.state(container)):
+                    return
+                under_way = "already in progress" in str(error) or state["Status"] in ("removing", "stopping")
+                if not under_way or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.05)
 
     def delete(self, path: str) -> None:
         try:
@@ -194,9 +218,12 @@ class Api(ABC):
             if error.status != 404:
                 raise
 
-    def logs(self, container: str, *, since: float | None = None, timeout: float = QUIET_STREAM) -> Iterator[bytes]:
-        """Follows both streams. Each piece comes behind an 8-byte header that ends with its length."""
-        params = {"follow": "true", "stdout": "true", "stderr": "true"} | ({"since": str(int(since))} if since else {})
+    def logs(
+        self, container: str, *, since: float | None = None, timeout: float = QUIET_STREAM, follow: bool = True
+    ) -> Iterator[bytes]:
+        """Both streams. Each piece comes behind an 8-byte header that ends with its length."""
+        params = {"follow": str(follow).lower(), "stdout": "true", "stderr": "true"}
+        params |= {"since": str(int(since))} if since else {}
         buffer = b""
         for chunk in self.stream("GET", f"/containers/{container}/logs", params=params, timeout=timeout):
             buffer += chunk
@@ -211,7 +238,11 @@ class Api(ABC):
             yield b"".join(pieces)
 
     def stream(self, method: str, path: str, **options: Any) -> Iterator[bytes]:
-        with closing(self.call(method, path, stream=True, **options)) as response, self._reaching():
+        with closing(self.call(method, path, stream=True, **options)) as response:
+            yield from self.chunks(response)
+
+    def chunks(self, response: requests.Response) -> Iterator[bytes]:
+        with self._reaching():
             yield from response.iter_content(1 << 20)
 
     def upload(self, container: str, folder: str, archive: IO[bytes] | bytes) -> None:
@@ -238,8 +269,6 @@ def merged(ours: Any, extra: Any, path: str = "") -> Any:
     return extra
 
 
-# These would break the gang, or the way that we read its output.
-RESERVED_OPTIONS = frozenset(
-    {"auto_remove", "command", "detach", "entrypoint", "hostname", "image", "log_config", "name", "network"}
-    | {"network_mode", "networks", "remove", "restart_policy", "tty", "user", "working_dir"}
-)
+def health_check(settings: ContainerSettings) -> dict[str, Any] | None:
+    timing = {"Interval": 10 * 10**9, "Timeout": 30 * 10**9, "Retries": 3}  # in nanoseconds
+    return {"Test": ["CMD", *settings.healthcheck], **timing} if settings.healthcheck else None

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import docker
 import requests
+from docker.constants import MINIMUM_DOCKER_API_VERSION
 from docker.models.containers import _create_container_args  # type: ignore[attr-defined]
 from docker.types import ContainerConfig
+from docker.utils import parse_repository_tag
 
-from prefect_trainer.engines.container.api import LONG, Api, ContainerSpec, Facts, Refused, merged, ulimits
+from prefect_trainer.engines.container import ssh
+from prefect_trainer.engines.container.api import (
+    BUILT_IN_NETWORKS,
+    LONG,
+    Api,
+    ContainerSpec,
+    Facts,
+    health_check,
+    merged,
+    ulimits,
+)
 from prefect_trainer.spec.errors import EngineUnavailable, InvalidJob
 from prefect_trainer.spec.mounts import Mount
 
@@ -19,18 +31,23 @@ class DockerApi(Api):
     name = "docker"
 
     def __init__(self, address: str, tls: Any = None) -> None:
+        over_ssh = address.startswith("ssh://")
         try:
             self._client = docker.APIClient(
-                address, tls=tls or False, timeout=20, max_pool_size=64, use_ssh_client=address.startswith("ssh:")
+                "unix:///ssh" if over_ssh else address, MINIMUM_DOCKER_API_VERSION, tls=tls or False, max_pool_size=64
             )
         except docker.errors.DockerException as error:
-            advice = " (pip install 'prefect-trainer[ssh]')" if "paramiko" in str(error) else ""
-            raise EngineUnavailable(f"{error}{advice}") from None
+            raise EngineUnavailable(str(error)) from None
+        if over_ssh:
+            self._client.mount("http+docker://", ssh.Adapter(partial(ssh.dial_docker, address)))
         self._client.trust_env = False  # a proxy is for the internet, and looking one up slows every call
+        self.address, self._version = address, ""
+        self._version = self.call("GET", "/_ping", timeout=20).headers["Api-Version"]
         super().__init__(address)
 
     def _send(self, method: str, path: str, **options: Any) -> requests.Response:
-        return self._client.request(method, f"{self._client.base_url}/v{self._client.api_version}{path}", **options)
+        prefix = self._version and f"/v{self._version}"
+        return self._client.request(method, f"{self._client.base_url}{prefix}{path}", **options)
 
     def _facts(self, info: dict[str, Any]) -> Facts:
         self.is_podman = "BuildahVersion" in info
@@ -63,17 +80,17 @@ class DockerApi(Api):
             "log_config": {"type": "json-file", "config": {"max-size": "256m", "max-file": "4"}},
             "mounts": [_mount(mount) for mount in spec.mounts if mount.type != "device" and not mount.relabel],
             "volumes": [_relabelled(mount) for mount in spec.mounts if mount.relabel],
-            "devices": [f"{m.src}:{m.dst}:{'r' if m.readonly else 'rwm'}" for m in spec.mounts if m.type == "device"],
+            "devices": [_device(mount) for mount in spec.mounts if mount.type == "device"],
             "device_requests": [self._gpu_request(spec.gpus)] if spec.gpus else [],
         }
-        if spec.network not in ("host", "none"):
+        if spec.network not in BUILT_IN_NETWORKS:
             options["hostname"] = spec.name
         if settings := spec.settings:
             options |= {
                 "privileged": settings.privileged,
                 "ipc_mode": settings.ipc_mode,
                 "ulimits": [{"name": name, "soft": soft, "hard": hard} for name, soft, hard in ulimits(settings)],
-                "healthcheck": {"test": ["CMD", *settings.healthcheck]} if settings.healthcheck else None,
+                "healthcheck": health_check(settings),
             }
         try:
             request = self._translate(spec.image, merged(options, settings.extra_options if settings else {}))
@@ -85,7 +102,7 @@ class DockerApi(Api):
 
     def _translate(self, image: str, options: dict[str, Any]) -> dict[str, Any]:
         """What `containers.create` would send, without sending it."""
-        version = self._client.api_version
+        version = self._version
         given = {name: value for name, value in options.items() if value not in (None, [])}
         arguments = _create_container_args({"image": image, "command": None, "version": version, **given})
         config = ContainerConfig(version, **arguments, detach=True)
@@ -103,15 +120,13 @@ class DockerApi(Api):
     def resolves_names(self, network: dict[str, Any]) -> bool:
         return network["Name"] not in ("bridge", "none")
 
-    def pull(self, image: str, credentials: dict[str, str] | None) -> Iterator[dict[str, Any]]:
-        self._client.reload_config()
-        with self._reaching():
-            try:
-                yield from self._client.pull(image, stream=True, decode=True, auth_config=credentials)
-            except docker.errors.APIError as error:
-                raise Refused(error.status_code or 500, str(error.explanation)) from None
-            except docker.errors.DockerException as error:  # a credential helper failed
-                raise Refused(401, str(error)) from None
+    def subnets(self) -> list[str]:
+        pools = (network["IPAM"]["Config"] or () for network in self.call("GET", "/networks").json())
+        return [each.get("Subnet", "") for pool in pools for each in pool]
+
+    def pull(self, image: str, headers: dict[str, str]) -> requests.Response:
+        params = {"fromImage": image} | ({} if parse_repository_tag(image)[1] else {"tag": "latest"})
+        return self.call("POST", "/images/create", params=params, headers=headers, stream=True, timeout=LONG)
 
     def commit(self, container: str, repository: str, tag: str) -> None:
         self.call("POST", "/commit", {}, params={"container": container, "repo": repository, "tag": tag}, timeout=LONG)
@@ -119,7 +134,16 @@ class DockerApi(Api):
 
 def _mount(mount: Mount) -> dict[str, Any]:
     request: dict[str, Any] = {"Type": mount.type, "Source": mount.src, "Target": mount.dst, "ReadOnly": mount.readonly}
+    request |= {"VolumeOptions": {"NoCopy": True}} if mount.nocopy else {}
     return request | ({"TmpfsOptions": {"SizeBytes": mount.size}} if mount.size else {})
+
+
+def _device(mount: Mount) -> dict[str, str]:
+    return {
+        "PathOnHost": mount.src,
+        "PathInContainer": mount.dst,
+        "CgroupPermissions": "r" if mount.readonly else "rwm",
+    }
 
 
 def _relabelled(mount: Mount) -> str:

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import os
-import random
+import re
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from prefect_trainer.engines import gpus
 from prefect_trainer.engines.base import Engine, Label, Launch, NodeState, Progress
-from prefect_trainer.engines.container import checks, claims, networks, packages, storage
+from prefect_trainer.engines.container import checks, claims, entrypoints, networks, packages, storage, volumes
 from prefect_trainer.engines.container.api import Api, Container, ContainerSpec, Refused
-from prefect_trainer.engines.container.helpers import ownership
-from prefect_trainer.engines.container.images import Image, describe, get_image
-from prefect_trainer.engines.inputs import check_inputs, fetch_inputs, input_paths
+from prefect_trainer.engines.container.images import Image, get_image, local_image
+from prefect_trainer.engines.container.nodes import Nodes, node_user, user_mounts
+from prefect_trainer.engines.inputs import check_inputs, fetch_inputs
 from prefect_trainer.engines.waiting import in_parallel
-from prefect_trainer.planning.plan import Group, Plan
-from prefect_trainer.planning.staging import START
+from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
-from prefect_trainer.spec.mounts import Mount, parse_mount
-from prefect_trainer.spec.units import size_in_bytes
-
-LINK_PORT = 29399
-_ROOT = ("", "0", "root")
+from prefect_trainer.spec.mounts import parse_mount
 
 
 class ContainerEngine(Engine):
@@ -32,11 +28,14 @@ class ContainerEngine(Engine):
 
     def __init__(self, api: Api, settings: ContainerSettings) -> None:
         self.api, self.name = api, api.name
-        self.settings = settings.model_copy(update={"engine": api.name, "host": api.address})
+        mounts = [parse_mount(text).anchored(Path.cwd()).text() for text in settings.mounts]
+        self.settings = settings.model_copy(update={"engine": api.name, "host": api.address, "mounts": mounts})
         self._images: dict[str, Image] = {}  # by role
 
     def check(self, plan: Plan) -> list[str]:
-        checks.check(self.api, self.settings, plan, self._user_mounts(plan))
+        checks.check(self.api, self.settings, plan, user_mounts(self.settings, plan))
+        if self.settings.extra_options:
+            self.render(Launch(plan, 1, plan.job.labels | {Label.JOB: plan.id}))
         check_inputs(plan)
         if self.settings.privileged and gpus.wants_gpus(plan):
             return ["A privileged node can reach every GPU; only CUDA_VISIBLE_DEVICES keeps it to its own."]
@@ -44,39 +43,39 @@ class ContainerEngine(Engine):
 
     def render(self, launch: Launch) -> list[dict[str, Any]]:
         """What is settled only at launch stands in angle brackets."""
-        plan, requests = launch.plan, []
-        if not self.settings.network:
-            subnet = next(networks.subnets(self.settings.subnet_pool, len(plan.node_names())), "<none fits>")
-            requests.append({"network": self.api.network_request(plan.id, subnet, _network_labels(launch.labels))})
+        plan, images, shared = launch.plan, {}, storage.may_share_files(self.api)
         for group in plan.groups:
-            found = self.api.image(str(group.image))
-            image = self._images[group.role] = describe(found) if found else Image(str(group.image))
+            image = local_image(self.api, str(group.image)) or Image(f"<{group.image}, once pulled>")
+            known = entrypoints.as_known(image, node_user(self.api, self.settings, image, shared))
+            untried = [f"<{' '.join(image.entrypoint)}, if it runs what it is given>", *image.python]
+            image = images[group.role] = known or replace(image, python=untried)
             if plan.requirements:
-                image.id = f"{packages.REPOSITORY}:{packages.tag_for(image, plan.requirements)}"
+                name = packages.image_name(image, plan)
+                image.id = built["Id"] if (built := self.api.image(name)) else f"<{name}, once built>"
             asked = group.resources.gpus
             count = asked if isinstance(asked, int) else max(1, len(asked) // group.nodes) if asked != "all" else 1
             launch.gpus |= {name: [f"<GPU {n} of {name}>" for n in range(count)] for name in group.node_names()}
         launch.inputs = {name: Path(f"<{s}>" if "://" in s else s) for name, s in plan.inputs.items()}
-        specs = self._specs(launch, shared=storage.may_share_files(self.api))
-        return requests + [{"container": spec.name, "request": self.api.container_request(spec)} for spec in specs]
+        specs = Nodes(self.api, self.settings, launch, images, shared).specs
+        return [
+            *networks.render(self.api, self.settings, plan, launch.labels),
+            *({"volume": request["Name"], "request": request} for request in volumes.requests(launch) if not shared),
+            *({"container": spec.name, "request": self.api.container_request(spec)} for spec in specs),
+        ]
 
     def create_network(self, plan: Plan, labels: dict[str, str]) -> None:
-        name, pool = self.settings.network, self.settings.subnet_pool
-        if not name:
-            networks.create(self.api, plan.id, pool, len(plan.node_names()), _network_labels(labels))
-        elif name != "host":
-            networks.create(self.api, name, pool, networks.SHARED_SIZE, {})  # unlabelled, so never removed
+        networks.create(self.api, self.settings, plan, labels)
 
     def provision(self, launch: Launch, progress: Progress) -> None:
         by_name: dict[str, Image] = {}
         for group in launch.plan.groups:
             name = str(group.image)
             if name not in by_name:
-                image = get_image(self.api, name, self.settings, launch.labels, progress)
-                launch.images[name] = image.digest
+                image = self._image(name, launch, progress)
                 if launch.plan.requirements:
                     env, network = self.settings.env | launch.env(group), self.settings.network or launch.plan.id
-                    image = packages.with_packages(self.api, image, launch, env, network, progress)
+                    with self._naming_the_field(launch):
+                        image = packages.with_packages(self.api, image, launch, env, network, progress)
                 by_name[name] = image
             self._images[group.role] = by_name[name]
         launch.inputs = fetch_inputs(launch, progress)
@@ -89,21 +88,10 @@ class ContainerEngine(Engine):
         return claims.claim(self.api, launch, launch.memo["image"], present)
 
     def start(self, launch: Launch, progress: Progress) -> None:
-        if "volumes" not in launch.memo and storage.may_share_files(self.api):
-            try:
-                return self._start(launch, self._bound_specs(launch))
-            except Refused as error:
-                # The engine is in a virtual machine, or we are in a container, and it cannot see our folder.
-                if str(launch.plan.local_output) not in str(error):
-                    raise
-                self.remove_nodes(launch.plan.id)
-        specs = self._specs(launch, shared=False)
-        if launch.memo.get("volumes") != "filled":
-            progress.note(f"{self.name} does not share this machine's files, so the output is copied there and back")
-            launch.memo["volumes"] = "filling"
-            storage.fill_volumes(self.api, launch, launch.memo["image"], any(spec.user != "0:0" for spec in specs))
-            launch.memo["volumes"] = "filled"
-        self._start(launch, specs)
+        storage.check_work(launch.plan)
+        with self._naming_the_field(launch):
+            if not (self._shares_files(launch) and self._start_on_our_files(launch)):
+                self._start_on_volumes(launch, progress)
 
     def nodes(self, job_id: str, attempt: int | None = None) -> dict[str, NodeState]:
         found = self._containers(job_id, f"{Label.ATTEMPT}={attempt}" if attempt else Label.NODE)
@@ -122,7 +110,11 @@ class ContainerEngine(Engine):
         in_parallel(self.api.remove, [item.id for item in self._containers(job_id, Label.NODE)])
 
     def collect(self, plan: Plan, memo: dict[str, Any]) -> list[str]:
-        return storage.collect(self.api, plan, memo)
+        if memo.get("volumes") == "filled":
+            return volumes.copy_back(self.api, plan, memo["image"])
+        return storage.take_back(
+            self.api, plan, {user: Image(**image) for user, image in memo.get("other_users", {}).items()}
+        )
 
     def remove(self, job_id: str, *, keep_nodes: bool = False, keep_output: bool = False) -> None:
         found = self._containers(job_id)
@@ -155,97 +147,71 @@ class ContainerEngine(Engine):
         running = [item.id for item in self._containers(job_id, Label.NODE) if item.state in claims.ACTIVE]
         in_parallel(lambda container: self.api.signal(container, name), running)
 
-    def _start(self, launch: Launch, specs: list[ContainerSpec]) -> None:
+    def _shares_files(self, launch: Launch) -> bool:
+        return "volumes" not in launch.memo and storage.may_share_files(self.api)
+
+    def _image(self, name: str, launch: Launch, progress: Progress) -> Image:
+        """Later attempts go on with the image of the first."""
+        pinned = launch.memo.setdefault("pinned", {})
+        image = local_image(self.api, pinned[name]) if name in pinned else None
+        image = image or get_image(self.api, name, self.settings, progress)
+        pinned[name], launch.images[name] = image.id, image.digest
+        claims.refuse_if_too_many(self.api, launch, image.id, self.settings.oci_runtime)
+        user = node_user(self.api, self.settings, image, self._shares_files(launch))
+        return entrypoints.learn(self.api, image, user, launch.labels, progress)
+
+    def _start_on_our_files(self, launch: Launch) -> bool:
+        """False if the engine cannot see them: it is in a virtual machine, or we are in a container."""
+        nodes = Nodes(self.api, self.settings, launch, self._images, shared=True)
+        storage.make_mount_points(launch.plan, nodes.mounts)
+        if others := nodes.other_users():
+            launch.memo["other_users"] = {user: asdict(image) for user, image in others.items()}
+            storage.lend(launch.plan)
         try:
-            if any(launch.gpus.values()):
-                created = in_parallel(self.api.create, specs)
-                claims.verify(self.api, launch)
-                in_parallel(self.api.start, created)
-            else:
-                in_parallel(lambda spec: self.api.start(self.api.create(spec)), specs)
+            self._start(launch, nodes.specs)
+        except Refused as error:
+            if not any(_names(error, mount.src) for mount in nodes.our_mounts):
+                raise
+            self.remove_nodes(launch.plan.id)
+            launch.memo.pop("other_users", None)
+            storage.take_back(self.api, launch.plan, {})
+            return False
+        return True
+
+    def _start_on_volumes(self, launch: Launch, progress: Progress) -> None:
+        nodes = Nodes(self.api, self.settings, launch, self._images, shared=False)
+        if launch.memo.get("volumes") != "filled":
+            progress.note(f"{self.name} does not share this machine's files, so the output is copied there and back")
+            launch.memo["volumes"] = "filling"
+            volumes.fill(
+                self.api, launch, self._images[launch.plan.groups[0].role], bool(nodes.other_users()), progress
+            )
+            launch.memo["volumes"] = "filled"
+        self._start(launch, nodes.specs)
+
+    def _start(self, launch: Launch, specs: list[ContainerSpec]) -> None:
+        if any(launch.gpus.values()):
+            created = in_parallel(self.api.create, specs)
+            claims.verify(self.api, launch)
+            in_parallel(self.api.start, created)
+        else:
+            in_parallel(lambda spec: self.api.start(self.api.create(spec)), specs)
+
+    @contextmanager
+    def _naming_the_field(self, launch: Launch) -> Iterator[None]:
+        try:
+            yield
         except Refused as error:
             if "python3" in str(error):
                 advice = "The image needs python3, 3.9 or newer, on its PATH. If only root can run it, set `user`."
                 raise SetupError(f"image: {error}. {advice}") from None
+            values = [("mounts", mount.src) for mount in user_mounts(self.settings, launch.plan)]
+            values += [("oci_runtime", self.settings.oci_runtime or ""), ("user", self.settings.user or "")]
+            values += [("ulimits", "rlimit"), ("ulimits", "rlimits"), ("ulimits", "setrlimit")]
+            if field := next((field for field, value in values if _names(error, value)), None):
+                raise SetupError(f"{field}: {error}") from None
             raise
 
-    def _bound_specs(self, launch: Launch) -> list[ContainerSpec]:
-        specs = self._specs(launch, shared=True)
-        others = {spec.user: spec.image for spec in specs if spec.user != storage.own_user(self.api)}
-        launch.memo["other_users"] = others
-        storage.prepare_binds(launch, specs[0].mounts, bool(others))
-        return specs
 
-    def _user_mounts(self, plan: Plan) -> list[Mount]:
-        defaults = [parse_mount(text).anchored(Path.cwd()) for text in self.settings.mounts]
-        return list({mount.dst: mount for mount in (*defaults, *plan.mounts)}.values())
-
-    def _specs(self, launch: Launch, shared: bool) -> list[ContainerSpec]:
-        mounts = storage.bind_mounts(self.api, launch) if shared else storage.volume_mounts(launch)
-        mounts += self._user_mounts(launch.plan)
-        # On the host's network jobs share ports. These lie below the range that the system hands out.
-        port = random.SystemRandom().randrange(20000, 29000) if self.settings.network == "host" else LINK_PORT
-        return [
-            self._spec(launch, group, index, mounts, port, shared)
-            for group in launch.plan.groups
-            for index in range(group.nodes)
-        ]
-
-    def _spec(
-        self, launch: Launch, group: Group, index: int, mounts: list[Mount], port: int, shared: bool
-    ) -> ContainerSpec:
-        plan, settings, image, resources = launch.plan, self.settings, self._images[group.role], group.resources
-        node, prefix = f"{group.role}-{index}", f"{plan.id}-a{launch.attempt}"
-        node_gpus = launch.gpus.get(node, [])
-        ourselves = storage.own_user(self.api) if shared else "0:0"
-        user = settings.user or (ourselves if image.user.partition(":")[0] in _ROOT else image.user)
-        user = "0:0" if user in _ROOT else user
-        # Another user writes through our group; a device, such as AMD's, is opened through its own.
-        groups = [] if user == ourselves else [ourselves.partition(":")[2]]
-        groups += _device_groups(mounts) if shared and not self.api.facts.rootless else []
-        # CUDA images ask for every GPU by default, and get them where NVIDIA's runtime is the engine's default.
-        env = {"NVIDIA_VISIBLE_DEVICES": "void"} if not node_gpus else {}
-        env = image.env | env | settings.env | launch.env(group)
-        if node_gpus:
-            env |= {"NVIDIA_VISIBLE_DEVICES": ",".join(node_gpus)} if not self.api.facts.cdi else {}
-            env |= {"CUDA_VISIBLE_DEVICES": ",".join(node_gpus)} if settings.privileged else {}
-        hosts = "127.0.0.1" if settings.network == "host" else f"{prefix}-{{role}}-{{index}}"
-        inputs = input_paths(launch.inputs, storage.WORK)
-        env |= launch.node_env(
-            group, index, hosts=hosts, port=port, output=storage.OUTPUT, work=storage.WORK, inputs=inputs
-        )
-        labels = {
-            Label.PART: "node",
-            Label.ATTEMPT: str(launch.attempt),
-            Label.NODE: node,
-            Label.GPUS: ",".join(node_gpus),
-        }
-        shm = size_in_bytes(resources.shm) if resources.shm else self.api.facts.memory // 2
-        return ContainerSpec(
-            name=f"{prefix}-{node}",
-            image=image.id,
-            argv=[*image.python, f"{storage.bundle_path(plan)}/{START}"],
-            labels=launch.labels | ownership() | labels,
-            env=env,
-            user=user,
-            groups=groups,
-            workdir=storage.WORK,
-            network=settings.network or plan.id,
-            aliases=[] if settings.network else [node],
-            mounts=mounts,
-            gpus=node_gpus,
-            cpus=resources.cpus,
-            memory=size_in_bytes(resources.memory) if resources.memory else None,
-            shm=None if settings.ipc_mode == "host" else shm,
-            oci_runtime=settings.oci_runtime,
-            settings=settings,
-        )
-
-
-def _network_labels(labels: dict[str, str]) -> dict[str, str]:
-    return labels | {Label.PART: "network"}
-
-
-def _device_groups(mounts: list[Mount]) -> list[str]:
-    roots = [Path(mount.src) for mount in mounts if mount.type == "device" and os.path.exists(mount.src)]
-    return sorted({str(path.stat().st_gid) for root in roots for path in (root, *root.glob("*"))} - {"0"})
+def _names(error: Refused, value: str) -> bool:
+    return bool(value and re.search(rf"(?<![\w/.-]){re.escape(value)}(?![\w/.-])", str(error)))

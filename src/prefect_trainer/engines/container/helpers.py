@@ -28,11 +28,11 @@ def owner_lives(container: Container) -> bool:
 
 
 def run_once(api: Api, spec: ContainerSpec, quiet_for: float = 600) -> tuple[int, str]:
-    """The exit code and the output. Raises `EngineUnavailable` if it prints nothing for too long."""
+    """The exit code and the output. Raises `EngineUnavailable` if it takes too long."""
     container = api.create(spec)
     try:
         api.start(container)
-        output = b"".join(api.logs(container, timeout=quiet_for))
-        return api.wait(container), output.decode(errors="replace")
+        code = api.wait(container, quiet_for)
+        return code, b"".join(api.logs(container, follow=False)).decode(errors="replace")
     finally:
         api.remove(container)

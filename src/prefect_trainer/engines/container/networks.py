@@ -2,41 +2,70 @@
 
 from __future__ import annotations
 
-import ipaddress
 import random
 import re
 from collections.abc import Iterator
+from ipaddress import IPv4Network, ip_network
+from itertools import islice
+from typing import Any
 
-from prefect_trainer.engines.container.api import Api, Refused
+from prefect_trainer.engines.base import Label
+from prefect_trainer.engines.container.api import BUILT_IN_NETWORKS, Api, Refused
+from prefect_trainer.planning.plan import Plan
+from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
+from prefect_trainer.spec.home import home, locked
 
-SHARED_SIZE = 250  # addresses in a named network that we have to create
+_SHARED_SIZE = 250  # addresses in a named network that we have to create
 _RESERVED = 4  # network, gateway, broadcast, and one for a helper
+_TRIES = 64
 _TAKEN = re.compile("overlap|already used|conflicts with|in use", re.IGNORECASE)
 
 
-def subnets(pool: str, nodes: int) -> Iterator[str]:
-    """All that would do, from a random one on: jobs that start together seldom try the same."""
-    network = ipaddress.IPv4Network(pool)
-    bits = max(4, (nodes + _RESERVED - 1).bit_length())
-    count = network.num_addresses >> bits
-    first = random.SystemRandom().randrange(count or 1)  # the user may have seeded `random`
+def create(api: Api, settings: ContainerSettings, plan: Plan, labels: dict[str, str]) -> None:
+    if not settings.network:
+        _create(api, settings.subnet_pool, *_wanted(settings, plan, labels))
+    elif settings.network not in BUILT_IN_NETWORKS:
+        with locked(home() / "networks.lock"):  # Docker before 25 lets two that race share a name
+            _create(api, settings.subnet_pool, *_wanted(settings, plan, labels))
+
+
+def render(api: Api, settings: ContainerSettings, plan: Plan, labels: dict[str, str]) -> list[dict[str, Any]]:
+    name, bits, labels = _wanted(settings, plan, labels)
+    if name in BUILT_IN_NETWORKS or api.network(name):
+        return []
+    subnet = f"<a free /{32 - bits} of {settings.subnet_pool}>"
+    return [{"network": name, "request": api.network_request(name, subnet, labels)}]
+
+
+def _wanted(settings: ContainerSettings, plan: Plan, labels: dict[str, str]) -> tuple[str, int, dict[str, str]]:
+    """Name, host bits and labels. A named network has no labels, so it is never removed."""
+    size = max(len(plan.node_names()), _SHARED_SIZE if settings.network else 0)
+    bits = max(4, (size + _RESERVED - 1).bit_length())
+    return (settings.network, bits, {}) if settings.network else (plan.id, bits, labels | {Label.PART: "network"})
+
+
+def _subnets(pool: IPv4Network, bits: int, name: str) -> Iterator[IPv4Network]:
+    """From one that the name picks: jobs seldom try the same, and two users who race for one name do."""
+    count = pool.num_addresses >> bits
+    first = random.Random(name).randrange(count or 1)
     for step in range(count):
-        yield f"{network[((first + step) % count) << bits]}/{32 - bits}"
+        yield IPv4Network((pool[((first + step) % count) << bits], 32 - bits))
 
 
-def create(api: Api, name: str, pool: str, nodes: int, labels: dict[str, str]) -> None:
+def _create(api: Api, pool: str, name: str, bits: int, labels: dict[str, str]) -> None:
     if api.network(name):
         return
-    cause = f"it is too small for {nodes} nodes"
-    for subnet in subnets(pool, nodes):
+    taken: list[Any] = []
+    free = (each for each in _subnets(IPv4Network(pool), bits, name) if not any(map(each.overlaps, taken)))
+    for subnet in islice(free, _TRIES):
         try:
-            api.call("POST", "/networks/create", api.network_request(name, subnet, labels))
+            api.call("POST", "/networks/create", api.network_request(name, str(subnet), labels))
             return
         except Refused as error:
             if api.network(name):
                 return
             if not _TAKEN.search(str(error)):
                 raise
-            cause = str(error)
-    raise SetupError(f"subnet_pool: {pool} has no free subnet ({cause}). Choose a larger or another range.")
+            taken[:] = [ip_network(text, strict=False) for text in api.subnets() if "." in text]
+    raise SetupError(f"subnet_pool: {pool} has no free /{32 - bits} left. Choose a larger or another range.")

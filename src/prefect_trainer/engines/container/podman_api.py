@@ -2,41 +2,68 @@
 
 from __future__ import annotations
 
-import base64
+import hashlib
 import json
 import os
-from collections.abc import Iterator
-from pathlib import Path
+import re
+import time
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
 import requests
-from docker import auth
-from docker.errors import DockerException
-from docker.utils.json_stream import json_stream
 from podman.api import APIClient
 from podman.domain.containers_create import CreateMixin
 
-from prefect_trainer.engines.container.api import LONG, Api, ContainerSpec, Facts, Refused, merged, ulimits
+from prefect_trainer.engines.container import ssh
+from prefect_trainer.engines.container.api import (
+    BUILT_IN_NETWORKS,
+    LONG,
+    Api,
+    ContainerSpec,
+    Facts,
+    health_check,
+    merged,
+    ulimits,
+)
+from prefect_trainer.engines.container.logins import registry_of
 from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.home import home, write_whole
 from prefect_trainer.spec.mounts import Mount
 
 _CPU_PERIOD = 100_000
+_INFO_LIFE = 3600
 _NO_LIMIT = 2**64 - 1
+# podman-py passes these on under names that Podman does not know.
+_IGNORED = re.compile("isolation|lxc_config|namespace|version|no_healthcheck|health_.*|use_image_hosts")
 
 
 class PodmanApi(Api):
     name = "podman"
 
-    def __init__(self, address: str, identity: str | None = None) -> None:
-        options = {"identity": identity} if identity else {}
-        self._client = APIClient(base_url=address, version="4.0.0", max_pool_size=64, **options)
+    def __init__(self, address: str, ssh_options: Sequence[str] = ()) -> None:
+        over_ssh = address.startswith("ssh://")
+        self._client = APIClient(base_url="tcp://ssh" if over_ssh else address, version="4.0.0", max_pool_size=64)
+        if over_ssh:
+            self._client.mount("http://", ssh.Adapter(ssh.Forward(address, ssh_options).dial))
         self._client.trust_env = False
         super().__init__(address)
 
     def _send(self, method: str, path: str, **options: Any) -> requests.Response:
         response: requests.Response = getattr(self._client, method.lower())(path, **options)
         return response
+
+    def _info(self) -> dict[str, Any]:
+        """Remembered for as long as the socket is the same: Podman runs the package manager to answer."""
+        if not self.address.startswith("unix://"):
+            return super()._info()
+        self.call("GET", "/_ping", timeout=20)
+        socket = os.stat(self.address.removeprefix("unix://"))
+        name = hashlib.sha256(f"{self.address} {socket.st_ino} {socket.st_mtime_ns}".encode()).hexdigest()[:16]
+        path = home("engines") / f"{name}.json"
+        if not path.exists() or time.time() - path.stat().st_mtime > _INFO_LIFE:
+            write_whole(path, json.dumps({"format": 1, "host": super()._info()["host"]}))
+        return dict(json.loads(path.read_bytes()))
 
     def _facts(self, info: dict[str, Any]) -> Facts:
         host = info["host"]
@@ -73,30 +100,45 @@ class PodmanApi(Api):
                 {"Name": m.src, "Dest": m.dst, "Options": _options(m)} for m in spec.mounts if m.type == "volume"
             ],
             "devices": [{"path": path} for path in (*devices, *(f"nvidia.com/gpu={gpu}" for gpu in spec.gpus))],
-            "netns": {"nsmode": spec.network if spec.network in ("host", "none") else "bridge"},
+            "netns": {"nsmode": spec.network if spec.network in BUILT_IN_NETWORKS else "bridge"},
             "resource_limits": {
                 "cpu": spec.cpus and {"period": _CPU_PERIOD, "quota": int(spec.cpus * _CPU_PERIOD)},
                 "memory": spec.memory and {"limit": spec.memory, "swap": spec.memory},
             },
         }
-        if spec.network not in ("host", "none"):
+        if spec.network not in BUILT_IN_NETWORKS:
             request |= {"hostname": spec.name, "Networks": {spec.network: {"aliases": spec.aliases}}}
+        if devices and self.facts.rootless:  # they are opened through one of the user's groups
+            request["annotations"] = {"run.oci.keep_original_groups": "1"}
         if settings := spec.settings:
             request |= {
                 "privileged": settings.privileged,
                 "ipcns": {"nsmode": settings.ipc_mode},
-                "healthconfig": {"Test": ["CMD", *settings.healthcheck], "Interval": 30 * 10**9, "Timeout": 30 * 10**9}
-                if settings.healthcheck
-                else None,
+                "healthconfig": health_check(settings),
                 "r_limits": [
-                    {"type": f"RLIMIT_{name.upper()}", "soft": soft & _NO_LIMIT, "hard": hard & _NO_LIMIT}
+                    {"type": name, "soft": soft & _NO_LIMIT, "hard": hard & _NO_LIMIT}
                     for name, soft, hard in ulimits(settings)
                 ],
             }
             for name, value in settings.extra_options.items():
-                request = _with_option(request, name, value)
+                request = self._with_option(request, name, value)
         pruned: dict[str, Any] = _pruned(request)
         return pruned | {"env": request["env"], "labels": request["labels"], "entrypoint": spec.argv}
+
+    def _with_option(self, request: dict[str, Any], name: str, value: Any) -> Any:
+        try:
+            if name == "security_opt":
+                if not all(re.match("label[=:]", option) for option in value):
+                    raise ValueError("only label= options reach Podman; see seccomp_profile_path and no_new_privileges")
+                value = [option[len("label=") :] for option in value]
+            translated = _pruned(CreateMixin._render_payload({name: value}))
+            if not translated or _IGNORED.fullmatch(name):
+                raise ValueError("it would be dropped on the way to Podman")
+            if "resource_limits" in translated and not self.facts.limits:
+                raise ValueError("this Podman enforces no limits")
+            return merged(request, translated)
+        except (TypeError, ValueError, KeyError, AttributeError) as error:
+            raise InvalidJob(f"extra_options: {name}: {error}") from None
 
     def network_request(self, name: str, subnet: str, labels: dict[str, str]) -> dict[str, Any]:
         return {
@@ -119,16 +161,18 @@ class PodmanApi(Api):
     def resolves_names(self, network: dict[str, Any]) -> bool:
         return bool(network["dns_enabled"])
 
-    def pull(self, image: str, credentials: dict[str, str] | None) -> Iterator[dict[str, Any]]:
-        # Podman would ask which registry a short name means; jobs mean what Docker means.
-        registry, _ = auth.resolve_repository_name(image)
-        reference = image if image.startswith(f"{registry}/") else f"{registry}/{image}"
-        login = credentials or _own_login(registry)
-        headers = {"X-Registry-Auth": base64.urlsafe_b64encode(json.dumps(login).encode()).decode()} if login else {}
-        stream = self.stream("POST", "/images/pull", params={"reference": reference}, headers=headers, timeout=LONG)
-        items: Any = json_stream(chunk.decode(errors="replace") for chunk in stream)
-        for item in items:
-            yield item | {"status": item.get("stream", "").strip()}
+    def subnets(self) -> list[str]:
+        networks = self.call("GET", "/networks/json").json()
+        return [each["subnet"] for network in networks for each in network.get("subnets") or ()]
+
+    def pull(self, image: str, headers: dict[str, str]) -> requests.Response:
+        """A job means the same on both engines: a short name is Docker Hub's, and a loopback registry needs no TLS."""
+        registry = registry_of(image)
+        params = {
+            "reference": image if image.startswith((f"{registry}/", f"index.{registry}/")) else f"{registry}/{image}"
+        }
+        params |= {"tlsVerify": "false"} if re.fullmatch(r"(localhost|127(\.\d+){3}):\d+", registry) else {}
+        return self.call("POST", "/images/pull", params=params, headers=headers, stream=True, timeout=LONG)
 
     def commit(self, container: str, repository: str, tag: str) -> None:
         self.call("POST", "/commit", params={"container": container, "repo": repository, "tag": tag}, timeout=LONG)
@@ -136,6 +180,7 @@ class PodmanApi(Api):
 
 def _options(mount: Mount) -> list[str]:
     options = ["ro" if mount.readonly else "rw", mount.relabel, mount.size and f"size={mount.size}"]
+    options += ["nocopy"] if mount.nocopy else []
     return [str(option) for option in options if option]
 
 
@@ -150,33 +195,3 @@ def _pruned(value: Any) -> Any:
         return value
     items = ((key, item if key == "Networks" else _pruned(item)) for key, item in value.items())
     return {key: item for key, item in items if item not in (None, {}, [], [None])}
-
-
-def _with_option(request: dict[str, Any], name: str, value: Any) -> Any:
-    try:
-        translated = _pruned(CreateMixin._render_payload({name: value}))
-        if not translated:
-            raise ValueError("podman-py would drop it")
-        return merged(request, translated)
-    except (TypeError, ValueError, KeyError, AttributeError) as error:
-        raise InvalidJob(f"extra_options: {name}: {error}") from None
-
-
-def _own_login(registry: str) -> dict[str, str] | None:
-    """Where `podman login` saves it, in Podman's own order."""
-    env = os.environ
-    paths = (
-        env.get("REGISTRY_AUTH_FILE", ""),
-        f"{env.get('XDG_RUNTIME_DIR', f'/run/user/{os.getuid()}')}/containers/auth.json",
-        f"/run/containers/{os.getuid()}/auth.json",
-        f"{env.get('XDG_CONFIG_HOME', Path.home() / '.config')}/containers/auth.json",
-        f"{env.get('DOCKER_CONFIG', Path.home() / '.docker')}/config.json",
-    )
-    for path in filter(os.path.isfile, paths):
-        try:
-            login = auth.load_config(path).resolve_authconfig(registry)
-        except DockerException as error:
-            raise Refused(401, str(error)) from None
-        if login:
-            return {key.lower(): value for key, value in login.items() if value}
-    return None
