@@ -91,7 +91,8 @@ def test_a_create_whose_answer_was_lost_is_no_conflict_but_a_taken_name_is(serve
 
 
 def test_a_cluster_without_kubeflows_definitions_is_no_catalog(server):
-    server.statuses = [404, 404]
+    server.statuses = [404] * 4
+    assert cluster_runtimes.read("kubernetes://?optional=true") == []
     with pytest.raises(InvalidJob, match="no Kubeflow runtime definitions"):
         cluster_runtimes.read("kubernetes://")
 

@@ -180,17 +180,8 @@ def runtime(image):
 
 
 def test_the_catalog_reads_the_clusters_runtimes_namespace_first(site, create, monkeypatch):
+    cluster.define_runtimes()
     group = "trainer.kubeflow.org"
-    for kind, scope in (("TrainingRuntime", "Namespaced"), ("ClusterTrainingRuntime", "Cluster")):
-        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-        spec = {"group": group, "scope": scope, "names": {"kind": kind, "plural": f"{kind.lower()}s"}}
-        spec["versions"] = [{"name": "v1alpha1", "served": True, "storage": True, "schema": schema}]
-        name = f"{kind.lower()}s.{group}"
-        cluster.ensure(cluster.manifest("CustomResourceDefinition", name, "apiextensions.k8s.io/v1", spec=spec))
-        until(lambda: site.api.find("GET", cluster.collection(f"{group}/v1alpha1", kind)))  # noqa: B023
-    rbac = (cluster.DEPLOY / "kubernetes-catalog-rbac.yaml").read_text()
-    for item in yaml.safe_load_all(rbac.replace("namespace: default", f"namespace: {cluster.NAMESPACE}")):
-        cluster.ensure(item)
     both = create("ClusterTrainingRuntime", f"{group}/v1alpha1", spec=runtime("the-clusters"))
     create("TrainingRuntime", f"{group}/v1alpha1", name=both, spec=runtime(site.image("python")))
     only = create("ClusterTrainingRuntime", f"{group}/v1alpha1", spec=runtime("only-the-clusters"))

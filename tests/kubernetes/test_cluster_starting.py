@@ -44,7 +44,7 @@ def test_a_failed_pull_gives_the_registrys_fault(site):
     image = f"{site.pod(not_a_registry, 'node-0')['status']['podIP']}:5000/model:1"
     message = failure_of(site, {"pull_policy": "IfNotPresent"}, image=image)
     assert f"image: {image} could not be had" in message
-    assert "HTTP response to HTTPS client" in message
+    assert "/v2/model/manifests/1" in message
     site.client().stop(not_a_registry)
 
 

@@ -94,6 +94,21 @@ def account(namespace):
     return str(path)
 
 
+def define_runtimes():
+    """Kubeflow's two kinds of runtime, with no controller, and the right to list them."""
+    group = "trainer.kubeflow.org"
+    for kind, scope in (("TrainingRuntime", "Namespaced"), ("ClusterTrainingRuntime", "Cluster")):
+        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+        spec = {"group": group, "scope": scope, "names": {"kind": kind, "plural": f"{kind.lower()}s"}}
+        spec["versions"] = [{"name": "v1alpha1", "served": True, "storage": True, "schema": schema}]
+        name = f"{kind.lower()}s.{group}"
+        ensure(manifest("CustomResourceDefinition", name, "apiextensions.k8s.io/v1", spec=spec))
+        until(lambda: admin().find("GET", collection(f"{group}/v1alpha1", kind)))  # noqa: B023
+    rbac = (DEPLOY / "kubernetes-catalog-rbac.yaml").read_text()
+    for item in yaml.safe_load_all(rbac.replace("namespace: default", f"namespace: {NAMESPACE}")):
+        ensure(item)
+
+
 @cache
 def _shared_claim():
     make_claim(CLAIM, STORAGE / CLAIM)
