@@ -44,7 +44,7 @@ bench: .venv/dev.installed
 	$(BIN)/python -m benchmarks
 
 faults: .venv/dev.installed
-	PYTHONPATH=tests $(BIN)/python -m benchmarks.faults
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.faults $(OPTIONS)
 
 .venv/%.installed: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv

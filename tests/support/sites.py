@@ -89,6 +89,10 @@ class Site:
         """The job's output folder, as this machine sees it."""
         return Path(result.output)
 
+    def touch(self, job_id, name):
+        """Create a file in a live job's working directory."""
+        (self.output(self.client().get(job_id)) / "work" / name).touch()
+
     def running(self, job_id):
         return sorted(name for name, node in self.engine.nodes(job_id).items() if node.phase == "running")
 
@@ -174,6 +178,13 @@ class ContainerSite(Site):
             *self.api.networks(label),
             *self.api.volumes(label),
         ]
+
+    def touch(self, job_id, name):
+        if "volumes" not in records.load(job_id).memo:
+            return super().touch(job_id, name)
+        order = {"Cmd": ["touch", f"/workspace/{name}"]}
+        execution = self.api.call("POST", f"/containers/{self.container(job_id, 'node-0')}/exec", order).json()["Id"]
+        self.api.call("POST", f"/exec/{execution}/start", {"Detach": False})
 
     def container(self, job_id, node):
         return self.api.containers(f"prefect-trainer.job={job_id}", f"prefect-trainer.node={node}")[0].id

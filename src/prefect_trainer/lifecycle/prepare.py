@@ -81,7 +81,8 @@ def _blueprint(job: Job, job_id: str, catalog: CatalogSettings, engine: Engine, 
     blueprint = make_blueprint(job, runtime, job_id, output, local)
     context.secrets(job.secrets)
     unset = [name for name in job.copy_env if not set(name) & set("*?[") and name not in os.environ]
-    for warning in (*engine.check(blueprint.plan), *(f"copy_env: {name} is not set here." for name in unset)):
+    warnings = [*blueprint.warnings, *engine.check(blueprint.plan)]
+    for warning in warnings + [f"copy_env: {name} is not set here." for name in unset]:
         context.observer.note(logging.WARNING, warning)
     return blueprint
 

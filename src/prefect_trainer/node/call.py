@@ -43,26 +43,37 @@ def _unpack(role: str, function: dict[str, Any]) -> Callable[..., Any]:
             f"as source, but {function['why_no_source']}. Use a matching image, or name it as 'file.py:name'."
         )
     loaded: Callable[..., Any] = pickle.loads((ROLES / f"{role}.{'pickle' if use_pickle else 'source'}").read_bytes())
-    _make_importable(getattr(loaded, "__globals__", {}))
+    _make_importable(getattr(loaded, "__globals__", {}), function["package_needs_prefect"])
     return loaded
 
 
-def _make_importable(namespace: dict[str, Any]) -> None:
+def _make_importable(namespace: dict[str, Any], package_needs_prefect: bool) -> None:
     """Let pickle find what travelled with the function, as `torch.save(model)` needs, without importing its module."""
     name = namespace.get("__name__", "")
     if name == "__main__":
         vars(sys.modules[name]).update({key: value for key, value in namespace.items() if not key.startswith("__")})
-    elif name and name not in sys.modules and not namespace.get("__file__", "").endswith("__init__.py"):
+    elif name:
+        package = name.partition(".")[0]
+        if package_needs_prefect and package != name:
+            _stand_in(package, {}, is_package=True)
+        _stand_in(name, namespace, is_package=namespace.get("__file__", "").endswith("__init__.py"))
 
-        def from_real_module(attribute: str) -> Any:
-            if attribute.startswith("__"):
-                raise AttributeError(attribute)
-            if sys.modules.get(name) is stand_in:
-                del sys.modules[name]
-            return getattr(importlib.import_module(name), attribute)
 
-        stand_in = sys.modules[name] = ModuleType(name)
-        vars(stand_in).update(namespace, __getattr__=from_real_module)
+def _stand_in(name: str, namespace: dict[str, Any], is_package: bool) -> None:
+    """A module that gives way to the real one when it is asked for anything else."""
+
+    def from_real_module(attribute: str) -> Any:
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        if sys.modules.get(name) is module:
+            del sys.modules[name]
+        return getattr(importlib.import_module(name), attribute)
+
+    module = ModuleType(name)
+    vars(module).update(namespace, __getattr__=from_real_module)
+    if is_package:
+        module.__path__ = [os.path.join(entry, *name.split(".")) for entry in sys.path]
+    sys.modules.setdefault(name, module)
 
 
 def _send(value: Any) -> None:

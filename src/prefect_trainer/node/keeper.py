@@ -16,7 +16,7 @@ from prefect_trainer.node.protocol import LINK_FD
 
 STATUS_FILE = "TRAINER_STATUS_FILE"
 KEEPER_DIED = signal.SIGHUP
-KILL_NODE = signal.SIGQUIT
+KILL_NODE = signal.SIGUSR1
 
 
 def fork_if_asked(folder: Path) -> None:

@@ -91,14 +91,18 @@ class Ranks:
 
     def reap(self) -> None:
         by_pid = {child.pid: child for child in self.children if child.status is None}
+        ended = []
         while by_pid:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if not pid:
                 break
             if child := by_pid.pop(pid, None):
-                self._loop.read_ready()  # a connection may still wait to be accepted
-                self._loop.read_ready()
                 self._ended(child, status)
+                ended.append(child)
+        for child in ended:
+            for _ in range(2):  # for its last words, whose connection may still wait to be accepted
+                self._loop.read_ready()
+            child.flush()
         self._notify({"kind": "changed"})
 
     def ask_to_stop(self, polls: bool) -> None:
@@ -162,6 +166,7 @@ class Ranks:
         self.children.append(Child(self._loop, None, argv, env, str(self._folder), self._output))
 
     def _start_rank(self, rank: int, env: Env) -> None:
+        env = {**env, "TRAINER_RANK": str(rank)}
         argv = [environment.expand(word, env) for word in (*self._recipe["wrapper"], *self._recipe["argv"])]
         env = {**env, hooks.MAIN: "1"} if self._topology.group["per_process"] else env
         try:
@@ -171,7 +176,6 @@ class Ranks:
 
     def _ended(self, child: Child, wait_status: int) -> None:
         child.exited(wait_status)
-        child.flush()
         if child.failed_at and not self.accepting and child.status == -signal.SIGKILL and child.error:
             child.status = 1  # it had raised, and we did not wait for it
         if child.returned and child.status == -signal.SIGABRT:
@@ -227,6 +231,6 @@ class Ranks:
         """An exception fails a rank at once, as it may hang on its way out. One in its subprocess is only evidence."""
         if message["main"] or (child.error is None and not self._topology.group["per_process"]):
             child.error = (message["message"], message["traceback"])
-        if message["main"] and self.accepting:
+        if message["main"] and self.accepting and child.status is None:
             child.failed_at = child.failed_at or time.time()
             self._loop.soon(lambda: self._notify({"kind": "changed"}))

@@ -110,8 +110,8 @@ class Supervisor:
         self._started = self._active = True
         self._loop.after("start", None, self._give_up_waiting)
         self._frames.write("started")
-        if self._spec["launcher"] == "xgboost":
-            self._holder.close()
+        if self._spec["launcher"] in ("xgboost", "plain") or self._topology.me.service:
+            self._holder.close()  # these may bind the port without SO_REUSEADDR
         try:
             self._ranks.start(ports, self._pinned)
         except CannotStart as error:

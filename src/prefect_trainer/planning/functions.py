@@ -53,7 +53,8 @@ def is_installed(file: Path) -> bool:
 
 def pack(function: Callable[..., Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
     """What the node needs to choose between the two forms, and the forms by their file suffix."""
-    by_value = cache(partial(_travels_by_value, home=origin(function)))
+    home = origin(function)
+    by_value = cache(partial(_travels_by_value, home=home))
     payloads, why_no_source = {}, None
     try:
         buffer = io.BytesIO()
@@ -73,8 +74,13 @@ def pack(function: Callable[..., Any]) -> tuple[dict[str, Any], dict[str, bytes]
             ) from None
     if max(map(len, payloads.values())) > MAX_BYTES:
         raise InvalidJob(f"function: it captures more than {MAX_BYTES >> 20} MiB of data. Pass that through `inputs`.")
-    python = "{}.{}".format(*sys.version_info)
-    return {"python": python, "pickle": "pickle" in payloads, "why_no_source": why_no_source}, payloads
+    facts = {
+        "python": "{}.{}".format(*sys.version_info),
+        "pickle": "pickle" in payloads,
+        "why_no_source": why_no_source,
+        "package_needs_prefect": _uses_prefect(sys.modules.get(home[0].partition(".")[0])),
+    }
+    return facts, payloads
 
 
 def _travels_by_value(name: str | None, home: tuple[str, Path | None]) -> bool:

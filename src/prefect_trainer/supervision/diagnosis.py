@@ -59,7 +59,7 @@ def _suspects(plan: Plan, state: WatchState, group: Group, number: int, node: No
         yield _SETUP, said["time"], Failure(kind="setup", node=number, message=said["message"])
     elif outcome in ("timeout", "stalled"):
         yield _LIMIT, 0, _limit(plan, state, outcome)
-    elif outcome == "stopped" and said["signalled"]:
+    elif outcome == "stopped" and said["signalled"] and not node.killed:  # Kubernetes kills with a SIGTERM first
         yield _VANISHED, said["time"], Failure(kind="interrupted", node=number, message="it was stopped from outside")
     elif outcome == "lost":
         yield _UNEXPLAINED, said["time"], Failure(kind="interrupted", node=number, message=said["message"])

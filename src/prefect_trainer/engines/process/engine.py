@@ -47,6 +47,7 @@ class ProcessEngine(Engine):
             raise InvalidJob("mounts: the process backend has no containers. Use `inputs`, or a container backend.")
         self._python()
         check_inputs(plan)
+        claims.check(plan)
         unused = ["image"] * job._names_an_image()
         limits = ("cpus", "memory", "shm")
         unused += [f"resources.{name}" for name in limits if any(getattr(g.resources, name) for g in plan.groups)]

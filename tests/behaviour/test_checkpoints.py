@@ -1,0 +1,150 @@
+"""A checkpoint is complete or ignored."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from prefect_trainer import InvalidJob, node
+
+
+def steps_in(output):
+    return [int(path.name.split("-")[1]) for path in sorted(Path(output, "checkpoints").iterdir())]
+
+
+def save(steps, writers=None):
+    for step in steps:
+        with node.checkpoint(step, writers) as folder:
+            (folder / f"rank-{os.environ['RANK']}").write_text(str(step))
+
+
+def resumed_step():
+    folder = node.latest_checkpoint()
+    return folder and int((folder / "rank-0").read_text())
+
+
+@pytest.mark.everywhere
+def test_after_a_kill_in_mid_save_the_next_attempt_resumes_from_the_checkpoint_before(site):
+    def fit():
+        if os.environ["TRAINER_ATTEMPT"] != "1":
+            return [resumed_step(), str(node.latest_checkpoint()) == os.environ["TRAINER_CHECKPOINT"]]
+        save([1, 2])
+        with node.checkpoint(3) as folder:
+            (folder / f"rank-{os.environ['RANK']}").write_text("3")
+            if os.environ["RANK"] == "1":
+                print("ready")
+                time.sleep(600)
+        print("ready")
+        time.sleep(600)
+
+    job_id, done = site.start(fit, nodes=2)
+    site.wait_for_line(job_id, "ready", 2)
+    site.kill_node(job_id, "node-1")
+    result = done.result()
+    assert result.values == [[2, True]] * 2
+    assert result.checkpoint == result.attempts[1].resumed_from
+    assert "step-00000002" in result.checkpoint
+
+
+def test_pruning_spares_the_newest_and_the_one_resumed_from_and_removes_torn_ones(site):
+    def fit():
+        if os.environ["TRAINER_ATTEMPT"] == "1":
+            save([1, 2, 3], writers=1)
+            with node.checkpoint(4):
+                raise ValueError("torn")
+        save([5, 6, 7])
+        return resumed_step()
+
+    result = site.run(fit, retries=1, retry_delay=0, keep_checkpoints=1)
+    assert (result.value, steps_in(site.output(result))) == (3, [3, 7])
+    assert [e.details["step"] for e in site.client().events(result.id) if e.verb == "checkpointed"] == [
+        1,
+        2,
+        3,
+        5,
+        6,
+        7,
+    ]
+
+
+@pytest.mark.on("process")
+def test_the_latest_is_the_last_saved_even_if_steps_go_back_or_repeat(site):
+    def fit():
+        if os.environ["TRAINER_ATTEMPT"] == "1":
+            save([9, 2])
+            with node.checkpoint(2) as folder:
+                (folder / "rank-0").write_text("torn")
+                sys.exit(1)
+        return resumed_step()
+
+    assert site.run(fit, retries=1, retry_delay=0, keep_checkpoints="all").value == 2
+
+
+@pytest.mark.on("process")
+def test_a_checkpoint_that_some_ranks_never_enter_gets_a_warning(site, caplog):
+    result = site.run(lambda: save([1] if os.environ["RANK"] == "0" else []), nodes=2)
+    assert result.checkpoint is None
+    assert "Only 1 of 2 ranks entered the checkpoint step-00000001" in caplog.text
+
+
+def test_a_sharded_checkpoint_is_loaded_by_the_next_attempt(site):
+    def fit():
+        import torch
+        import torch.distributed as dist
+        import torch.distributed.checkpoint as dcp
+
+        dist.init_process_group("gloo")
+        key = f"shard{dist.get_rank()}"
+        if folder := node.latest_checkpoint():
+            state = {"shard0": torch.zeros(2), "shard1": torch.zeros(2)}
+            dcp.load(state, checkpoint_id=folder)
+            return state
+        with node.checkpoint(1) as folder:
+            dcp.save({key: torch.full((2,), dist.get_rank() + 1.0)}, checkpoint_id=folder)
+        dist.barrier()
+        raise RuntimeError("again")
+
+    result = site.run(fit, torch=True, runtime="torch-direct", nodes=2, retries=1, retry_delay=0)
+    assert result.values == [{"shard0": [1, 1], "shard1": [2, 2]}] * 2
+
+
+@pytest.mark.on("process", "docker", "podman", "rootless")
+def test_another_jobs_checkpoints_are_refused_unless_resumed_and_are_never_pruned(site):
+    site.run(lambda: save([1, 2]), output="out")
+    with pytest.raises(InvalidJob, match="holds another job's checkpoints.*resume"):
+        site.run(resumed_step, output="out")
+    result = site.run(lambda: save([3, 4]) or resumed_step(), output="out", resume=True, keep_checkpoints=1)
+    assert (result.value, steps_in("out")) == (2, [1, 2, 4])
+
+
+@pytest.mark.on("process")
+def test_resuming_brings_changed_code_but_does_not_overwrite_what_the_job_wrote(site):
+    Path("model.txt").write_text("initial")
+    Path("train.py").write_text("open('model.txt', 'w').write('trained')")
+    site.run(script="train.py", output="out")
+    Path("train.py").write_text("print(open('model.txt').read())")
+    assert site.lines(site.run(script="train.py", output="out").id) == ["trained"]
+    assert sorted(os.listdir("out/work")) == ["model.txt", "train.py"]
+
+
+def test_a_second_job_on_one_output_is_told_who_holds_it(site):
+    job_id, done = site.start(lambda: time.sleep(600), output="shared-output")
+    with pytest.raises(InvalidJob, match=f"in use by the job {job_id}"):
+        site.run(lambda: 1, output="shared-output")
+    site.client().stop(job_id)
+    assert done.result().status == "cancelled"
+    assert site.run(lambda: 1, output="shared-output").value == 1
+
+
+def test_outside_a_job_the_node_calls_are_harmless(tmp_path):
+    script = (
+        "from prefect_trainer import node\nimport sys\nnode.report(step=1, loss=2)\n"
+        "print(node.should_stop(), node.latest_checkpoint(), node.output_dir())\n"
+        "with node.checkpoint(1) as folder: (folder / 'state').touch()\n"
+        "print(node.latest_checkpoint() == folder, {'prefect', 'pydantic', 'torch'} & set(sys.modules))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert output.splitlines() == [f"False None {tmp_path}", "True set()"]

@@ -1,0 +1,10 @@
+"""A few faults of the campaign in benchmarks/."""
+
+import pytest
+
+from benchmarks.faults import KINDS, campaign
+
+
+@pytest.mark.on("docker")
+def test_a_job_ends_with_undisturbed_weights_after_one_fault_of_each_kind(site, prefect_server):
+    assert campaign(site, [kind for kind in KINDS if kind != "restart_engine"], seed=1, restart=[]) == []

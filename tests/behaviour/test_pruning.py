@@ -1,0 +1,106 @@
+"""Orphans are removed, and nothing else is."""
+
+import os
+
+import pytest
+from prefect import flow
+from prefect.client.orchestration import get_client
+from prefect.states import Cancelled, Crashed, Running
+
+from prefect_trainer.engines import owners
+from prefect_trainer.flows import prune_jobs
+from prefect_trainer.lifecycle import launch, prune, record as records
+from prefect_trainer.lifecycle.prepare import prepare
+from prefect_trainer.lifecycle.record import Origin
+from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.reporting import runs
+from prefect_trainer.spec.home import home
+from prefect_trainer.spec.runtime import CatalogSettings
+from support.launchers import counter, counting, program, running
+from support.waiting import until
+
+
+@pytest.fixture
+def workspace(prefect_server, monkeypatch):
+    """A workspace of this test's own, since other tests' jobs share the engine and the server."""
+    name = os.urandom(8).hex()
+    monkeypatch.setattr(runs, "workspace_id", lambda: name)
+    return name
+
+
+def unwatched_job(site, workspace, state, **fields):
+    """A running job of a flow run in this state, which no process watches."""
+    with get_client(sync_client=True) as api:
+        run = api.create_flow_run(flow(lambda: None, name="owner"), state=Running())
+        api.set_flow_run_state(run.id, state, force=True)
+    context = Context(site.backend)
+    origin = Origin(workspace=workspace, lineage=[(str(run.id), 1)])
+    job_id = prepare(counter(site, nodes=1, **fields), CatalogSettings(), context, origin).id
+    launch.create_network(job_id, context)
+    launch.launch_nodes(job_id, context)
+    until(lambda: site.running(job_id))
+    return job_id
+
+
+@pytest.mark.everywhere
+def test_only_jobs_whose_run_has_ended_are_pruned_and_a_crashed_runs_only_later(site, workspace):
+    ended = unwatched_job(site, workspace, Cancelled())
+    crashed = unwatched_job(site, workspace, Crashed())
+    spared = [unwatched_job(site, workspace, Running()), unwatched_job(site, "another", Cancelled())]
+    spared.append(site.client().submit(counter(site, nodes=1)))
+    kept = site.run(lambda: None, keep_nodes="always").id
+    assert prune_jobs(site.backend, dry_run=True) == [ended]
+    assert site.running(ended)
+
+    assert prune_jobs(site.backend) == [ended]
+    assert not site.leftovers(ended)
+    assert site.client().get(ended).status == "cancelled"
+    assert site.running(crashed)
+
+    assert prune_jobs(crashed_for=0) == [crashed]
+    assert not site.leftovers(crashed)
+    assert all(site.running(job_id) for job_id in spared)
+    assert site.engine.nodes(kept)
+
+
+@pytest.mark.on("docker", "podman", "kubernetes")
+def test_another_machine_prunes_by_labels_alone(site, workspace, monkeypatch, tmp_path):
+    ended = unwatched_job(site, workspace, Cancelled())
+    spared = [
+        unwatched_job(site, workspace, Running()),
+        unwatched_job(site, workspace, Cancelled(), keep_nodes="always"),
+    ]
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("PREFECT_TRAINER_HOME", str(tmp_path / "elsewhere"))
+        assert prune_jobs(site.backend) == [ended]
+    assert not site.leftovers(ended)
+    assert all(site.running(job_id) for job_id in spared)
+
+
+@pytest.mark.on("process")
+def test_the_job_of_a_dead_client_is_pruned_like_a_crashed_runs(site):
+    nowhere = prune.Workspace("none", lambda _: None)
+    with running(program(site, counter(site), "Client(backend).run(job)")) as launcher:
+        job_id = counting(site)
+        assert prune.prune(None, Context(), nowhere, crashed_for=0) == []
+        launcher.kill()
+    assert prune.prune(None, Context(), nowhere, crashed_for=3600) == []
+    assert prune.prune(None, Context(), nowhere, crashed_for=0) == [job_id]
+    assert site.client().get(job_id).checkpoint
+
+
+def test_nodes_finish_their_grace_period_alone_and_the_next_launch_removes_them(site):
+    with running(program(site, counter(site, time_to_save=3), "Client(backend).run(job)")) as launcher:
+        job_id = counting(site)
+        launcher.terminate()
+        until(lambda: any(node.stopping for node in records.load(job_id).watch.nodes.values()))
+        launcher.kill()
+    assert not owners.is_alive(records.load(job_id).owner)
+    until(lambda: not site.running(job_id))
+    assert site.leftovers(job_id)
+    site.run(lambda: None)
+    assert not site.leftovers(job_id)
+    result = site.client().get(job_id)
+    assert result.status == "cancelled"
+    assert result.checkpoint
+    assert not list(home("unfinished").iterdir())

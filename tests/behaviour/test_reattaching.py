@@ -1,0 +1,201 @@
+"""Jobs outlive their watchers, their engine's API and Prefect's."""
+
+import os
+import signal
+import subprocess
+import time
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+from prefect.client.orchestration import get_client
+from prefect.states import Scheduled
+
+from prefect_trainer.engines import owners
+from prefect_trainer.lifecycle import record as records
+from support import launchers
+from support.docs import ROOT
+from support.launchers import assert_counted_once, counter, counting, program, release, running
+from support.servers import Relay
+from support.waiting import missing, until
+
+PARENT = """
+from prefect import flow
+from prefect_trainer import train
+
+@flow
+def parent():
+    first, second = train(job, backend), train(job, backend)
+    open("ids", "w").write(f"{first.id} {second.id}")
+"""
+OUTAGES = [2, pytest.param(60, marks=pytest.mark.slow)]
+
+
+def kill_watcher(job_id):
+    os.kill(owners.pid_of(records.load(job_id).owner), signal.SIGKILL)
+    until(lambda: not records.load(job_id).is_watched())
+
+
+def retry(run_id):
+    """As the UI's button does."""
+    with get_client(sync_client=True) as api:
+        assert api.read_flow_run(run_id).state.is_crashed()
+        api.set_flow_run_state(run_id, Scheduled(name="AwaitingRetry"), force=True)
+    return launchers.executing(run_id)
+
+
+def has_completed(run_id):
+    with get_client(sync_client=True) as api:
+        return api.read_flow_run(run_id).state.is_completed()
+
+
+@pytest.mark.on("docker", "podman", "kubernetes")
+def test_a_retried_deployment_attaches_to_its_running_job_and_goes_on_from_the_same_line(site, prefect_server):
+    job = counter(site).model_dump(mode="json", exclude_unset=True)
+    run_id = launchers.deploy("train", "prefect_trainer.flows:train", job=job, backend=launchers.saved_backend(site))
+    with launchers.executing(run_id) as runner:
+        job_id = counting(site)
+        kill_watcher(job_id)
+        runner.wait()
+    assert site.running(job_id) == ["node-0", "node-1"]
+    with retry(run_id) as runner:
+        until(lambda: records.load(job_id).is_watched())
+        release(site, job_id)
+        runner.wait()
+    (result,) = site.client().list()
+    assert (result.status, len(result.attempts), has_completed(run_id)) == ("succeeded", 1, True)
+    assert_counted_once(site, job_id)
+
+
+@pytest.mark.on("process")
+def test_a_retried_parent_finds_both_of_its_equal_jobs_finished_and_starts_neither_again(site, prefect_server):
+    run_id = launchers.deploy("parent", f"{program(site, counter(site), PARENT).name}:parent")
+    with launchers.executing(run_id) as runner:
+        release(site, first := counting(site))
+        kill_watcher(second := counting(site, 2))
+        runner.wait()
+    release(site, second)
+    until(lambda: not site.running(second))
+    with retry(run_id) as runner:
+        runner.wait()
+    assert has_completed(run_id)
+    with open("ids") as file:
+        assert file.read().split() == [first, second]
+    assert [(job.status, len(job.attempts)) for job in site.client().list()] == [("succeeded", 1)] * 2
+    assert_counted_once(site, second)
+
+
+@pytest.mark.everywhere
+def test_with_no_watcher_a_failed_node_still_stops_its_gang_and_a_later_one_retries(site):
+    with running(program(site, counter(site, retries=1), "Client(backend).run(job)")):
+        kill_watcher(job_id := counting(site))
+    release(site, job_id, fail=True)
+    until(lambda: not site.running(job_id))
+    result = site.client().wait(job_id)
+    assert (result.status, result.attempts[0].failure.message) == ("succeeded", "ValueError: told to fail")
+
+
+def test_with_no_watcher_the_deadline_holds(site):
+    job = counter(site, time_to_save=600, timeout=15 if site.name == "kubernetes" else 8, grace_period=1)
+    with running(program(site, job, "Client(backend).run(job)")):
+        record = until(lambda: [record for record in records.all_records() if record.watch.started])[0]
+        kill_watcher(record.id)
+    until(lambda: not site.running(record.id))
+    assert site.client().wait(record.id).failure.kind == "timeout"
+
+
+def test_a_half_launched_gang_is_replaced_at_no_cost_in_retries(site):
+    body = """
+        import os
+        from prefect_trainer import engines
+        kind = type(engines.connect(backend))
+        start = kind.start
+        kind.start = lambda *arguments: (start(*arguments), os._exit(1))
+        Client(backend).run(job)
+    """
+    job = site.job(command=["sh", "-c", '[ "$TRAINER_ATTEMPT" = 2 ] || sleep 600'], nodes=2, interruption_retries=0)
+    with running(program(site, job, body)) as launcher:
+        launcher.wait()
+    (record,) = records.all_records()
+    assert len(site.engine.nodes(record.id)) or site.name == "kubernetes"
+    result = site.client().wait(record.id)
+    assert (result.status, result.attempts[0].failure.message) == ("succeeded", "its launch was cut short")
+
+
+def test_a_detached_job_outlives_its_program_and_is_retried_and_cleaned_up(site):
+    with running(program(site, counter(site, retries=1), "Client(backend).submit(job)")) as launcher:
+        assert launcher.wait() == 0
+    release(site, job_id := counting(site), fail=True)
+    until(lambda: records.load(job_id).cleaned)
+    assert [bool(attempt.failure) for attempt in site.client().get(job_id).attempts] == [True, False]
+    assert not site.leftovers(job_id)
+
+
+def test_a_detached_job_whose_watcher_died_gets_a_new_one(site):
+    site.client().submit(counter(site))
+    job_id = counting(site)
+    for _ in range(2):
+        seen = len(site.lines(job_id))
+        watchers = [p for p in psutil.Process().children() if p.status() != "zombie" and job_id in p.cmdline()]
+        watchers[0].kill()
+        until(lambda: len(site.lines(job_id)) > seen + 20)  # noqa: B023
+    release(site, job_id)
+    assert site.client().wait(job_id).status == "succeeded"
+    assert_counted_once(site, job_id)
+
+
+@pytest.mark.parametrize("outage", OUTAGES)
+@pytest.mark.on("docker")
+def test_losing_the_engines_api_fails_no_healthy_job_and_loses_no_line(site, outage, caplog):
+    with Relay(site.api.address.removeprefix("unix://")) as relay:
+        client = site.client(host=f"tcp://127.0.0.1:{relay.port}")
+        job = counter(site).model_dump(exclude_unset=True)
+        job_id, done = site.start(client=client, **job)
+        counting(site)
+        relay.cut()
+        until(lambda: "does not answer" in caplog.text)
+        time.sleep(outage)  # the fault itself, not a wait for anything
+        relay.mend()
+        release(site, job_id)
+        assert (done.result().status, len(done.result().attempts)) == ("succeeded", 1)
+    assert_counted_once(site, job_id)
+
+
+@pytest.mark.parametrize("outage", OUTAGES)
+@pytest.mark.on("process")
+def test_losing_prefects_api_as_the_job_ends_does_not_fail_it(site, prefect_server, outage):
+    body = "from prefect_trainer import train\nprint(train(job, backend).status)"
+    with (
+        Relay(urlsplit(prefect_server).port) as relay,
+        running(
+            program(site, counter(site), body), env={"PREFECT_API_URL": f"http://127.0.0.1:{relay.port}/api"}
+        ) as flow,
+    ):
+        job_id = counting(site)
+        relay.cut()
+        release(site, job_id)
+        until(lambda: records.load(job_id).cleaned)
+        time.sleep(outage)  # the fault itself
+        relay.mend()
+        assert flow.wait() == 0
+    assert has_completed(records.load(job_id).origin.root)
+
+
+@pytest.mark.disruptive
+@pytest.mark.on("docker", "podman", "rootless")
+def test_a_job_survives_a_restart_of_its_engine(site):
+    restart = ROOT.parent / "shared/lab/restart"
+    if not restart.exists():
+        missing("there is no way to restart this engine")
+    job_id, done = site.start(**counter(site, grace_period=1).model_dump(exclude_unset=True))
+    counting(site)
+    subprocess.run([restart, site.name, "2"], check=True)
+    attempt = 2 if site.name == "docker" else 1  # Docker stops its containers as it goes down
+    site.wait_for_line(job_id, "count 3", attempt=attempt)
+    release(site, job_id)
+    result = done.result()
+    assert (result.status, [a.failure.kind for a in result.attempts[:-1]]) == (
+        "succeeded",
+        ["interrupted"] * (attempt - 1),
+    )
+    assert_counted_once(site, job_id, attempt)

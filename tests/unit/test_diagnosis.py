@@ -1,0 +1,74 @@
+"""Choosing the cause and the next retry, for the ends that cannot be brought about on demand."""
+
+from pathlib import Path
+
+import pytest
+
+from prefect_trainer import Failure, Job
+from prefect_trainer.planning.catalog import find_runtime
+from prefect_trainer.planning.planner import make_blueprint
+from prefect_trainer.spec.runtime import CatalogSettings
+from prefect_trainer.supervision.diagnosis import diagnose
+from prefect_trainer.supervision.journal import Journal
+from prefect_trainer.supervision.observer import Observer
+from prefect_trainer.supervision.retries import next_retry
+from prefect_trainer.supervision.state import NodeEnd, NodeProgress, WatchState
+
+PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.213.0.3]:40614"
+
+
+def raised(message, at):
+    fault = {"rank": 0, "time": at, "status": 1, "message": message, "traceback": message, "last_lines": []}
+    return NodeEnd(said={"outcome": "failed", "faults": [fault | {"out_of_memory": False}], "time": at})
+
+
+def cause(*ends):
+    job = Job(command=["true"], nodes=len(ends), resources={"memory": "1g"})
+    plan = make_blueprint(job, find_runtime("plain", CatalogSettings()), "job", "/out", Path("/out")).plan
+    nodes = {f"node-{number}": NodeProgress(frame=1, end=end) for number, end in enumerate(ends)}
+    return diagnose(plan, WatchState(nodes=nodes))
+
+
+def test_kind_counts_before_time_because_clocks_differ():
+    peer, own, vanished = raised(PEER, at=1), raised("ValueError: own", at=99), NodeEnd(exit_code=137)
+    assert cause(peer, own).message == "ValueError: own"
+    assert (cause(peer, own, vanished).kind, cause(peer, own, vanished).node) == ("interrupted", 2)
+    assert cause(own, raised("KeyError: earlier", at=98)).node == 1
+
+
+def test_a_whole_node_killed_at_its_limit_is_out_of_memory_not_interrupted():
+    failure = cause(raised(PEER, at=1), NodeEnd(exit_code=137, out_of_memory=True))
+    assert (failure.kind, failure.message) == ("out_of_memory", "killed at its memory limit of 1Gi")
+
+
+@pytest.mark.parametrize(
+    ("message", "kind", "remedy"),
+    [
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", "out_of_memory", "batch size"),
+        ("[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5)", "error", "stall_timeout"),
+        ("RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error.", "error", "resources.shm"),
+    ],
+)
+def test_known_causes_get_their_remedy(message, kind, remedy):
+    failure = cause(raised(message, at=1))
+    assert failure.kind == kind
+    assert remedy in failure.remedy
+
+
+def test_each_kind_spends_its_own_budget():
+    job, spent = Job(retries=1, interruption_retries=5), {"retries": 1, "interruption_retries": 3}
+    retry = {
+        kind: next_retry(job, Failure(kind=kind, message=""), False, spent)
+        for kind in ("error", "out_of_memory", "stalled", "interrupted", "setup", "timeout")
+    }
+    assert {kind: found for kind, found in retry.items() if found} == {"interrupted": ("interruption_retries", 7)}
+    assert next_retry(job, Failure(kind="setup", message=""), True, spent) == ("setup", 1)
+    assert next_retry(Job(retries=99), Failure(kind="error", message=""), False, {"retries": 50}) == ("retries", 300)
+
+
+def test_a_rotated_log_leaves_a_named_gap_and_a_checkpoints_name_is_never_a_path(tmp_path):
+    state = WatchState(nodes={"node-0": NodeProgress(frame=2)})
+    journal = Journal(tmp_path, 1, state, Observer(), lambda *_: None)
+    journal.frame("node-0", 10, {"kind": "saved", "time": 0, "name": "../../etc", "step": 1})
+    assert "7 messages are missing" in (tmp_path / "logs/attempt-1/node-0.log").read_text()
+    assert state.checkpoint is None
