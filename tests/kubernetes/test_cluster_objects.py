@@ -16,9 +16,11 @@ from prefect_trainer.lifecycle.prepare import prepare
 from prefect_trainer.lifecycle.record import Origin
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.planning.catalog import find_runtime
+from prefect_trainer.spec.job import Resources
 from prefect_trainer.spec.runtime import CatalogSettings
 from support import cluster
 from support.docs import ROOT, blocks
+from support.frameworks import example_job
 from support.launchers import assert_counted_once, counter, release
 from support.waiting import until
 
@@ -50,6 +52,18 @@ def test_the_demos_job_file_resumes_to_the_same_weights_after_an_eviction(site):
     assert result.attempts[1].resumed_from
     weights = [line for each in (undisturbed.id, job_id) for line in site.lines(each, regex="^weights")]
     assert weights == weights[:1] * 4
+
+
+def test_tensorflows_chief_workers_and_parameter_server_train_with_resources_of_their_own(site):
+    job = example_job(site, "Parameter servers", keep_nodes="always")
+    memory = {"chief": "3Gi", "worker": "2Gi", "ps": "1536Mi"}
+    for name, role in job.roles.items():
+        role.resources = Resources(memory=memory[name])
+    result = site.client().run(job)
+    assert "/job:ps/" in result.metrics["kept_on"]
+    assert result.metrics["weight"] == pytest.approx(0.5, abs=0.05)
+    containers = {name: site.pod(result.id, f"{name}-0")["spec"]["containers"][0] for name in memory}
+    assert {name: container["resources"]["limits"]["memory"] for name, container in containers.items()} == memory
 
 
 def test_every_setting_reaches_the_pods_of_each_role(site, create):

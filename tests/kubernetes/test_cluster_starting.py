@@ -8,6 +8,7 @@ import pytest
 from prefect_trainer import InvalidJob, JobFailed
 from prefect_trainer.engines.kubernetes import view
 from prefect_trainer.planning.cluster_api import Api
+from support.launchers import counter
 from support.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.on("kubernetes")]
@@ -71,6 +72,15 @@ def test_a_quota_is_named_and_waited_for(site, create, own_namespace, caplog):
     until(lambda: f"exceeded quota: {quota}" in caplog.text)
     site.api.call("DELETE", f"/api/v1/namespaces/{namespace}/resourcequotas/{quota}")
     assert done.result().value == "ran"
+
+
+def test_a_pod_that_starts_late_still_saves_at_the_jobs_deadline(site):
+    delay = {"name": "delay", "image": site.image("python"), "imagePullPolicy": "Never", "command": ["sleep", "16"]}
+    with pytest.raises(JobFailed) as caught:
+        client = site.client(pod_patch={"spec": {"initContainers": [delay]}})
+        client.run(counter(site, nodes=1, timeout=35, grace_period=4))
+    assert caught.value.result.failure.kind == "timeout"
+    assert caught.value.result.checkpoint
 
 
 def admit(site, job_id, admitted=True):

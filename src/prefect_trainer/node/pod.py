@@ -13,6 +13,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 import zipfile
 from collections import deque
 from collections.abc import Callable
@@ -37,6 +38,7 @@ class Order(TypedDict):
     format: int
     output: str  # as users are told it
     resume: bool
+    launched_at: float | None  # by the cluster's clock; None for a job that first waits in a queue
     code: dict[str, str]  # name to digest
     pip: list[str]  # Python's arguments, up to the file of requirements
     pip_env: dict[str, str]
@@ -73,6 +75,10 @@ def main(archive: Path) -> None:
     except OSError as error:
         advice = " A user other than root needs securityContext.fsGroup in `pod_patch`."
         _leave("setup", f"its files could not be written: {error}.{advice * isinstance(error, PermissionError)}")
+    if spec["time_left"] is not None:
+        # Pulling and installing count toward the deadline. A pod's volumes are made as soon as it has a machine.
+        began = order["launched_at"] or os.path.getmtime(SHIPPED)
+        spec["time_left"] = max(spec["time_left"] - max(time.time() - began, 0), 0.001)
     os.environ[SPEC] = json.dumps(spec)
     supervisor.main()
 

@@ -19,11 +19,11 @@ PART = 1_000_000  # leaves room for the entry point in the first Secret's 1 MiB
 MAX_LOCAL_INPUTS = 32 << 20
 
 
-def parts(plan: Plan, env: dict[str, str]) -> list[bytes]:
+def parts(plan: Plan, env: dict[str, str], launched_at: float | None) -> list[bytes]:
     buffer = io.BytesIO()
     try:
         with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-            _fill(archive, plan, env)
+            _fill(archive, plan, env, launched_at)
     except (OSError, UnicodeError) as error:
         raise SetupError(f"code: it could not be packed: {error}") from None
     whole = buffer.getvalue()
@@ -41,7 +41,7 @@ def tree(root: Path) -> Iterator[Path]:
         yield from (path for name in sorted(folders + files) if (path := Path(parent, name)).exists())
 
 
-def _fill(archive: zipfile.ZipFile, plan: Plan, env: dict[str, str]) -> None:
+def _fill(archive: zipfile.ZipFile, plan: Plan, env: dict[str, str], launched_at: float | None) -> None:
     code: dict[str, str] = json.loads((plan.folder.parent / "code.json").read_bytes())["files"]
     inputs = dict(plan.inputs)
     for path in tree(plan.bundle):
@@ -60,6 +60,7 @@ def _fill(archive: zipfile.ZipFile, plan: Plan, env: dict[str, str]) -> None:
         "format": 1,
         "output": plan.output,
         "resume": plan.job.resume,
+        "launched_at": launched_at,
         "code": code,
         "pip": PIP_INSTALL,
         "pip_env": {name: value for name, value in pip_env(installs, env).items() if value != env[name]},

@@ -77,8 +77,9 @@ class KubernetesEngine(Engine):
 
     def start(self, launch: Launch, progress: Progress) -> None:
         plan = launch.plan
-        parts = archive.parts(plan, self.settings.env | launch.env(plan.groups[0]))
         service = self.api.create(manifests.service(launch))
+        launched_at = None if self.settings.queue else states.moment(service["metadata"]["creationTimestamp"])
+        parts = archive.parts(plan, self.settings.env | launch.env(plan.groups[0]), launched_at)
 
         def create(secret: Object) -> None:
             progress.check()

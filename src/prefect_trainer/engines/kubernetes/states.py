@@ -15,6 +15,10 @@ _PASSING_PULL = re.compile(r"timeout|timed out|reset by peer|\bEOF\b|toomanyrequ
 _ABSENT = re.compile(r'(persistentvolumeclaim|configmap|secret) "[^"]+" not found|hostPath type check failed')
 
 
+def moment(stamp: str) -> float:
+    return datetime.fromisoformat(stamp.replace("Z", "+00:00")).timestamp()
+
+
 def container(pod: Object) -> Object:
     statuses = pod["status"].get("containerStatuses", ())
     return next((status for status in statuses if status["name"] == CONTAINER), {"state": {}})
@@ -43,7 +47,7 @@ def of_pod(pod: Object, warning: str, now: float) -> NodeState:
         return NodeState("exited", None if outside else ended["exitCode"], ended.get("reason") == "OOMKilled", outside)
     if is_over(pod):
         return NodeState("exited", reason=outside)
-    if deleted and now > datetime.fromisoformat(deleted.replace("Z", "+00:00")).timestamp() + OVERDUE:
+    if deleted and now > moment(deleted) + OVERDUE:
         return NodeState("exited", reason=f"its machine does not answer ({outside})")
     if "running" in state:
         return NodeState("running")
