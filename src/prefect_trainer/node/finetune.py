@@ -29,12 +29,12 @@ def run(**settings: Any) -> dict[str, Any]:
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
     trainer = _trainer(settings)
-    result = {"model": "model", "processes": trainer.args.world_size}
-    # Before any checkpoint is loaded, so that it is the given model's loss on every attempt.
-    result |= _held_out_loss(trainer, "eval_loss_before")
-    trainer.add_callback(NodeCallback())
     trainer.train(resume_from_checkpoint=NodeCallback.latest())
-    result |= {"steps": trainer.state.global_step, **_held_out_loss(trainer, "eval_loss")}
+    result = {"model": "model", "processes": trainer.args.world_size, "steps": trainer.state.global_step}
+    if trainer.eval_dataset is not None:
+        # The history travels in checkpoints, so this is the given model's loss on every attempt.
+        before = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+        result |= {"eval_loss_before": next(iter(before), None), "eval_loss": trainer.evaluate()["eval_loss"]}
     if trainer.is_world_process_zero():
         _save(trainer, settings)
     return result
@@ -58,7 +58,7 @@ def _trainer(settings: Settings) -> Any:
         per_device_train_batch_size=settings["batch_size"],
         per_device_eval_batch_size=settings["batch_size"],
         gradient_accumulation_steps=settings["gradient_accumulation"],
-        gradient_checkpointing=settings["gradient_checkpointing"],
+        activation_checkpointing=settings["gradient_checkpointing"],
         learning_rate=settings["learning_rate"] or (2e-4 if lora else 2e-5),
         warmup_steps=settings["warmup_steps"],
         max_length=min(settings["max_length"], positions),
@@ -67,6 +67,8 @@ def _trainer(settings: Settings) -> Any:
         bf16=dtype == "bf16",
         fp16=dtype == "fp16",
         seed=settings["seed"],
+        # Not by calling evaluate() first: Accelerate would then leave out DDP, and each rank would train alone.
+        eval_on_start=held_out is not None and not NodeCallback.latest(),
         save_steps=settings["save_steps"],
         logging_steps=settings["log_steps"],
         logging_first_step=True,
@@ -74,9 +76,14 @@ def _trainer(settings: Settings) -> Any:
         disable_tqdm=True,
         report_to="none",
     )
-    adapters = _adapters(settings) if lora else None
     return SFTTrainer(
-        model, config, train_dataset=train, eval_dataset=held_out, processing_class=tokenizer, peft_config=adapters
+        model,
+        config,
+        train_dataset=train,
+        eval_dataset=held_out,
+        processing_class=tokenizer,
+        peft_config=_adapters(settings) if lora else None,
+        callbacks=[NodeCallback()],
     )
 
 
@@ -98,15 +105,6 @@ def _adapters(settings: Settings) -> Any:
         target_modules=settings["lora_modules"] or "all-linear",
         use_dora=settings["lora_dora"],
     )
-
-
-def _held_out_loss(trainer: Any, name: str) -> dict[str, float]:
-    if trainer.eval_dataset is None:
-        return {}
-    loss = {name: trainer.evaluate()["eval_loss"]}
-    if trainer.is_world_process_zero():
-        node.report(**loss)
-    return loss
 
 
 def _save(trainer: Any, settings: Settings) -> None:
