@@ -1,0 +1,123 @@
+"""The examples of docs/frameworks.md, with the real frameworks. One rank alone would end at 0 or 1, not at 0.5."""
+
+import pytest
+
+from prefect_trainer import JobFailed
+from support.frameworks import example_job
+
+HALF = pytest.approx(0.5, abs=1e-3)
+slow = pytest.mark.slow
+both = pytest.mark.on("process", "docker")
+TORCH_EXAMPLES = ["PyTorch", "Hugging Face Trainer", "Accelerate", "Lightning"]
+
+
+def replacing(old, new):
+    def edit(script):
+        assert old in script
+        return script.replace(old, new)
+
+    return edit
+
+
+@slow
+@pytest.mark.on("docker")
+@pytest.mark.parametrize("heading", ["PyTorch", "Accelerate"])
+def test_a_script_under_torchrun_trains_as_one_job(site, heading):
+    assert site.client().run(example_job(site, heading)).metrics["weight"] == HALF
+
+
+@pytest.mark.on("process")
+@pytest.mark.parametrize(
+    "heading", [pytest.param(name, marks=[slow] * (name != "Accelerate")) for name in TORCH_EXAMPLES]
+)
+def test_a_script_without_torchrun_trains_as_one_job(site, heading):
+    result = site.client().run(example_job(site, heading, runtime="torch-direct"))
+    assert result.metrics["weight"] == HALF
+    assert result.metrics.get("processes", 2) == 2
+
+
+TEAR_TRAINER = """
+import os, signal
+from transformers import TrainerState
+save = TrainerState.save_to_json
+
+def save_half(self, path):
+    if self.global_step == 10 and os.environ["TRAINER_ATTEMPT"] == "1":
+        open(path, "w").write("{")
+        os.kill(os.getpid(), signal.SIGKILL)
+    save(self, path)
+
+TrainerState.save_to_json = save_half
+"""
+TEAR_LIGHTNING = """
+import os, signal
+from lightning.pytorch.plugins import TorchCheckpointIO
+save = TorchCheckpointIO.save_checkpoint
+
+def save_half(self, checkpoint, path, **options):
+    if checkpoint["global_step"] == 6 and os.environ["TRAINER_ATTEMPT"] == "1":
+        open(path, "w").write("PK")
+        os.kill(os.getpid(), signal.SIGKILL)
+    save(self, checkpoint, path, **options)
+
+TorchCheckpointIO.save_checkpoint = save_half
+"""
+
+
+@slow
+@pytest.mark.on("docker")
+@pytest.mark.parametrize(
+    ("heading", "tear"),
+    [("Hugging Face Trainer", TEAR_TRAINER), ("Lightning", TEAR_LIGHTNING)],
+    ids=["hf", "lightning"],
+)
+def test_a_kill_in_mid_save_resumes_from_the_checkpoint_before(site, heading, tear):
+    result = site.client().run(example_job(site, heading, lambda script: tear + script, retries=1, retry_delay="0s"))
+    first, second = result.attempts
+    assert first.failure.signal == "SIGKILL"
+    assert "step-00000005" in second.resumed_from
+    assert "step-00000020" in result.checkpoint
+    assert result.metrics["weight"] == HALF
+    saved = [event.details["step"] for event in site.client().events(result.id) if event.verb == "checkpointed"]
+    assert saved == sorted(set(saved)), "the second attempt began again"
+
+
+@slow
+@both
+def test_tensorflow_workers_train_as_one_job(site):
+    assert site.client().run(example_job(site, "TensorFlow")).metrics == {"weight": HALF, "processes": 2}
+
+
+@slow
+@both
+def test_tensorflow_keeps_weights_on_a_parameter_server_and_the_chief_ends_the_job(site):
+    # Without this line, one worker could have done all the steps.
+    ask_each = """
+for worker in range(2):
+    with tf.device(f"/job:worker/task:{worker}"):
+        node.report(**{f"seen_by_{worker}": float(tf.add(weight, 0.0))})
+"""
+    result = site.client().run(example_job(site, "Parameter servers", lambda script: script + ask_each))
+    assert "/job:ps/" in result.metrics.pop("kept_on")
+    assert result.metrics == {"weight": HALF, "seen_by_0": HALF, "seen_by_1": HALF}
+
+
+@both
+def test_jax_trains_as_one_job(site):
+    assert site.client().run(example_job(site, "JAX")).metrics == {"weight": HALF, "processes": 2}
+
+
+@pytest.mark.on("process", "docker", "podman")
+def test_xgboost_learns_what_only_another_node_has_seen(site):
+    assert site.client().run(example_job(site, "XGBoost")).metrics["predictions"] == pytest.approx([0, 1], abs=0.01)
+
+
+@slow
+@pytest.mark.on("process")
+@pytest.mark.parametrize(("heading", "line"), [("XGBoost", "    model = "), ("JAX", "    weight -= ")])
+def test_the_rank_that_raised_is_named_and_not_its_peers(site, heading, line):
+    edit = replacing(line, f"    if os.environ['RANK'] == '1': raise ValueError('bad shard')\n{line}")
+    with pytest.raises(JobFailed) as raised:
+        site.client().run(example_job(site, heading, edit))
+    failure = raised.value.result.failure
+    assert (failure.kind, failure.rank, failure.message) == ("error", 1, "ValueError: bad shard")
