@@ -198,7 +198,7 @@ class Api(ABC):
     def remove(self, container: str) -> None:
         """Returns when it is gone, even if someone else is removing it: until then it holds its network."""
         params = {"force": "true", "v": "true", "volumes": "true", "timeout": 0}
-        deadline = time.monotonic() + TIMEOUT
+        deadline, tries = time.monotonic() + TIMEOUT, 0
         while True:
             try:
                 self.call("DELETE", f"/containers/{container}", params=params)
@@ -207,9 +207,10 @@ class Api(ABC):
                 if error.status == 404 or not (state := self.state(container)):
                     return
                 under_way = "already in progress" in str(error) or state["Status"] in ("removing", "stopping")
-                if not under_way or time.monotonic() > deadline:
+                tries += not under_way  # Podman fails to kill one that is exiting at that moment
+                if tries > 5 or time.monotonic() > deadline:
                     raise
-            time.sleep(0.05)
+            time.sleep(0.05 * 2**tries)
 
     def delete(self, path: str) -> None:
         try:
@@ -251,7 +252,8 @@ class Api(ABC):
         self.call("PUT", path, params={"path": folder}, data=archive, headers=headers, timeout=LONG)
 
     def download(self, container: str, folder: str) -> Iterator[bytes]:
-        return self.stream("GET", f"/containers/{container}/archive", params={"path": folder}, timeout=LONG)
+        """Names start inside the folder. Without the dot, the engines differ in that."""
+        return self.stream("GET", f"/containers/{container}/archive", params={"path": f"{folder}/."}, timeout=LONG)
 
 
 def ulimits(settings: ContainerSettings) -> list[tuple[str, int, int]]:

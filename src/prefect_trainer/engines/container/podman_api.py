@@ -27,7 +27,7 @@ from prefect_trainer.engines.container.api import (
     ulimits,
 )
 from prefect_trainer.engines.container.logins import registry_of
-from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.errors import InvalidJob, SetupError
 from prefect_trainer.spec.home import home, write_whole
 from prefect_trainer.spec.mounts import Mount
 
@@ -124,6 +124,17 @@ class PodmanApi(Api):
                 request = self._with_option(request, name, value)
         pruned: dict[str, Any] = _pruned(request)
         return pruned | {"env": request["env"], "labels": request["labels"], "entrypoint": spec.argv}
+
+    def create(self, spec: ContainerSpec) -> str:
+        """Podman's service may take the name of a runtime and still use its default one."""
+        container = super().create(spec)
+        if spec.oci_runtime:
+            used = self.call("GET", f"/containers/{container}/json").json()["OCIRuntime"]
+            if os.path.basename(used) != os.path.basename(spec.oci_runtime):
+                self.remove(container)
+                advice = "Set `runtime` in its containers.conf."
+                raise SetupError(f"oci_runtime: podman would use {used}, not {spec.oci_runtime}. {advice}")
+        return container
 
     def _with_option(self, request: dict[str, Any], name: str, value: Any) -> Any:
         try:

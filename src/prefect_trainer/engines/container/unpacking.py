@@ -24,7 +24,7 @@ class Unpacker:
         left_out = {name.casefold() for name in leave_out}  # as macOS compares names
 
         def place(name: str) -> Path | None:
-            parts = PurePosixPath(name.lstrip("/")).parts[1:]
+            parts = PurePosixPath(name.lstrip("/")).parts
             inside = parts and ".." not in parts and parts[0].casefold() not in left_out
             return self._places[source].joinpath(*parts) if inside else None
 
