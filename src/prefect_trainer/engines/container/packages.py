@@ -32,10 +32,6 @@ with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
 """
 
 
-def tag_for(base: Image, requirements: list[str]) -> str:
-    return base.id[-24:]
-
-
 def image_name(base: Image, plan: Plan) -> str:
     return f"{REPOSITORY}:{cache_key(base.id, plan)}"
 
