@@ -41,7 +41,7 @@ def _floor(bench: Bench, jobs: int, nodes: int) -> float:
 
 def run(bench: Bench) -> None:
     pairs = [((1, 1), (2, 2))] if bench.small else [((1, 4), (1, 40)), ((1, 1), (20, 1))]
-    rounds, rows = bench.rounds(2), []
+    rounds, rows = bench.rounds(1), []
     for pair in pairs:
         before = None
         for jobs, nodes in pair:

@@ -157,6 +157,7 @@ def test_a_private_data_set_is_fetched_and_its_token_is_not_stored(site, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.on("docker")
+@pytest.mark.xdist_group("s3")
 def test_a_model_comes_from_s3_without_its_other_formats(site, tmp_path, tmp_path_factory, monkeypatch):
     if not stores.WEED:
         missing("no S3 server is installed; run .ci/tools/server.sh")
@@ -176,7 +177,8 @@ TINY_LLAMA = """
 import tokenizers, transformers
 core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0, "<unk>": 1, "wind": 2, "north": 3}, "<unk>"))
 core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", unk_token="<unk>").save_pretrained("tiny")
+tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", unk_token="<unk>")
+tokenizer.save_pretrained("tiny")
 sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
 config = transformers.LlamaConfig(vocab_size=4, bos_token_id=0, eos_token_id=0, **sizes)
 transformers.LlamaForCausalLM(config).save_pretrained("tiny")
