@@ -30,6 +30,10 @@ def install() -> None:
         faulthandler.enable()
     if main:
         channel.send("python", pid=main)
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "False" and channel.rank():  # rank 0 hosts the store
+        from prefect_trainer.node.torch_store import KnockFirst
+
+        sys.meta_path.insert(0, KnockFirst())
 
     def report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         import traceback

@@ -3,26 +3,16 @@
 from __future__ import annotations
 
 import os
-import socket
 import sys
-import time
 
-
-def _wait_for_store() -> None:
-    """A torchrun that finds no store backs off for a second or more; knocking is quicker."""
-    while True:
-        try:
-            socket.create_connection((os.environ["PET_MASTER_ADDR"], int(os.environ["PET_MASTER_PORT"])), 3).close()
-            return
-        except OSError:
-            time.sleep(0.02)
+from prefect_trainer.node.torch_store import wait_for_store
 
 
 def main() -> None:
     from torch.distributed import run
 
     if os.environ["PET_NODE_RANK"] != "0":
-        _wait_for_store()
+        wait_for_store(os.environ["PET_MASTER_ADDR"], int(os.environ["PET_MASTER_PORT"]))
     stand_in = os.path.join(os.path.dirname(__file__), "stand_in.py")
     run.main([f"--rdzv_id={os.environ['TRAINER_JOB_ID']}", "--no_python", sys.executable, "-I", "-S", stand_in])
 
