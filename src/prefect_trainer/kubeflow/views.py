@@ -19,7 +19,7 @@ def fine_tunes(runtime: ours.Runtime) -> bool:
 
 def runtime_view(runtime: ours.Runtime, backend_kind: str) -> Runtime:
     builtin, in_cluster = fine_tunes(runtime), backend_kind == "kubernetes"
-    framework = "torch" if runtime.launcher in _TORCH else runtime.launcher
+    framework: str = "torch" if runtime.launcher in _TORCH else runtime.launcher
     if runtime.launcher == "mpi":  # DeepSpeed, MLX and others share it
         framework = runtime.name.partition("-")[0]
     trainer = RuntimeTrainer(
