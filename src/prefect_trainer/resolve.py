@@ -14,6 +14,7 @@ from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.model import explain, suggest
 from prefect_trainer.spec.runtime import CatalogSettings
 
+_SEE_BLOCKS = "See `prefect block ls`."
 _SHORT_NAMES: dict[str, tuple[str, dict[str, str]]] = {
     "process": ("process", {}),
     "container": ("container", {}),
@@ -56,7 +57,7 @@ def secrets(names: Mapping[str, str]) -> dict[str, str]:
         # The name is not repeated in the error: someone may have put the secret itself there.
         block = _load(f"secret/{name.removeprefix('secret/')}") if re.fullmatch(r"(secret/)?[a-z0-9-]+", name) else None
         if block is None:
-            raise InvalidJob(f"secrets.{variable}: there is no Secret block of that name. See `prefect block ls`.")
+            raise InvalidJob(f"secrets.{variable}: there is no Secret block of that name. {_SEE_BLOCKS}")
         value = block.get()
         values[variable] = value if isinstance(value, str) else json.dumps(value)
     return values
@@ -79,29 +80,31 @@ def _fields(what: str, block: BaseModel, model: type[BaseModel]) -> dict[str, An
 
 
 def _block(what: str, given: object) -> object:
-    if isinstance(given, dict) and "$ref" in given:  # as the UI's picker sends a saved block
-        from prefect.blocks.core import Block
-
-        import prefect_trainer.blocks  # noqa: F401 - registers the types
-
-        return Block.load_from_ref(given["$ref"], _sync=True)  # type: ignore[call-arg]
-    if not (isinstance(given, str) and re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", given)):
+    picked = isinstance(given, dict) and "$ref" in given  # as the UI's picker sends a saved block
+    if not (picked or (isinstance(given, str) and re.fullmatch(r"[a-z0-9-]+/[a-z0-9-]+", given))):
         return given
-    block = _load(given)
+    try:
+        block = _load(given["$ref"] if isinstance(given, dict) else given, by_reference=picked)
+    except RuntimeError as error:
+        if not isinstance(error.__cause__, ValidationError):
+            raise
+        # The UI saves a block without running its checks.
+        raise InvalidJob(explain(error.__cause__, what if picked else f"{what}: {given}")) from None
     if block is None:
-        raise InvalidJob(f"{what}: there is no saved block {given}. See `prefect block ls`.")
+        raise InvalidJob(f"{what}: there is no saved block {'like the chosen one' if picked else given}. {_SEE_BLOCKS}")
     return block
 
 
-def _load(slug: str) -> Any:
+def _load(name: Any, *, by_reference: bool = False) -> Any:
     from prefect.blocks.core import Block
     from prefect.exceptions import ObjectNotFound
 
     import prefect_trainer.blocks  # noqa: F401 - registers the types
 
+    load: Any = Block.load_from_ref if by_reference else Block.load
     try:
-        return Block.load(slug, _sync=True)  # type: ignore[call-arg]
+        return load(name, _sync=True)
     except ValueError as error:
-        if isinstance(error.__cause__, ObjectNotFound):
+        if by_reference or isinstance(error.__cause__, ObjectNotFound):
             return None
         raise

@@ -37,6 +37,10 @@ def make_plain(schema: Schema, handler: GetJsonSchemaHandler) -> None:
         if len(options) == 1 and "$ref" not in options[0]:
             del field["anyOf"]
             field.update(options[0] | field)
+        for bound, keyword in (("ge", "minimum"), ("le", "maximum")):  # pydantic's own names, after a validator
+            for limited in (field, field.get("items", {})):
+                if bound in limited:
+                    limited[keyword] = limited.pop(bound)
         if field.get("default", "") is None:
             del field["default"]
         if field.get("title", name.title().replace("_", " ")) == name.title().replace("_", " "):

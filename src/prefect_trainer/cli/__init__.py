@@ -37,4 +37,10 @@ def execute(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         print(error, file=sys.stderr)
         return FAILED
+    except Exception as error:
+        httpx = sys.modules.get("httpx")  # imported only if Prefect was asked for something
+        if not (httpx and isinstance(error, httpx.HTTPError)):
+            raise
+        print(f"Prefect's API failed: {error}. See `prefect-trainer doctor`.", file=sys.stderr)
+        return FAILED
     return status or 0

@@ -37,7 +37,7 @@ def run_flow(job: Job, backend: str | None, catalog: str | None, terminal: Obser
         return audience.job_id, True
     except httpx.HTTPError as error:
         if audience.job_id is None or not records.load(audience.job_id).ended:
-            raise TrainerError(f"Prefect's API failed: {error}. See `prefect-trainer doctor`.") from None
+            raise
         terminal.note(logging.WARNING, f"Prefect could not be told how the run ended: {error}")
         return audience.job_id, False
 

@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 LONGEST_LINE = 16 << 20
 _CURSOR_UP = "\x1b[A"
+_WIPE = re.compile(r"\r *\r")
 
 
 class Masker:
@@ -64,12 +65,17 @@ class Lines:
         return [rest] if rest else []
 
     def _without_redraws(self, lines: list[str]) -> list[str]:
-        # Nested bars draw with a newline and then move the cursor back up.
-        kept = [_last_drawn(line) for line in lines if _CURSOR_UP not in line]
+        kept = [_last_drawn(line.rpartition(_CURSOR_UP)[2]) for line in lines if not _is_nested_bar(line)]
         if "\r" in self._partial[:-1]:
             self._partial = "\r" + "\r".join(self._partial.split("\r")[-2:])
             self._show_at = self._show_at or time.monotonic() + self._interval
         return kept
+
+
+def _is_nested_bar(line: str) -> bool:
+    """Those draw with a newline, and move the cursor back up. Text that follows, or that wipes a bar, is a message."""
+    _, moved, rest = line.rpartition(_CURSOR_UP)
+    return bool(moved) and (not _last_drawn(rest).strip() or (rest.startswith("\r") and not _WIPE.search(rest)))
 
 
 def _last_drawn(line: str) -> str:

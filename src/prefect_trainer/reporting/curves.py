@@ -33,7 +33,7 @@ class _Axis:
         return f"{self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start):.1f}"
 
     def ticks(self, least_gap: float = 0) -> list[float]:
-        rough = max((self.high - self.low) / 5, least_gap)
+        rough = max((self.high - self.low) / 6, least_gap)
         unit = 10.0 ** math.floor(math.log10(rough))
         gap = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)
         return [n * gap for n in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]

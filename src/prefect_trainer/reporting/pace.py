@@ -55,11 +55,10 @@ class Pace:
         return min((self.total - self.step) * (self._time - since) / (self.step - first), 1e9)
 
     def describe(self, *, running: bool = True) -> str:
-        parts = []
-        if self.share is not None:
-            parts.append(f"{math.floor(self.share * 100)}%, step {self.step:.12g} of {self.total:.12g}")
-        elif self.step is not None:
-            parts.append(f"step {self.step:.12g}")
+        """The most telling parts come first, as the UI cuts the text short."""
+        parts = [] if self.share is None else [f"{math.floor(self.share * 100)}%"]
         if running and self.remaining is not None:
             parts.append(f"{span_text(self.remaining)} left")
+        if self.step is not None:
+            parts.append(f"step {self.step:.12g}" + (f" of {self.total:.12g}" if self.total else ""))
         return " · ".join(filter(None, (*parts, metrics_text(self.metrics))))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -36,7 +37,7 @@ def summary(result: JobResult, record: Record | None, series: Mapping[str, Serie
         parts += ["### Returned", md.fenced(json.dumps(result.value, indent=2, ensure_ascii=False), "json", 3000)]
     if result.attempts:
         attempts = [_attempt_row(attempt, result) for attempt in result.attempts[-MOST_ROWS:]]
-        parts += ["### Attempts", md.table(("No.", "Time", "Resumed from", "Outcome"), attempts)]
+        parts += ["### Attempts", md.table(("No.", "Time", "From", "Outcome"), attempts)]
     return "\n\n".join([*parts, "### Reproduce", *_reproduction(result, record)])
 
 
@@ -79,7 +80,8 @@ def _attempt_row(attempt: Attempt, result: JobResult) -> tuple[object, ...]:
         outcome = shortened(f"{failure.kind}: {failure.message}", 100)
     else:
         outcome = result.status if attempt is result.attempts[-1] else "cancelled"
-    return attempt.number, time_taken([attempt]), (attempt.resumed_from or "").rpartition("/")[2], outcome
+    step = re.search(r"/step-0*(\d+)[^/]*$", attempt.resumed_from or "")
+    return attempt.number, time_taken([attempt]), f"step {step[1]}" if step else "the start", outcome
 
 
 def _reproduction(result: JobResult, record: Record | None) -> Iterator[str]:
@@ -91,7 +93,7 @@ def _reproduction(result: JobResult, record: Record | None) -> Iterator[str]:
         ]
         facts += [("Commit, with uncommitted changes" if code.uncommitted else "Commit", code.commit)]
         facts += [("Code digest", code.digest if code.folder else None)]
-    yield "\n".join(f"- {name}: {md.code(fact)}" for name, fact in facts if fact)
+    yield md.fenced("\n".join(f"{name}: {fact}" for name, fact in facts if fact))  # a digest is wider than the column
     if record:
         fields = record.plan.job.model_dump(mode="json", exclude_defaults=True)
         yield md.fenced(yaml.safe_dump(fields, sort_keys=False, allow_unicode=True), "yaml")

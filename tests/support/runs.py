@@ -1,0 +1,43 @@
+"""What Prefect's API holds of a flow run."""
+
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import ArtifactFilter, LogFilter, TaskRunFilter
+
+
+class Run:
+    def __init__(self, run_id):
+        self.id, self._api, self._mine = run_id, get_client(sync_client=True), {"any_": [run_id]}
+
+    @classmethod
+    def of(cls, state):
+        return cls(state.state_details.flow_run_id)
+
+    def read(self):
+        return self._api.read_flow_run(self.id)
+
+    def ended(self):
+        state = self.read().state
+        return state.is_final() and state
+
+    def records(self):
+        found = []
+        while page := self._api.read_logs(LogFilter(flow_run_id=self._mine), offset=len(found)):
+            found += [log.message for log in page]
+        return found
+
+    def log(self):
+        return "\n".join(self.records())
+
+    def artifacts(self):
+        """By the last word of the key."""
+        found = self._api.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id=self._mine))
+        by_part = {artifact.key.rpartition("-")[2]: artifact for artifact in found}
+        assert len(by_part) == len(found), "an artifact was created twice"
+        return by_part
+
+    def task_names(self):
+        return {run.name for run in self._api.read_task_runs(task_run_filter=TaskRunFilter(flow_run_id=self._mine))}
+
+    def events(self, job_id):
+        wanted = {"resource": {"id": [f"prefect-trainer.job.{job_id}"]}, "order": "ASC"}
+        return self._api.request("POST", "/events/filter", json={"filter": wanted}).json()["events"]
