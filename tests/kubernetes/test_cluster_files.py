@@ -121,7 +121,7 @@ def test_an_input_is_fetched_in_the_cluster_once_for_all_pods_and_later_jobs(sit
     def hub():
         import time
 
-        import stores
+        from shipped.support import stores
 
         class Reachable(stores.Hub):
             def server_bind(self):
@@ -134,7 +134,7 @@ def test_an_input_is_fetched_in_the_cluster_once_for_all_pods_and_later_jobs(sit
             time.sleep(0.1)
         print("downloads", server.downloads)
 
-    hub_id, _ = site.start(hub, files={"stores.py": Path(stores.__file__).read_text()})
+    hub_id, _ = site.start(hub, files={"shipped/support/stores.py": Path(stores.__file__).read_text()})
     site.wait_for_line(hub_id, "serving")
     env = {"HF_ENDPOINT": f"http://{site.pod(hub_id, 'node-0')['status']['podIP']}:8000", "PYTHONPATH": "/clients"}
     env["HF_HUB_DISABLE_TELEMETRY"] = "1"

@@ -62,13 +62,13 @@ class Api:
             return None
 
     def items(self, kind: str, **query: str) -> list[Object]:
-        return self.call("GET", self.path(kind), **query)["items"] or []
+        return self.call("GET", self.path(kind), None, **query)["items"] or []
 
     def create(self, manifest: Object, **query: str) -> Object:
         return self.call("POST", self.path(f"{manifest['kind'].lower()}s"), manifest, fieldValidation="Strict", **query)
 
     def delete_all(self, kind: str, selector: str, **query: str) -> None:
-        self.call("DELETE", self.path(kind), labelSelector=selector, propagationPolicy="Background", **query)
+        self.call("DELETE", self.path(kind), None, labelSelector=selector, propagationPolicy="Background", **query)
 
     def stream(self, path: str, **query: str) -> Iterator[bytes]:
         """It ends without an error when the connection drops or stays quiet."""

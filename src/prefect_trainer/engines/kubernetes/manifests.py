@@ -142,7 +142,7 @@ def _pod(settings: KubernetesSettings, launch: Launch, group: Group, parts: int)
     asked = group.resources
     amounts = {"cpu": asked.cpus and f"{round(asked.cpus * 1000)}m", "memory": asked.memory}
     limits = {name: str(amount) for name, amount in (amounts | {settings.gpu_resource: asked.gpus}).items() if amount}
-    container = {
+    container: Object = {
         "name": CONTAINER,
         "image": group.image,
         "imagePullPolicy": settings.pull_policy,
