@@ -21,7 +21,7 @@ ln -s "$ours"/{torch,torchgen,functorch} "$ours"/torch-*.dist-info "$ours"/{nvid
 echo "$folder/lent" >"$theirs/lent.pth"
 python -m pip --python "$folder/bin/python" install --quiet --no-compile "${packages[@]}"
 # Containers mount the folder read-only, so compile here, and only what gets imported.
-for modules in 'trl.trainer.sft_trainer, peft' lightning 'jax, xgboost' tensorflow; do
+for modules in 'trl.trainer.sft_trainer, peft, transformers.models.gpt2.modeling_gpt2' lightning 'jax, xgboost' tensorflow; do
     env -u PYTHONDONTWRITEBYTECODE "$folder/bin/python" -c "import $modules"
 done
 echo "${packages[*]}" >"$folder/ready"

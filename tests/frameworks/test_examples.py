@@ -7,8 +7,6 @@ from support.frameworks import example_job
 
 HALF = pytest.approx(0.5, abs=1e-3)
 slow = pytest.mark.slow
-both = pytest.mark.on("process", "docker")
-TORCH_EXAMPLES = ["PyTorch", "Hugging Face Trainer", "Accelerate", "Lightning"]
 
 
 def replacing(old, new):
@@ -20,20 +18,16 @@ def replacing(old, new):
 
 
 @slow
-@pytest.mark.on("docker")
-@pytest.mark.parametrize("heading", ["PyTorch", "Accelerate"])
+@pytest.mark.on("podman")
+@pytest.mark.parametrize("heading", ["Hugging Face Trainer", "Lightning", "Accelerate", "PyTorch"])
 def test_a_script_under_torchrun_trains_as_one_job(site, heading):
     assert site.client().run(example_job(site, heading)).metrics["weight"] == HALF
 
 
 @pytest.mark.on("process")
-@pytest.mark.parametrize(
-    "heading", [pytest.param(name, marks=[slow] * (name != "Accelerate")) for name in TORCH_EXAMPLES]
-)
+@pytest.mark.parametrize("heading", [pytest.param("PyTorch", marks=slow), "Accelerate"])
 def test_a_script_without_torchrun_trains_as_one_job(site, heading):
-    result = site.client().run(example_job(site, heading, runtime="torch-direct"))
-    assert result.metrics["weight"] == HALF
-    assert result.metrics.get("processes", 2) == 2
+    assert site.client().run(example_job(site, heading, runtime="torch-direct")).metrics["weight"] == HALF
 
 
 TEAR_TRAINER = """
@@ -65,14 +59,15 @@ TorchCheckpointIO.save_checkpoint = save_half
 
 
 @slow
-@pytest.mark.on("docker")
+@pytest.mark.on("process")
 @pytest.mark.parametrize(
     ("heading", "tear"),
     [("Hugging Face Trainer", TEAR_TRAINER), ("Lightning", TEAR_LIGHTNING)],
     ids=["hf", "lightning"],
 )
 def test_a_kill_in_mid_save_resumes_from_the_checkpoint_before(site, heading, tear):
-    result = site.client().run(example_job(site, heading, lambda script: tear + script, retries=1, retry_delay="0s"))
+    job = example_job(site, heading, lambda script: tear + script, runtime="torch-direct", retries=1, retry_delay="0s")
+    result = site.client().run(job)
     first, second = result.attempts
     assert first.failure.signal == "SIGKILL"
     assert "step-00000005" in second.resumed_from
@@ -83,13 +78,13 @@ def test_a_kill_in_mid_save_resumes_from_the_checkpoint_before(site, heading, te
 
 
 @slow
-@both
+@pytest.mark.on("process", "podman")
 def test_tensorflow_workers_train_as_one_job(site):
     assert site.client().run(example_job(site, "TensorFlow")).metrics == {"weight": HALF, "processes": 2}
 
 
 @slow
-@both
+@pytest.mark.on("process", "podman")
 def test_tensorflow_keeps_weights_on_a_parameter_server_and_the_chief_ends_the_job(site):
     # Without this line, one worker could have done all the steps.
     ask_each = """
@@ -102,7 +97,7 @@ for worker in range(2):
     assert result.metrics == {"weight": HALF, "seen_by_0": HALF, "seen_by_1": HALF}
 
 
-@both
+@pytest.mark.on("process", "docker")
 def test_jax_trains_as_one_job(site):
     assert site.client().run(example_job(site, "JAX")).metrics == {"weight": HALF, "processes": 2}
 

@@ -122,7 +122,7 @@ def test_all_weights_learn_from_chats_and_a_stopped_job_saves_and_goes_on(site, 
 
 @pytest.mark.slow
 @pytest.mark.on("process")
-def test_the_pipeline_installs_the_runtimes_packages_and_trains_adapters(site, tiny, prefect_server, monkeypatch):
+def test_the_pipeline_installs_the_runtimes_packages_and_trains_adapters(prefect_server, site, tiny, monkeypatch):
     from flows.finetune import finetune
 
     monkeypatch.setenv("PYTHONPATH", str(frameworks.PACKAGES))  # so that pip finds all of them present

@@ -32,6 +32,10 @@ class NodeCallback(TrainerCallback):  # type: ignore[misc]
         folder = node.latest_checkpoint()
         return str(folder) if folder else None
 
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.is_hyper_param_search:
+            raise ValueError("NodeCallback follows one run, not hyperparameter_search. Run each trial as a job.")
+
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **_: Any) -> None:
         if state.is_world_process_zero and logs:
             metrics = {name: value for name, value in logs.items() if name not in ("step", "total")}

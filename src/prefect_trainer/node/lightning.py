@@ -25,6 +25,7 @@ class NodeCallback(Callback):  # type: ignore[misc]
             raise ValueError(f"every_n_steps is {every_n_steps}, but must be 1 or more")
         self._every = every_n_steps
         self._seen = 0
+        self._total: int | None = None
 
     @staticmethod
     def latest() -> str | None:

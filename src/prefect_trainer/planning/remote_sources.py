@@ -122,7 +122,7 @@ def _from_github(source: str, api: str, fetcher: _Fetcher) -> Texts:
         return json.loads(fetcher.get(f"{api}/repos/{match['repo']}/contents/{quote(path)}{query}", headers))
 
     def walk(listing: list[dict[str, Any]]) -> Texts:
-        texts = {}
+        texts: Texts = {}
         for entry in sorted(listing, key=lambda entry: entry["name"]):
             if entry["name"].startswith("."):
                 continue

@@ -51,7 +51,7 @@ def _from_texts(source: str, texts: dict[str, str]) -> list[Runtime]:
 
 
 def _runtimes(source: str, files: dict[str, list[Any]]) -> list[Runtime]:
-    found = []
+    found: list[Runtime] = []
     for file, documents in files.items():
         try:
             found += _in_documents(documents, named=file == source)
