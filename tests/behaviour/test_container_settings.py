@@ -128,11 +128,13 @@ def test_limits_options_and_mounts_are_what_a_node_sees(site, data, monkeypatch)
 def test_privileged_user_ipc_mode_and_runtime(site):
     info = site.api.call("GET", "/info").json()
     runtime = info["DefaultRuntime"] if site.name == "docker" else info["host"]["ociRuntime"]["name"]
-    client = site.client(privileged=True, user="4321:77", ipc_mode="host", oci_runtime=runtime)
+    # A rootless engine cannot make the machine's message queues visible by itself.
+    ipc_mode = "private" if site.api.facts.rootless and not Path("/dev/mqueue").exists() else "host"
+    client = site.client(privileged=True, user="4321:77", ipc_mode=ipc_mode, oci_runtime=runtime)
     first, second = client.run(site.job(look, nodes=2, kwargs={"write": ["file"]})).values
     assert first["user"] == [4321, 77]
     assert first["capabilities"] >> 21 & 1
-    assert first["ipc"] == second["ipc"]
+    assert (first["ipc"] == second["ipc"]) == (ipc_mode == "host")
     assert first["net"] != second["net"]
     assert True in (first["writes"]["file"], second["writes"]["file"])
 

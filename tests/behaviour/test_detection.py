@@ -12,7 +12,7 @@ import pytest
 from prefect_trainer import EngineUnavailable
 from prefect_trainer.engines.container import detection
 from prefect_trainer.spec.backends import ContainerSettings
-from support.remotes import socket_of
+from support.remotes import socket_of, tls_server
 from support.servers import Relay, free_port
 
 pytestmark = pytest.mark.everywhere
@@ -100,6 +100,20 @@ def test_docker_host_comes_before_the_named_context_and_that_before_the_current_
         monkeypatch.setenv("DOCKER_HOST", f"127.0.0.1:{relay.port}")
         assert found() == ("docker", f"tcp://127.0.0.1:{relay.port}")
         assert found(host=named) == ("docker", named)
+
+
+@pytest.mark.on("docker")
+@pytest.mark.parametrize("keys_from", ["variables", "context"])
+def test_tls_keys_are_found_again_from_the_address_alone(site, machine, monkeypatch, keys_from):
+    keys = machine / ".docker/contexts/tls" / hashlib.sha256(b"server").hexdigest() / "docker"
+    with tls_server(site, keys) as address:
+        assert address in refusal(engine="docker", host=address)
+        if keys_from == "context":
+            add_context(machine, "server", address)
+        else:
+            monkeypatch.setenv("DOCKER_CERT_PATH", str(keys))
+            monkeypatch.setenv("DOCKER_TLS_VERIFY", "1")
+        assert found(engine="docker", host=address) == ("docker", address)
 
 
 @pytest.mark.on("podman")

@@ -1,5 +1,6 @@
 """A real SSH server and a real image registry, both on the loopback address."""
 
+import asyncio
 import getpass
 import gzip
 import hashlib
@@ -8,16 +9,16 @@ import json
 import os
 import shutil
 import socket
+import ssl
 import struct
 import subprocess
 import sys
 import tarfile
 import tempfile
+import threading
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-
-import psutil
 
 from prefect_trainer.spec.home import locked
 from support.docs import ROOT
@@ -77,6 +78,41 @@ def ssh_server(site, folder, monkeypatch):
         yield f"ssh://{getpass.getuser()}@127.0.0.1:{port}{'' if site.name == 'docker' else path}"
 
 
+@contextmanager
+def tls_server(site, folder):
+    """Gives the engine's tcp:// address. It admits only the keys in `folder`, which has them under Docker's names."""
+    folder.mkdir(parents=True)
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem"
+    names = "-subj /CN=tests -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(f"{make} {names}".split(), cwd=folder, check=True, capture_output=True)
+    context = ssl.create_default_context(
+        ssl.Purpose.CLIENT_AUTH, cafile=shutil.copy(folder / "cert.pem", folder / "ca.pem")
+    )
+    context.load_cert_chain(folder / "cert.pem", folder / "key.pem")
+    context.verify_mode = ssl.CERT_REQUIRED
+
+    async def copy(source, sink):
+        with suppress(OSError), closing(sink):
+            while data := await source.read(1 << 16):
+                sink.write(data)
+
+    async def join(reader, writer):
+        far_reader, far_writer = await asyncio.open_unix_connection(socket_of(site))
+        await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+
+    async def serve():
+        server = await asyncio.start_server(join, sock=listener, ssl=context)
+        await asyncio.to_thread(done.wait)
+        server.close()
+
+    listener, done = socket.create_server(("127.0.0.1", 0)), threading.Event()
+    threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
+    try:
+        yield f"tcp://127.0.0.1:{listener.getsockname()[1]}"
+    finally:
+        done.set()
+
+
 def beside_engine(site):
     """The start of a command that has the same loopback address as the engine."""
     if sys.platform != "linux":
@@ -84,9 +120,14 @@ def beside_engine(site):
     with socket.socket(socket.AF_UNIX) as link:
         link.connect(socket_of(site))
         pid = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
-    with suppress(OSError, psutil.Error):
-        if os.readlink(f"/proc/{pid}/ns/net") != os.readlink("/proc/self/ns/net"):
-            return ["nsenter", f"--net=/proc/{pid}/ns/net"]
+    # A thread of the engine may be visiting a container's namespace, so most of them decide.
+    threads = {}
+    for path in Path(f"/proc/{pid}/task").glob("*/ns/net") if os.getuid() == 0 else ():
+        with suppress(OSError):
+            threads.setdefault(os.readlink(path), []).append(path)
+    usual = max(threads, key=lambda name: len(threads[name]), default=None)
+    if usual not in (None, os.readlink("/proc/self/ns/net")):
+        return ["nsenter", f"--net={threads[usual][0]}"]
     return []
 
 
@@ -116,7 +157,7 @@ class Registry:
             yield self
 
     def publish(self, repository, says):
-        """The test image with a variable SAYS and one more layer. Gives its name and a file that is read to serve that layer."""
+        """The test image with a variable SAYS and one more layer. Gives its name, and a file that the layer needs."""
         base = self._site.api.image(self._site.image("python"))
         layer = io.BytesIO()
         with tarfile.open(fileobj=layer, mode="w") as tar:

@@ -202,12 +202,14 @@ class ContainerEngine(Engine):
         try:
             yield
         except Refused as error:
-            if "python3" in str(error):
+            mounts = user_mounts(self.settings, launch.plan)
+            if "python3" in str(error) and not any(_names(error, mount.src) for mount in mounts):
                 advice = "The image needs python3, 3.9 or newer, on its PATH. If only root can run it, set `user`."
                 raise SetupError(f"image: {error}. {advice}") from None
-            values = [("mounts", mount.src) for mount in user_mounts(self.settings, launch.plan)]
+            values = [("mounts", mount.src) for mount in mounts]
             values += [("oci_runtime", self.settings.oci_runtime or ""), ("user", self.settings.user or "")]
             values += [("ulimits", "rlimit"), ("ulimits", "rlimits"), ("ulimits", "setrlimit")]
+            values += [("ipc_mode", "/dev/mqueue")]
             if field := next((field for field, value in values if _names(error, value)), None):
                 raise SetupError(f"{field}: {error}") from None
             raise

@@ -40,7 +40,7 @@ class Adapter(HTTPAdapter):
                 self.sock = dial()
 
         self._pool = HTTPConnectionPool("engine", maxsize=16)
-        self._pool.ConnectionCls = Connection  # type: ignore[assignment]
+        self._pool.ConnectionCls = Connection
 
     def get_connection_with_tls_context(self, *_: Any, **__: Any) -> HTTPConnectionPool:
         return self._pool
@@ -66,14 +66,13 @@ class Forward:
         self._address, self._options, self._remote = address, options, urlsplit(address).path
         if not self._remote.strip("/"):
             raise EngineUnavailable("the address needs the socket's path, as in ssh://USER@HOST/run/podman/podman.sock")
-        self._local = Path(tempfile.mkdtemp(prefix="prefect-trainer-"), "socket")
-        weakref.finalize(self, shutil.rmtree, self._local.parent, ignore_errors=True)
+        self._local: Path | None = None
         self._lock, self._link = threading.Lock(), socket.socket(socket.AF_UNIX)
 
     def dial(self) -> socket.socket:
         with self._lock:
             connection = socket.socket(socket.AF_UNIX)
-            if connection.connect_ex(str(self._local)):
+            if not self._local or connection.connect_ex(str(self._local)):
                 connection.close()
                 self._open()
                 connection = socket.socket(socket.AF_UNIX)
@@ -87,7 +86,10 @@ class Forward:
                 raise ConnectionError("it closed the connection")
 
         self._link.close()
-        self._local.unlink(missing_ok=True)
+        if self._local:
+            shutil.rmtree(self._local.parent, ignore_errors=True)
+        self._local = Path(tempfile.mkdtemp(prefix="prefect-trainer-"), "socket")
+        weakref.finalize(self, shutil.rmtree, self._local.parent, ignore_errors=True)
         forward = ("-o", "ExitOnForwardFailure=yes", "-S", "none", "-L", f"{self._local}:{self._remote}")
         self._link = _log_in(self._address, (*self._options, *forward), "cat", echo)
 
