@@ -2,27 +2,10 @@ import json
 import uuid
 
 import pytest
-import yaml
 
 from prefect_trainer import kubeflow as sdk
 from prefect_trainer.lifecycle import record as records
 from support import cluster
-from support.waiting import until
-
-GROUP = "trainer.kubeflow.org"
-
-
-def define_runtimes(site):
-    for kind, scope in (("TrainingRuntime", "Namespaced"), ("ClusterTrainingRuntime", "Cluster")):
-        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-        spec = {"group": GROUP, "scope": scope, "names": {"kind": kind, "plural": f"{kind.lower()}s"}}
-        spec["versions"] = [{"name": "v1alpha1", "served": True, "storage": True, "schema": schema}]
-        name = f"{kind.lower()}s.{GROUP}"
-        cluster.ensure(cluster.manifest("CustomResourceDefinition", name, "apiextensions.k8s.io/v1", spec=spec))
-        until(lambda kind=kind: site.api.find("GET", cluster.collection(f"{GROUP}/v1alpha1", kind)))
-    rbac = (cluster.DEPLOY / "kubernetes-catalog-rbac.yaml").read_text()
-    for item in yaml.safe_load_all(rbac.replace("namespace: default", f"namespace: {cluster.NAMESPACE}")):
-        cluster.ensure(item)
 
 
 def wait_for_go():
@@ -37,7 +20,7 @@ def wait_for_go():
 @pytest.mark.slow
 @pytest.mark.on("kubernetes")
 def test_a_runtime_of_the_cluster_runs_as_a_plain_job(site, write_runtimes, request):
-    define_runtimes(site)
+    cluster.define_runtimes()
     runtime = f"test-{uuid.uuid4().hex[:10]}"
     manifest = json.loads((write_runtimes({runtime: site.image("python")}) / f"{runtime}.yaml").read_text())
     del manifest["spec"]["mlPolicy"]["torch"]
