@@ -35,6 +35,7 @@ def launched(site, job, backend=None, origin=None):
     return job_id
 
 
+@pytest.mark.timeout(900)
 def test_the_demos_job_file_resumes_to_the_same_weights_after_an_eviction(site):
     from tasks.digits import EXAMPLE, evaluate, prepare_digits
 
