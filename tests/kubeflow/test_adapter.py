@@ -215,9 +215,9 @@ def test_the_builtin_trainer_fine_tunes_a_torchtune_runtimes_model(site, monkeyp
     assert set(adapter["target_modules"]) == {"q_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
 
 
-def test_every_lora_setting_has_its_counterpart():
+def test_torchtunes_settings_become_those_of_llm_finetune():
     lora = sdk.LoraConfig(False, True, ["k_proj"], lora_rank=4, lora_alpha=5, lora_dropout=0.1, use_dora=True)
-    dataset = sdk.TorchTuneInstructDataset(sdk.DataFormat.PARQUET, "train", train_on_input=True)
+    dataset = sdk.TorchTuneInstructDataset(sdk.DataFormat.PARQUET, "train", True, column_map={"input": "question"})
     config = sdk.TorchTuneConfig(sdk.DataType.BF16, peft_config=lora, dataset_preprocess_config=dataset)
     assert FinetuneSettings(**finetune_kwargs(config)).model_dump(exclude_defaults=True) == {
         "dtype": "bf16",
@@ -228,6 +228,7 @@ def test_every_lora_setting_has_its_counterpart():
         "lora_dropout": 0.1,
         "lora_dora": True,
         "train_on_prompt": True,
+        "columns": {"instruction": "question"},
     }
 
 

@@ -58,4 +58,7 @@ def _dataset(dataset: TorchTuneInstructDataset) -> dict[str, Any]:
         raise InvalidJob(f"{where}.split: only 'train' is supported. Name the files that you want in storage_uri.")
     if dataset.new_system_prompt:
         raise InvalidJob(f"{where}.new_system_prompt: not supported. Put the prompt in the data set.")
-    return {"train_on_prompt": dataset.train_on_input, "columns": dataset.column_map}
+    renamed = {name: column for name, column in (dataset.column_map or {}).items() if name != column}
+    # torchtune's `input` is the user's message.
+    columns = {"instruction" if name == "input" else name: column for name, column in renamed.items()}
+    return {"train_on_prompt": dataset.train_on_input, "columns": columns}
