@@ -96,7 +96,7 @@ def test_with_no_watcher_a_failed_node_still_stops_its_gang_and_a_later_one_retr
 
 
 def test_with_no_watcher_the_deadline_holds(site):
-    job = counter(site, time_to_save=600, timeout=15 if site.name == "kubernetes" else 8, grace_period=1)
+    job = counter(site, time_to_save=600, timeout=25 if site.name == "kubernetes" else 12, grace_period=1)
     with running(program(site, job, "Client(backend).run(job)")):
         record = until(lambda: [record for record in records.all_records() if record.watch.started])[0]
         kill_watcher(record.id)

@@ -182,7 +182,7 @@ class ContainerSite(Site):
     def touch(self, job_id, name):
         if "volumes" not in records.load(job_id).memo:
             return super().touch(job_id, name)
-        order = {"Cmd": ["touch", f"/workspace/{name}"]}
+        order = {"Cmd": ["touch", f"/workspace/{name}"], "AttachStdout": True}
         execution = self.api.call("POST", f"/containers/{self.container(job_id, 'node-0')}/exec", order).json()["Id"]
         self.api.call("POST", f"/exec/{execution}/start", {"Detach": False})
 

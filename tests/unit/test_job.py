@@ -57,6 +57,8 @@ def load(content, name="job.yaml"):
         ("script: train.py\nmounts: [.:/data]", "job.yaml: mounts: the process backend has no containers"),
         ("script: train.py\nresume: true", "job.yaml: resume: needs `output`"),
         ("script: train.py\noutput: train.py", "job.yaml: output: cannot write to"),
+        ("name:\xa0x\nscript: train.py", "Line 1 has a no-break space"),
+        ("script: train.py\nenv:\n\tA: 1", "Line 3 is indented with a tab"),
         ("script: [", "job.yaml: line 1: not valid YAML"),
         ("script: !!python/object:os.system x", "the tag"),
         ("- train.py", "job.yaml: expected fields"),

@@ -19,6 +19,11 @@ from prefect_trainer.spec.errors import InvalidJob
 MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000
 _NULLS = ("", "~", "null", "Null", "NULL")
+_PASTED = (
+    (r" *([\w-]+:|-)?\xa0", "has a no-break space; type a plain one"),
+    (r" *\t", "is indented with a tab; use spaces"),
+    (r"```", "is a Markdown fence; remove it"),
+)
 
 
 class Bare(str):
@@ -55,7 +60,7 @@ def parse_documents(content: bytes | str, source: str) -> list[Any]:
         return [document for document in documents if not is_null(document)]
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise InvalidJob(f"{source}: {line}not valid YAML: {error.problem}") from None
+        raise InvalidJob(f"{source}: {line}not valid YAML: {error.problem}{_hint(content)}") from None
     except (yaml.reader.ReaderError, UnicodeDecodeError) as error:
         raise InvalidJob(f"{source}: not UTF-8 text ({error.reason}); save the file as UTF-8") from None
     except json.JSONDecodeError as error:
@@ -64,6 +69,13 @@ def parse_documents(content: bytes | str, source: str) -> list[Any]:
         raise InvalidJob(f"{source}: nested too deeply") from None
     except ValueError as error:
         raise InvalidJob(f"{source}: {error}") from None
+
+
+def _hint(content: bytes | str) -> str:
+    """For what pasting leaves behind, which is hard to see and which the parser reports somewhere else."""
+    text = content.decode(errors="replace") if isinstance(content, bytes) else content
+    lines = enumerate(text.splitlines(), 1)
+    return next((f". Line {n} {hint}." for n, line in lines for sign, hint in _PASTED if re.match(sign, line)), "")
 
 
 def is_null(value: object) -> bool:
