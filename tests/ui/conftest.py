@@ -1,9 +1,18 @@
+import signal
 import subprocess
 import sys
 
 import pytest
 
 from support.servers import kill_tree
+
+
+@pytest.fixture(autouse=True)
+def interruptible():
+    """Tests that a shell has put in the background ignore Ctrl-C, and the commands that they start would too."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -71,3 +71,17 @@ def test_the_form_has_every_field_with_the_common_ones_first_and_few_tabs():
 )
 def test_prefects_check_of_a_runs_parameters_agrees_with_ours(parameters, valid):
     assert (not validate(parameters, train.parameters.model_dump_for_openapi())) == valid
+
+
+def test_a_deployment_keeps_only_what_the_job_has_set_and_a_block_by_its_name(prefect_server):
+    job, backend, name = Job(script="train.py", nodes=1), ProcessBackend(), uuid.uuid4().hex
+    job.env["A"] = "1"
+    with pytest.raises(InvalidJob, match="backend: save the block first"):
+        train.to_deployment("a", parameters={"job": job, "backend": backend})
+    with pytest.raises(InvalidJob, match="a deployment cannot import"):
+        train.to_deployment("a", parameters={"job": Job(function=lambda: 1)})
+    backend.save(name)
+    assert train.to_deployment("a", parameters={"job": job, "backend": backend}).parameters == {
+        "job": {"script": "train.py", "nodes": 1, "env": {"A": "1"}},
+        "backend": f"process-backend/{name}",
+    }

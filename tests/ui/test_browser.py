@@ -48,18 +48,21 @@ def page(prefect_server, tmp_path):
         page.set_default_timeout(120_000)
         page.add_init_script(FEW_FRAMES)
         page.route(re.compile("^https://"), lambda route: route.abort())
+        page.route(re.compile("/api/.*(create_flow_run|set_state|block_documents/?)$"), until_not_busy)
         yield page
         page.screenshot(path=tmp_path / "last.png")
         browser.close()
 
 
+def until_not_busy(route):
+    """SQLite, shared with the other tests, turns a write down with 503. Prefect's client tries again; its UI does not."""
+    until(lambda: (answer := route.fetch(timeout=0)).status != 503 and not route.fulfill(response=answer))
+
+
 def press(page, button, request):
-    """Gives the API's answer. A busy SQLite sometimes says 503, and a person would press again."""
-    for _ in range(5):
-        with page.expect_response(lambda got: got.request.method == "POST" and re.search(request, got.url)) as answer:
-            button.click()
-        if answer.value.status != 503:
-            break
+    """Gives the API's answer."""
+    with page.expect_response(lambda got: got.request.method == "POST" and re.search(request, got.url)) as answer:
+        button.click()
     assert answer.value.ok, answer.value.text()
     return answer.value.json()
 
@@ -102,10 +105,9 @@ def test_a_person_makes_a_block_runs_a_job_from_the_form_sees_it_and_cancels_ano
     finishing = submit(page)
 
     fill_in_form(page, deployment, name)
-    page.get_by_role("button", name="Add item").first.click()
-    page.get_by_role("group").filter(has=page.get_by_role("button", name="Add item")).nth(2).get_by_role(
-        "textbox"
-    ).fill("wait")
+    add_argument = page.get_by_role("button", name="Add item").first
+    add_argument.click()
+    add_argument.locator("xpath=preceding::textarea[1]").fill("wait")
     waiting = submit(page)
 
     assert until(finishing.ended, 300).is_completed()
@@ -124,7 +126,7 @@ def test_a_person_makes_a_block_runs_a_job_from_the_form_sees_it_and_cancels_ano
     page.goto(f"/v2/runs/flow-run/{waiting.id}")
     page.get_by_role("button", name="Open menu").click()
     page.get_by_role("menuitem", name="Cancel").click()
-    press(page, page.get_by_role("alertdialog").get_by_role("button", name="Confirm"), "set_state")
+    press(page, page.get_by_role("alertdialog").get_by_role("button", name="Cancel Flow Run"), "set_state")
     page.goto("about:blank")
     assert until(waiting.ended).is_cancelled()
     until(lambda: records.load(job_id).cleaned)

@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 from prefect import Flow
 from prefect.types.entrypoint import EntrypointType
 
+from prefect_trainer.flows.parameters import storable
 from prefect_trainer.reporting import tracebacks
 
 P = ParamSpec("P")
@@ -23,10 +24,15 @@ class InstalledFlow(Flow[P, R]):
         return changed
 
     def to_deployment(self, *args: Any, **options: Any) -> Any:  # type: ignore[override]
-        return super().to_deployment(*args, **options | {"entrypoint_type": EntrypointType.MODULE_PATH})
+        return super().to_deployment(*args, **_deployable(options))
 
     async def ato_deployment(self, *args: Any, **options: Any) -> Any:
-        return await super().ato_deployment(*args, **options | {"entrypoint_type": EntrypointType.MODULE_PATH})
+        return await super().ato_deployment(*args, **_deployable(options))
+
+
+def _deployable(options: dict[str, Any]) -> dict[str, Any]:
+    parameters = {name: storable(name, value) for name, value in (options.get("parameters") or {}).items()}
+    return options | {"entrypoint_type": EntrypointType.MODULE_PATH, "parameters": parameters}
 
 
 def installed_flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:

@@ -7,13 +7,16 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+from prefect.blocks.core import Block
 from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler
 from pydantic_core import core_schema
 
 from prefect_trainer.blocks import ContainerBackend, KubernetesBackend, ProcessBackend, RuntimeCatalog
 from prefect_trainer.blocks.forms import Schema, make_plain
 from prefect_trainer.spec.backends import BackendSettings
-from prefect_trainer.spec.job import Job
+from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.fields import function_name
+from prefect_trainer.spec.job import Job, Role
 from prefect_trainer.spec.runtime import CatalogSettings
 
 # A form sends each default that it shows, and that would override the runtime's. So it shows only these.
@@ -49,6 +52,22 @@ def _simplify(model: Schema, handler: GetJsonSchemaHandler) -> None:
         for inner in (field, field.get("additionalProperties")):
             if isinstance(inner, dict) and "$ref" in inner:
                 _simplify(inner, handler)
+
+
+def storable(name: str, value: object) -> object:
+    """As a deployment keeps it: a job without the defaults that would override its runtime's, and a block by name."""
+    if isinstance(value, Job):
+        parts: list[Job | Role] = [value, *value.roles.values()]
+        for function in (function_name(part.function) for part in parts if callable(part.function)):
+            if function.startswith("__main__:") or "<" in function:
+                raise InvalidJob(f"{name}: function: a deployment cannot import {function}. Name it as 'file.py:name'.")
+        given = value.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        return given | value.model_dump(mode="json", exclude_defaults=True)
+    if isinstance(value, Block):
+        if not value._block_document_name:
+            raise InvalidJob(f"{name}: save the block first. A deployment keeps only its name.")
+        return f"{value.get_block_type_slug()}/{value._block_document_name}"
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 JobParameter = Annotated[Job | Mapping[str, Any] | str | os.PathLike[str], _Tabs(Job, "Job file")]
