@@ -31,8 +31,9 @@ class Run:
     def artifacts(self):
         """By the last word of the key."""
         found = self._api.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id=self._mine))
-        by_part = {artifact.key.rpartition("-")[2]: artifact for artifact in found if artifact.key}
-        assert len(by_part) == sum(bool(each.key) for each in found), "an artifact was created twice"
+        keyed = [artifact for artifact in found if artifact.key]
+        by_part = {artifact.key.rpartition("-")[2]: artifact for artifact in keyed}
+        assert len(by_part) == len(keyed), "an artifact was created twice"
         return by_part
 
     def task_names(self):

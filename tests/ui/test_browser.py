@@ -55,7 +55,7 @@ def page(prefect_server, tmp_path):
 
 
 def until_not_busy(route):
-    """SQLite, shared with the other tests, turns a write down with 503. Prefect's client tries again; its UI does not."""
+    """A busy SQLite turns a write down with 503. Prefect's client tries again; its UI does not."""
     until(lambda: (answer := route.fetch(timeout=0)).status != 503 and not route.fulfill(response=answer))
 
 

@@ -2,10 +2,12 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
 from prefect_trainer import train
+from prefect_trainer.node import text
 from prefect_trainer.node.text import Lines
 from prefect_trainer.reporting import log_share
 from prefect_trainer.reporting.log_share import LogShare
@@ -114,6 +116,13 @@ def test_nested_bars_are_thinned_and_the_messages_between_them_are_kept():
     redraws = "".join(f"\n\rinner {n}\x1b[A\router {n}" for n in range(1000))
     drawn = f"\router 0{redraws}\n\rinner\x1b[Aa warning\n\rinner\x1b[A\r     \ra message\nplain\r\n"
     assert Lines().feed(drawn.encode()) == ["outer 0", "a warning", "a message", "plain"]
+
+
+def test_half_a_line_is_not_shown_in_place_of_a_bar_that_has_ended(monkeypatch):
+    lines = Lines()
+    assert lines.feed(b"\rbar 1\rbar 2") + lines.feed(b"\nhalf a") == ["bar 2"]
+    monkeypatch.setattr(text, "time", SimpleNamespace(monotonic=lambda: float("inf")))
+    assert lines.due() + lines.feed(b" line\n") == ["half a line"]
 
 
 def test_an_hour_of_flooding_stays_within_prefect_clouds_limits():

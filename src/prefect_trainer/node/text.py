@@ -69,6 +69,8 @@ class Lines:
         if "\r" in self._partial[:-1]:
             self._partial = "\r" + "\r".join(self._partial.split("\r")[-2:])
             self._show_at = self._show_at or time.monotonic() + self._interval
+        else:
+            self._show_at = None  # the bar has ended, and half of an ordinary line must not be shown in its place
         return kept
 
 
