@@ -47,6 +47,7 @@ class Ranks:
         self.values: dict[int | None, Any] = {}
         self.metrics: dict[str, Any] = {}
         self.accepting = True
+        self._held: dict[int, Env] = {}
         (folder / "stacks").mkdir()
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(str(folder / "socket"))
@@ -62,8 +63,12 @@ class Ranks:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, env.get("PYTHONPATH")]))
         env[channel.FOLDER] = str(self._folder)
         env["TRAINER_PYTHON"] = sys.executable
-        if spec["launcher"] == "xgboost" and topology.me.number == 0:
-            self._start_helper("xgboost_tracker", {**env, **environment.rank_env(topology, ports, 0)})
+        if spec["launcher"] == "xgboost" and not topology.me.service:
+            # Workers knock for only a few seconds, so they start once the tracker listens.
+            self._held = {rank: {**env, **environment.rank_env(topology, ports, rank)} for rank in topology.me.ranks}
+            if topology.me.number == 0:
+                self._start_helper("xgboost_tracker", {k: v for k, v in self._held[0].items() if k != "RANK"})
+            return
         if spec["launcher"] == "torchrun" and topology.group["per_process"] and not topology.me.service:
             if importlib.util.find_spec("torch"):
                 self._start_helper("torchrun", {**env, **environment.torchrun_env(topology, ports)})
@@ -75,6 +80,11 @@ class Ranks:
                 )
         for rank in topology.me.ranks:
             self._start_rank(rank, {**env, **environment.rank_env(topology, ports, rank)})
+
+    def release(self) -> None:
+        """Start the ranks that waited for XGBoost's tracker."""
+        while self._held:
+            self._take_over(self._held.pop(min(self._held)))
 
     def running(self) -> list[Child]:
         return [child for child in self.children if child.rank is not None and child.status is None]
@@ -199,6 +209,9 @@ class Ranks:
         kind = message.pop("kind")
         if kind == "stand-in":
             self._take_over(message["env"])
+            return
+        if kind == "tracker":
+            self._notify({"kind": kind})
             return
         # Under a `command`, whatever speaks belongs to the node's one child, whichever rank it has.
         ranks = [child for child in self.children if child.rank is not None]

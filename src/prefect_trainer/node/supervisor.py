@@ -84,6 +84,10 @@ class Supervisor:
             return
         elif kind == "start":
             self._start(message["ports"])
+        elif kind == "tracker":
+            self._tell("release")
+        elif kind == "release" and not self._stopping:
+            self._ranks.release()
         elif kind == "changed":
             self._review()
         elif kind == "polls" and not self._polls:

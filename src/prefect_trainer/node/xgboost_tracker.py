@@ -7,9 +7,11 @@ import socket
 import sys
 from contextlib import suppress
 
+from prefect_trainer.node import channel
+
 
 def main() -> None:
-    # Workers knock for only a few seconds. Without XGBoost's slow optional imports, the tracker is up before them.
+    # Every rank waits for the tracker, which needs none of XGBoost's slow optional imports.
     sys.modules.update(dict.fromkeys(("sklearn", "pandas")))  # type: ignore[arg-type]
     from xgboost.core import XGBoostError
     from xgboost.tracker import RabitTracker
@@ -21,6 +23,7 @@ def main() -> None:
         sortby="task",
     )
     tracker.start()
+    channel.send("tracker")
     with suppress(XGBoostError):  # it only follows a worker's failure, which is the one to report
         tracker.wait_for()
 
