@@ -1,5 +1,7 @@
 """The examples of docs/frameworks.md, with the real frameworks. One rank alone would end at 0 or 1, not at 0.5."""
 
+from pathlib import Path
+
 import pytest
 
 from prefect_trainer import JobFailed
@@ -116,3 +118,17 @@ def test_the_rank_that_raised_is_named_and_not_its_peers(site, heading, line):
         site.client().run(example_job(site, heading, edit))
     failure = raised.value.result.failure
     assert (failure.kind, failure.rank, failure.message) == ("error", 1, "ValueError: bad shard")
+
+
+@pytest.mark.slow
+@pytest.mark.on("process")
+def test_xgboost_workers_wait_for_a_tracker_that_is_slow_to_start(site):
+    late = Path("late")
+    late.mkdir()
+    # Longer than the workers' own patience.
+    (late / "sitecustomize.py").write_text(
+        "import sys, time\nif 'xgboost_tracker' in sys.orig_argv[-1]: time.sleep(15)"
+    )
+    job = example_job(site, "XGBoost")
+    job.env["PYTHONPATH"] += f":{late.absolute()}"
+    assert site.client().run(job).status == "succeeded"

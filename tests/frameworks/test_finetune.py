@@ -162,6 +162,7 @@ def test_each_format_and_shape_of_data_is_read_and_bad_data_is_explained(tmp_pat
     (tmp_path / "many.jsonl").write_text("".join(json.dumps({"text": f"t{n}"}) + "\n" for n in range(10)))
     (tmp_path / "gap.jsonl").write_text('{"text": "a"}\n{"text": null}\n')
     (tmp_path / "torn.jsonl").write_text('{"text": "a"}\n{"text": \n')
+    (tmp_path / "pairs.jsonl").write_text('{"input": "1 1", "output": 2}\n')
     (tmp_path / "empty.jsonl").write_text("")
     with open(tmp_path / "chats.csv", "w", newline="") as file:
         csv.writer(file).writerows([["messages"], [json.dumps(chat("east"))]])
@@ -175,7 +176,7 @@ def test_each_format_and_shape_of_data_is_read_and_bad_data_is_explained(tmp_pat
         "no template": {"dataset": "chats.csv"},
         "no shape": {"dataset": "codes.csv"},
         "no column": {"dataset": "codes.csv", "columns": {"text": "bdy"}},
-        **{name: {"dataset": f"{name}.jsonl"} for name in ("gap", "torn", "empty")},
+        **{name: {"dataset": f"{name}.jsonl"} for name in ("pairs", "gap", "torn", "empty")},
     }
     got = json.loads(python(LOAD_EACH, json.dumps(cases), cwd=tmp_path))
 
@@ -186,6 +187,7 @@ def test_each_format_and_shape_of_data_is_read_and_bad_data_is_explained(tmp_pat
     assert got["chats"][0] == [{"messages": chat("east")}]
     assert got["hub"] == [[{"prompt": "Add\n\n1 1\n", "completion": "2"}] * rows for rows in (3, 2)]
     assert got["hub chats"][0][0]["completion"] == [{"role": "assistant", "content": "2"}]
+    assert got["pairs"][0] == [{"prompt": "1 1\n", "completion": "2"}]
     assert "kwargs.chat_template" in got["no template"]
     assert "its columns are body, id" in got["no shape"]
     assert "kwargs.columns.text: the data set has no 'bdy'" in got["no column"]

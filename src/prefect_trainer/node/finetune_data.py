@@ -55,6 +55,8 @@ def _shaped(data: Any, columns: dict[str, str], chat: bool) -> Any:
         if theirs not in present:
             raise ValueError(f"kwargs.columns.{ours}: the data set has no {theirs!r}, but {', '.join(present)}")
     source = {name: name for name in present} | columns
+    if "instruction" not in source and "input" in source:  # as in torchtune's data sets
+        source["instruction"] = source.pop("input")
     possible = [shape for shape in _SHAPES if all(name in source for name in shape)]
     if not possible:
         raise ValueError(
