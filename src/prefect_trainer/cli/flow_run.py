@@ -43,7 +43,9 @@ def run_flow(job: Job, backend: str | None, catalog: str | None, terminal: Obser
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """The terminal is told about the job directly. Of Prefect's own messages, only its troubles are shown."""
+    """The terminal is told about the job directly. Of Prefect's own messages, its link and its troubles are shown."""
+    if record.module == "flow_engine" and str(record.msg).startswith("View at "):
+        return True
     return record.levelno >= logging.WARNING and record.name not in ("prefect.flow_runs", "prefect.task_runs")
 
 

@@ -61,7 +61,9 @@ class Terminal(Observer):
         if event.verb == "retried" or event.verb in ENDED:
             self._hide_bar()
             self._pace = Pace()
-        if event.verb not in ENDED:  # `conclude` tells the end
+        if event.verb == "retried" and self._was_just_shown(event.message):
+            self.note(logging.WARNING, event.message.partition("\n")[0])
+        elif event.verb not in ENDED:  # `conclude` tells the end
             super().event(event)
 
     def tick(self) -> None:
@@ -94,9 +96,11 @@ class Terminal(Observer):
 
     def _without_repeats(self, failure: Failure) -> Failure:
         """A traceback that has only just scrolled past is not shown again."""
-        detail = (failure.traceback or "\n".join(failure.last_lines)).strip().rpartition("\n")[2]
-        just_shown = "\n".join("\n".join(self._recent).splitlines()[-50:])
-        return failure.model_copy(update={"traceback": None, "last_lines": []}) if detail in just_shown else failure
+        shown = self._was_just_shown(failure.traceback or "\n".join(failure.last_lines))
+        return failure.model_copy(update={"traceback": None, "last_lines": []}) if shown else failure
+
+    def _was_just_shown(self, detail: str) -> bool:
+        return detail.strip().rpartition("\n")[2] in "\n".join("\n".join(self._recent).splitlines()[-50:])
 
     def _tell(self, text: str, style: str = "") -> None:
         with suppress(OSError):

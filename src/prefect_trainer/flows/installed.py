@@ -23,7 +23,7 @@ class InstalledFlow(Flow[P, R]):
         changed.__class__ = type(self)
         return changed
 
-    def to_deployment(self, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+    def to_deployment(self, *args: Any, **options: Any) -> Any:
         return super().to_deployment(*args, **_deployable(options))
 
     async def ato_deployment(self, *args: Any, **options: Any) -> Any:

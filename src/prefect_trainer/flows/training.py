@@ -49,7 +49,7 @@ def train(job: JobParameter, backend: BackendParameter = None, catalog: CatalogP
     try:
         result = run_attempts(handle.id, steps)
     except BaseException:
-        with suppress(httpx.HTTPError, artifacts.TooSlow, TrainerError):
+        with suppress(httpx.HTTPError, OSError, ValueError, artifacts.TooSlow, TrainerError):
             artifacts.record(records.load(handle.id).result(), LAST_WORDS)
         raise
     tasks.record_artifacts(result)

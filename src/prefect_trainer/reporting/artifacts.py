@@ -109,7 +109,8 @@ def _closing(write: Callable[[], None]) -> Future[None]:
     def work() -> None:
         _CLOSING.set(True)
         try:
-            future.set_result(write())
+            write()
+            future.set_result(None)
         except Exception as error:
             future.set_exception(error)
 

@@ -47,9 +47,10 @@ class Pace:
 
     @property
     def remaining(self) -> float | None:
-        if self.step is None or not self.total or self.step >= self.total or not self._marks:
+        marks = list(self._marks)  # the monitor's thread may clear them
+        if self.step is None or not self.total or self.step >= self.total or not marks:
             return None
-        since, first = self._marks[0]
+        since, first = marks[0]
         if self.step <= first or self._time <= since:
             return None
         return min((self.total - self.step) * (self._time - since) / (self.step - first), 1e9)

@@ -21,7 +21,7 @@ def name_of(job: Any) -> str:
     return shortened("".join(filter(str.isprintable, name)), 60)
 
 
-def task_name(template: str) -> Callable[[dict[str, Any]], str]:
+def task_name(template: str) -> Callable[..., str]:
     """`template` may hold {job}, and {attempt}: the live one, or else the next."""
 
     def name(parameters: dict[str, Any]) -> str:

@@ -75,10 +75,10 @@ def wait_for_job(handle: JobHandle, backend: Backend = None) -> JobResult:
 
 @task(task_run_name=task_name("report on {job}"), **_OPTIONS)
 def record_artifacts(result: JobResult) -> None:
-    """Put the job's summary, curves and nodes on the flow run. If Prefect will not take them, that is a warning."""
+    """Put the job's summary, curves and nodes on the flow run. A failure to do so is only a warning."""
     try:
         runs.patiently(lambda: artifacts.record(result))
-    except httpx.HTTPError as error:
+    except (httpx.HTTPError, OSError, ValueError) as error:
         get_run_logger().warning("The artifacts of job %s could not be stored: %s", result.id, error)
 
 
