@@ -8,6 +8,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -155,7 +156,8 @@ class Client:
     def _current(self, record: Record) -> Record:
         """A detached job whose background process has died, as in a reboot, gets a new one."""
         if record.detached and _is_abandoned(record):
-            background.detach(record, self._context)
+            with suppress(InvalidJob):  # its secrets are out of our reach; it can still be read and stopped
+                background.detach(record, self._context)
         return record
 
 

@@ -13,6 +13,7 @@ from prefect.states import Scheduled
 
 from prefect_trainer.engines import owners
 from prefect_trainer.lifecycle import record as records
+from prefect_trainer.spec.home import home
 from support import launchers
 from support.docs import ROOT
 from support.launchers import assert_counted_once, counter, counting, program, release, running
@@ -20,13 +21,14 @@ from support.servers import Relay
 from support.waiting import missing, until
 
 PARENT = """
+import os
 from prefect import flow
 from prefect_trainer import train
 
 @flow
 def parent():
     first, second = train(job, backend), train(job, backend)
-    open("ids", "w").write(f"{first.id} {second.id}")
+    open(os.environ["PREFECT_TRAINER_HOME"] + "/ids", "w").write(f"{first.id} {second.id}")
 """
 OUTAGES = [2, pytest.param(60, marks=pytest.mark.slow)]
 
@@ -79,8 +81,7 @@ def test_a_retried_parent_finds_both_of_its_equal_jobs_finished_and_starts_neith
     with retry(run_id) as runner:
         runner.wait()
     assert has_completed(run_id)
-    with open("ids") as file:
-        assert file.read().split() == [first, second]
+    assert (home() / "ids").read_text().split() == [first, second]
     assert [(job.status, len(job.attempts)) for job in site.client().list()] == [("succeeded", 1)] * 2
     assert_counted_once(site, second)
 
