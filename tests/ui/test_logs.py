@@ -88,7 +88,8 @@ def test_a_bar_is_seen_while_it_is_drawn(site):
 def test_silence_and_a_dropped_connection_lose_and_repeat_nothing(site, monkeypatch):
     from prefect_trainer.engines.container import api
 
-    monkeypatch.setattr(api, "QUIET_STREAM", 0.5)  # stands for minutes: a quiet stream is given up, and opened again
+    # Half a second stands for minutes: a stream that is quiet for that long is given up, and opened again.
+    monkeypatch.setitem(api.Api.logs.__kwdefaults__, "timeout", 0.5)
     opened, follow = [], type(site.engine).follow
     monkeypatch.setattr(type(site.engine), "follow", lambda *args: opened.append(1) or follow(*args))
     with Relay(site.api.address.removeprefix("unix://")) as relay:

@@ -1,4 +1,4 @@
-"""Markdown in which a job's text stays text: no link, picture or tag can come of it."""
+"""Markdown in which a job's text stays text: no picture, tag or disguised link can come of it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 
 def text(value: object) -> str:
-    return re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", _one_line(value))
+    return re.sub(r"([\\`*_\[\]<>|~&#!$@]|:(?=/)|(?<=www)\.|^[-+])", r"\\\1", _one_line(value))
 
 
 def code(value: object) -> str:
