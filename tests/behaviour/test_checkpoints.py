@@ -114,7 +114,7 @@ def test_a_sharded_checkpoint_is_loaded_by_the_next_attempt(site):
 @pytest.mark.on("process", "docker", "podman", "rootless")
 def test_another_jobs_checkpoints_are_refused_unless_resumed_and_are_never_pruned(site):
     site.run(lambda: save([1, 2]), output="out")
-    with pytest.raises(InvalidJob, match="holds another job's checkpoints.*resume"):
+    with pytest.raises(InvalidJob, match=r"holds another job's checkpoints.*resume"):
         site.run(resumed_step, output="out")
     result = site.run(lambda: save([3, 4]) or resumed_step(), output="out", resume=True, keep_checkpoints=1)
     assert (result.value, steps_in("out")) == (2, [1, 2, 4])

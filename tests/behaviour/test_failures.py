@@ -128,7 +128,7 @@ def test_too_little_shared_memory_gets_its_remedy(site):
 
 @pytest.mark.on("process")
 def test_a_full_disk_gets_its_remedy(site):
-    assert "disk is full" in site.fail(lambda: open("/dev/full", "wb", 0).write(b"x")).failure.remedy
+    assert "disk is full" in site.fail(lambda: os.write(os.open("/dev/full", os.O_WRONLY), b"x")).failure.remedy
 
 
 @pytest.mark.on("process")

@@ -203,7 +203,7 @@ def test_a_function_with_no_source_runs_on_our_python_and_names_both_versions_on
 @pytest.mark.on("process")
 def test_a_function_that_holds_something_that_cannot_travel_is_refused(site):
     lock = threading.Lock()
-    with pytest.raises(InvalidJob, match="cannot travel.*lock"):
+    with pytest.raises(InvalidJob, match=r"cannot travel.*lock"):
         site.run(lambda: lock.locked())
     assert not site.client().list()
 

@@ -9,7 +9,8 @@ from prefect.states import Cancelled, Crashed, Running
 
 from prefect_trainer.engines import owners
 from prefect_trainer.flows import prune_jobs
-from prefect_trainer.lifecycle import launch, prune, record as records
+from prefect_trainer.lifecycle import launch, prune
+from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.prepare import prepare
 from prefect_trainer.lifecycle.record import Origin
 from prefect_trainer.lifecycle.session import Context

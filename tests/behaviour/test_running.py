@@ -108,7 +108,8 @@ def test_a_module_and_functions_named_by_text_run_from_the_shipped_code(site):
     Path("pkg").mkdir()
     Path("pkg/__init__.py").write_text("BASE = 40")
     Path("pkg/fit.py").write_text(
-        "import sys\nfrom . import BASE\ndef fit(more): return BASE + more\nif __name__ == '__main__': print(sys.argv[1])"
+        "import sys\nfrom . import BASE\ndef fit(more): return BASE + more\n"
+        "if __name__ == '__main__': print(sys.argv[1])"
     )
     assert site.lines(site.run(module="pkg.fit", args=[3.10, "x"]).id) == ["3.1"]
     for name in ("pkg.fit:fit", "pkg/fit.py:fit"):

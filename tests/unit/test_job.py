@@ -95,7 +95,8 @@ def test_args_and_env_arrive_as_typed():
 
 def test_kwargs_are_json_values():
     job = load(
-        "function: train.py:fit\nkwargs: {lr: 1e-3, n: 3, flag: true, word: no, id: 007, quoted: '3', none: null, deep: [{a: .5}]}"
+        "function: train.py:fit\nkwargs: {lr: 1e-3, n: 3, flag: true, word: no, id: 007, quoted: '3', none: null, "
+        "deep: [{a: .5}]}"
     )
     assert job.kwargs == {
         "lr": 0.001,
@@ -111,7 +112,17 @@ def test_kwargs_are_json_values():
         Job(function=print, kwargs={"a": {1}})
 
 
-CLEAN = "name: é\nscript: train.py\nargs: [3.10]\nnodes: 2\nresources:\n  memory: 4Gi\nfiles:\n  a.txt: |\n    one\n    two\n"
+CLEAN = """name: é
+script: train.py
+args: [3.10]
+nodes: 2
+resources:
+  memory: 4Gi
+files:
+  a.txt: |
+    one
+    two
+"""
 
 
 @pytest.mark.parametrize(
@@ -130,9 +141,10 @@ def test_a_file_as_people_save_it_is_the_same_job(content):
 
 
 def test_a_json_file_is_the_same_job_and_refuses_duplicates_too():
-    text = '{\n\t"name": "é", "script": "train.py", "args": [3.10], "nodes": 2, "resources": {"memory": "4g"}, "files": {"a.txt": "one\\ntwo\\n"}}'
+    text = '{\n\t"name": "é", "script": "train.py", "args": [3.10], "nodes": 2, "resources": {"memory": "4g"}, '
+    text += '"files": {"a.txt": "one\\ntwo\\n"}}'
     assert load(text.encode("utf-8-sig"), "job.json").model_dump() == load(CLEAN).model_dump()
-    with pytest.raises(InvalidJob, match="job.json: nodes: duplicate key"):
+    with pytest.raises(InvalidJob, match=r"job.json: nodes: duplicate key"):
         load('{"nodes": 1, "nodes": 2}', "job.json")
 
 
