@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -137,6 +138,14 @@ def test_a_second_job_on_one_output_is_told_who_holds_it(site):
     site.client().stop(job_id)
     assert done.result().status == "cancelled"
     assert site.run(lambda: 1, output="shared-output").value == 1
+
+
+@pytest.mark.parametrize("naming", [{"prefix": "prefect-flow-run-"}, {"suffix": "prefect"}])
+@pytest.mark.on("process")
+def test_an_output_that_a_worker_would_delete_is_refused(site, naming):
+    folder = tempfile.mkdtemp(dir=".", **naming)
+    with pytest.raises(InvalidJob, match="worker's temporary folder"):
+        site.run(lambda: 1, output=f"{folder}/project/out")
 
 
 def test_outside_a_job_the_node_calls_are_harmless(tmp_path):

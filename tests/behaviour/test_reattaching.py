@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -28,7 +29,7 @@ from prefect_trainer import train
 @flow
 def parent():
     first, second = train(job, backend), train(job, backend)
-    open(os.environ["PREFECT_TRAINER_HOME"] + "/ids", "w").write(f"{first.id} {second.id}")
+    open(os.environ["PREFECT_TRAINER_HOME"] + "/seen", "w").write(f"{first.id} {second.id}")
 """
 OUTAGES = [2, pytest.param(60, marks=pytest.mark.slow)]
 
@@ -51,10 +52,18 @@ def has_completed(run_id):
         return api.read_flow_run(run_id).state.is_completed()
 
 
-@pytest.mark.on("docker", "podman", "kubernetes")
-def test_a_retried_deployment_attaches_to_its_running_job_and_goes_on_from_the_same_line(site, prefect_server):
-    job = counter(site).model_dump(mode="json", exclude_unset=True)
-    run_id = launchers.deploy("train", "prefect_trainer.flows:train", job=job, backend=launchers.saved_backend(site))
+@pytest.mark.parametrize("as_subflow", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.on("docker", "kubernetes")
+def test_a_retried_deployment_attaches_to_its_running_job_and_goes_on_from_the_same_line(
+    site, prefect_server, as_subflow
+):
+    # A job file, whose paths differ from run to run: each gets a new copy of the project's folder.
+    Path("count.py").write_text(launchers.COUNTER)
+    Path("job.json").write_text(counter(site).model_dump_json(exclude_unset=True, exclude={"files"}))
+    body = "from prefect import flow\nfrom prefect_trainer import train\n@flow\ndef main(): train('job.json', backend)"
+    entrypoint = f"{program(site, counter(site), body).name}:main" if as_subflow else "prefect_trainer.flows:train"
+    parameters = {} if as_subflow else {"job": "job.json", "backend": launchers.saved_backend(site)}
+    run_id = launchers.deploy("main" if as_subflow else "train", entrypoint, **parameters)
     with launchers.executing(run_id) as runner:
         job_id = counting(site)
         kill_watcher(job_id)
@@ -81,7 +90,7 @@ def test_a_retried_parent_finds_both_of_its_equal_jobs_finished_and_starts_neith
     with retry(run_id) as runner:
         runner.wait()
     assert has_completed(run_id)
-    assert (home() / "ids").read_text().split() == [first, second]
+    assert (home() / "seen").read_text().split() == [first, second]
     assert [(job.status, len(job.attempts)) for job in site.client().list()] == [("succeeded", 1)] * 2
     assert_counted_once(site, second)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import re
 import secrets
 import unicodedata
@@ -36,8 +37,7 @@ def job_id(job: Job, backend_kind: str, origin: Origin | None) -> Iterator[str]:
     if origin is None:
         yield fresh_id(job)
         return
-    fields = json.dumps([job.model_dump(mode="json", exclude_defaults=True), _captured(job.function)], sort_keys=True)
-    key = _digest(f"{origin.root} {backend_kind} {fields}")
+    key = _digest(f"{origin.root} {backend_kind} {_fingerprint(job)}")
     path = home("ids") / f"{key}.json"
 
     def id_at(place: int) -> str:
@@ -49,6 +49,13 @@ def job_id(job: Job, backend_kind: str, origin: Origin | None) -> Iterator[str]:
         yield id_at(place)
         takers[place : place + 1] = [origin.lineage]
         write_whole(path, json.dumps({"format": 1, "takers": takers}))
+
+
+def _fingerprint(job: Job) -> str:
+    """A worker gives each run a new copy of the project, in another folder and at times under another module name."""
+    fields = json.dumps([job.model_dump(mode="json", exclude_defaults=True), _captured(job.function)], sort_keys=True)
+    here = re.escape(json.dumps(os.getcwd())[1:-1])
+    return re.sub(rf'(?<=["=]){here}(?=[/",:])|__prefect_loader_?\w*__', ".", fields)
 
 
 def _is_mine(taker: list[tuple[str, int]], origin: Origin, taken_id: str) -> bool:

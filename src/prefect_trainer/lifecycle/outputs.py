@@ -14,6 +14,8 @@ from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import EngineError, InvalidJob
 from prefect_trainer.spec.home import locked, write_whole
 
+_WORKERS_FOLDER = re.compile(r"prefect-flow-run-\w{8}|tmp\w{8}prefect")
+
 
 @contextmanager
 def taking_output(plan: Plan) -> Iterator[None]:
@@ -32,6 +34,11 @@ def taking_output(plan: Plan) -> Iterator[None]:
 
 
 def check_output(plan: Plan) -> None:
+    if any(_WORKERS_FOLDER.fullmatch(name) for name in plan.local_output.parts):
+        raise InvalidJob(
+            f"output: {plan.output} is in the worker's temporary folder, which Prefect deletes when the run ends. "
+            "Give an absolute path, or leave it out."
+        )
     holder_file = plan.folder.parent / "holder"
     holder_id = holder_file.read_text() if holder_file.is_file() else ""
     holder = record.read(plan.folder.parent / holder_id) if re.fullmatch(r"[\w-]+", holder_id) else None
