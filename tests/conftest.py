@@ -15,6 +15,7 @@ os.environ.update(
     PREFECT_HOME=f"{RUN}/prefect",
     PREFECT_TRAINER_HOME=f"{RUN}/home",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    PREFECT_CLIENT_MAX_RETRIES="8",  # SQLite answers 503 now and then under load
     DO_NOT_TRACK="1",
 )
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
