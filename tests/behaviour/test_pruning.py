@@ -90,6 +90,17 @@ def test_the_job_of_a_dead_client_is_pruned_like_a_crashed_runs(site):
     assert site.client().get(job_id).checkpoint
 
 
+@pytest.mark.on("process")
+def test_an_engine_that_is_gone_does_not_keep_others_from_being_pruned(site, workspace, caplog, tmp_path):
+    lost = records.load(prepare(counter(site), CatalogSettings(), Context(site.backend)).id)
+    lost.model_copy(update={"backend_kind": "container", "backend": {"host": f"unix://{tmp_path}/gone"}}).save()
+    orphan = unwatched_job(site, workspace, Cancelled())
+    pruned = prune.prune(None, Context(), runs.current_workspace(), crashed_for=0)
+    lost.save()
+    assert pruned == [orphan]
+    assert "An engine was left out" in caplog.text
+
+
 def test_nodes_finish_their_grace_period_alone_and_the_next_launch_removes_them(site):
     with running(program(site, counter(site, time_to_save=3), "Client(backend).run(job)")) as launcher:
         job_id = counting(site)

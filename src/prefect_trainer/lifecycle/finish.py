@@ -40,19 +40,16 @@ def clean_up(job_id: str, context: Context, patience: float | None = None) -> No
             background.hand_over(held.record)
 
 
-def finish_abandoned(context: Context) -> list[str]:
-    """Remove the jobs whose clean-up was cut short and whose nodes have exited since. Returns their ids."""
-    finished = []
+def finish_abandoned(context: Context) -> None:
+    """Remove the jobs whose clean-up was cut short and whose nodes have exited since."""
     for marker in home("unfinished").iterdir():
         record = records.find(marker.name)
         if record is None or record.cleaned:
             marker.unlink(missing_ok=True)
         elif not record.is_watched():
-            with suppress(EngineError):  # that job's engine may be away; it must not hold up this one
+            with suppress(EngineError, OSError):  # that job's troubles must not hold up this one
                 if all(node.phase == "exited" for node in engines.connect(record.settings()).nodes(record.id).values()):
                     clean_up(record.id, Context(context.backend))
-                    finished.append(record.id)
-    return finished
 
 
 def _stop(held: Session, patience: float | None) -> bool:

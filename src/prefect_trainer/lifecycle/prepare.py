@@ -20,9 +20,9 @@ from prefect_trainer.planning.catalog import find_runtime
 from prefect_trainer.planning.planner import Blueprint, job_name, make_blueprint, with_defaults
 from prefect_trainer.planning.staging import stage
 from prefect_trainer.spec.backends import BackendSettings, ContainerSettings, ProcessSettings
-from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.errors import InvalidJob, located
 from prefect_trainer.spec.home import locked
-from prefect_trainer.spec.job import Job, located
+from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.result import JobHandle
 from prefect_trainer.spec.runtime import CatalogSettings
 

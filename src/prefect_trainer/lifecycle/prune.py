@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from prefect_trainer.lifecycle.finish import clean_up
 from prefect_trainer.lifecycle.record import RECORD, Record
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.spec.backends import BackendSettings
+from prefect_trainer.spec.errors import EngineError
 
 CRASHED_FOR = "1h"
 TIME_TO_SAVE = 30  # for a job whose record, and so whose grace period, is on another machine
@@ -43,14 +45,24 @@ def prune(
     backends = [backend] if backend else [record.settings() for record in unfinished]
     pruned: list[str] = []
     for settings in {each.model_dump_json(): each for each in backends}.values():
-        engine = engines.connect(settings)
-        found = {record.id: record.labels() for record in unfinished if _runs_on(record, engine)} | engine.jobs()
+        try:
+            engine = engines.connect(settings)
+            found = {record.id: record.labels() for record in unfinished if _runs_on(record, engine)} | engine.jobs()
+        except EngineError as error:
+            if backend:
+                raise
+            context.observer.note(logging.WARNING, f"An engine was left out: {error}")
+            continue
         for job_id, labels in found.items():
             record = records.find(job_id)
-            if job_id not in pruned and is_orphan(labels, record, workspace, crashed_for):
-                pruned.append(job_id)
+            if job_id in pruned or not is_orphan(labels, record, workspace, crashed_for):
+                continue
+            try:
                 if not dry_run:
                     _remove(engine, job_id, record, context)
+                pruned.append(job_id)
+            except (EngineError, OSError) as error:
+                context.observer.note(logging.ERROR, f"Job {job_id} could not be removed: {error}")
     return pruned
 
 

@@ -13,10 +13,10 @@ from prefect_trainer.planning.plan import OUR_FOLDER, CodeFacts, Group, Plan
 from prefect_trainer.planning.requirements import requirement_lines
 from prefect_trainer.planning.snapshot import File
 from prefect_trainer.planning.targets import Recipe
-from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.errors import InvalidJob, located
 from prefect_trainer.spec.fields import function_name
 from prefect_trainer.spec.home import home
-from prefect_trainer.spec.job import TARGETS, Job, Role, check_target, located
+from prefect_trainer.spec.job import TARGETS, Job, Role, check_target
 from prefect_trainer.spec.mounts import parse_mount
 from prefect_trainer.spec.runtime import Runtime
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.job import requirements_file
+from prefect_trainer.spec.job_paths import requirements_file
 
 
 def requirement_lines(packages: list[str], index_urls: list[str]) -> list[str]:

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from prefect_trainer.planning import manifests
 from prefect_trainer.spec.documents import parse_documents, read_documents
-from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.job import Job, located
+from prefect_trainer.spec.errors import InvalidJob, located
+from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.model import explain
 from prefect_trainer.spec.runtime import CatalogSettings, Runtime
 

@@ -14,7 +14,8 @@ from typing import Any
 from prefect_trainer.planning import functions
 from prefect_trainer.planning.snapshot import File
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.job import Job, Role, default_code_folder
+from prefect_trainer.spec.job import Job, Role
+from prefect_trainer.spec.job_paths import default_code_folder
 
 PYTHON = "${TRAINER_PYTHON}"
 _CALL = [PYTHON, "-c", "from prefect_trainer.node.call import main; main()"]

@@ -48,3 +48,7 @@ class JobFailed(TrainerError):
         if failure is None:
             return f"Job {result.id} was {result.status}. Output: {result.output}"
         return f"Job {result.id} {result.status} ({failure.kind}): {failure.describe()}\nOutput: {result.output}"
+
+
+def located(error: InvalidJob, file: str) -> InvalidJob:
+    return InvalidJob("\n".join(f"{file}: {line}" for line in str(error).splitlines())) if file else error
