@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BACKEND ?= process
 IMAGE ?= $(TEST_TORCH_IMAGE)
-WORKERS ?= 3
+WORKERS ?= 4
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n $(WORKERS) --dist loadgroup
 

@@ -29,7 +29,8 @@ from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.fields import function_name
 
 MAX_BYTES = 100 << 20
-_registry = threading.Lock()  # cloudpickle's list of by-value modules is global
+# cloudpickle's list of by-value modules is global, and Python 3.11's `ast.parse` fails on two threads at once.
+_one_at_a_time = threading.Lock()
 # What pickling raises for an object that cannot travel depends on that object.
 _CANNOT_PICKLE = (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError)
 
@@ -58,7 +59,8 @@ def pack(function: Callable[..., Any]) -> tuple[dict[str, Any], dict[str, bytes]
     payloads, why_no_source = {}, None
     try:
         buffer = io.BytesIO()
-        SourcePickler(buffer, by_value).dump(function)
+        with _one_at_a_time:
+            SourcePickler(buffer, by_value).dump(function)
         payloads["source"] = buffer.getvalue()
     except _CANNOT_PICKLE as error:
         why_no_source = str(error)
@@ -130,7 +132,7 @@ def _cloudpickle(function: Callable[..., Any], by_value: Callable[[str | None], 
             return super().reducer_override(value)
 
     buffer = io.BytesIO()
-    with _registry:
+    with _one_at_a_time:
         try:
             Pickler(buffer, PROTOCOL).dump(function)
         finally:
