@@ -27,6 +27,7 @@ from prefect_trainer.node.text import Masker
 from prefect_trainer.node.topology import Topology
 
 BUNDLE = Path(__file__).parents[2]
+REPORT_BATCH = 0.5  # each frame wakes the engine and the watcher, which may share the ranks' cores
 
 
 class CannotStart(Exception):
@@ -153,9 +154,9 @@ class Ranks:
                 break
         for child in self.children:
             child.flush()
-        self.flush_reports()
+        self._flush_reports()
 
-    def flush_reports(self) -> None:
+    def _flush_reports(self) -> None:
         if self._reports:
             self._frames.write("reports", reports=self._reports)
             self._reports = []
@@ -218,6 +219,8 @@ class Ranks:
         child = next((child for child in ranks if child.rank == message["rank"]), ranks[0])
         message = {name: self._mask(value) for name, value in message.items()}
         if kind == "report":
+            if not self._reports:
+                self._loop.after("reports", REPORT_BATCH, self._flush_reports)
             self._reports.append(message)
             if message["rank"] == 0:
                 self.metrics.update(message["metrics"])

@@ -56,7 +56,6 @@ class Supervisor:
         while not self._over:
             self._frames.flush()
             loop.turn()
-            self._ranks.flush_reports()
             if self._active and not self._over:
                 self._note_activity()
         return self._exit()
