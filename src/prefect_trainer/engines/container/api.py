@@ -246,10 +246,19 @@ class Api(ABC):
         with self._reaching():
             yield from response.iter_content(1 << 20)
 
-    def upload(self, container: str, folder: str, archive: IO[bytes] | bytes) -> None:
+    def upload(self, container: str, folder: str, archive: IO[bytes], size: int) -> None:
+        """`size` leaves out tar's padding: Podman stops reading before it, and may then fail with a broken pipe."""
+        archive.truncate(size)
         headers = {"Content-Type": "application/x-tar"}
         path = f"/containers/{container}/archive"
-        self.call("PUT", path, params={"path": folder}, data=archive, headers=headers, timeout=LONG)
+        for tries_left in (2, 1, 0):
+            archive.seek(0)
+            try:
+                self.call("PUT", path, params={"path": folder}, data=archive, headers=headers, timeout=LONG)
+                return
+            except Refused as error:
+                if not tries_left or "broken pipe" not in str(error):
+                    raise
 
     def download(self, container: str, folder: str) -> Iterator[bytes]:
         """Names start inside the folder. Without the dot, the engines differ in that."""

@@ -84,7 +84,7 @@ def _install(api: Api, container: str, requirements: list[str], env: dict[str, s
     entry.size = len(order)
     with tarfile.open(fileobj=archive, mode="w") as tar:
         tar.addfile(entry, io.BytesIO(order))
-    api.upload(container, "/", archive.getvalue())
+    api.upload(container, "/", archive, tar.offset)
     api.start(container)
     lines: deque[str] = deque(maxlen=30)
 

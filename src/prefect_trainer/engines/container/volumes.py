@@ -112,5 +112,4 @@ def _upload(
                 link = tarfile.TarInfo("work")
                 link.type, link.linkname = tarfile.SYMTYPE, WORK
                 tar.addfile(link)
-        archive.seek(0)
-        api.upload(carrier, target, archive)
+        api.upload(carrier, target, archive, tar.offset)
