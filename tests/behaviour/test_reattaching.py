@@ -1,6 +1,7 @@
 """Jobs outlive their watchers, their engine's API and Prefect's."""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -139,6 +140,18 @@ def test_a_detached_job_outlives_its_program_and_is_retried_and_cleaned_up(site)
     until(lambda: records.load(job_id).cleaned)
     assert [bool(attempt.failure) for attempt in site.client().get(job_id).attempts] == [True, False]
     assert not site.leftovers(job_id)
+
+
+def test_a_detached_job_needs_nothing_of_the_folder_that_it_was_started_in(site, tmp_path, monkeypatch):
+    Path("secrets.py").write_text("raise ImportError('the project has a module of this name')")
+    defaults = {} if site.name == "process" else {"mounts": [f"{ROOT}/examples:/examples:ro"]}
+    job_id = site.client(**defaults).submit(counter(site, retries=1, retry_delay=0))
+    counting(site)
+    monkeypatch.chdir(tmp_path)
+    shutil.rmtree("project")  # as a worker does when the run has ended
+    release(site, job_id, fail=True)
+    until(lambda: not records.load(job_id).is_watched())
+    assert (records.load(job_id).status, records.load(job_id).cleaned) == ("succeeded", True)
 
 
 def test_a_detached_job_whose_watcher_died_gets_a_new_one(site):

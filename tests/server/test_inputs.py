@@ -126,6 +126,12 @@ def test_a_wrong_key_or_login_fails_at_once_with_the_servers_reason(site, s3):
     assert "SignatureDoesNotMatch" in denied.failure.message
 
 
+def test_a_module_of_the_project_does_not_shadow_one_that_the_fetch_needs(site, hub):
+    Path("http.py").write_text("raise ImportError('the project has a module of this name')")
+    job = {"inputs": {"data": "hf://datasets/team/data/README.md"}, "env": hub.variables}
+    assert site.run(read_inputs, **job).value == {"data": {"README.md": "about"}}
+
+
 def test_an_unchanged_repository_costs_one_request_and_a_pinned_one_none(site, hub, caplog):
     job = {"inputs": {"data": "hf://datasets/team/data/README.md"}, "env": hub.variables}
     site.run(read_inputs, **job)

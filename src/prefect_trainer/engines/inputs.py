@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from prefect_trainer.engines.base import Launch, Progress
-from prefect_trainer.engines.waiting import in_parallel, run_program
+from prefect_trainer.engines.waiting import in_parallel, python_argv, run_program
 from prefect_trainer.node import fetch
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import InvalidJob, SetupError
@@ -16,6 +16,7 @@ from prefect_trainer.spec.home import home
 
 # The rest of a job's variables describe its nodes: HF_HUB_OFFLINE or a path in the image would break the fetch.
 _FOR_THE_FETCH = re.compile(r"HF_TOKEN|HF_ENDPOINT|AWS_(?!.*(_FILE|_BUNDLE)$).*")
+_FETCH = "from prefect_trainer.node.fetch import main; main(*sys.argv[1:])"
 
 
 def check_inputs(plan: Plan) -> None:
@@ -42,7 +43,7 @@ def fetch_inputs(launch: Launch, progress: Progress) -> dict[str, Path]:
             if not line.startswith(str(cache)):
                 (progress.warn if line.endswith(fetch.UNCHECKED) else progress.note)(f"Input {name} ({source}): {line}")
 
-        argv = [sys.executable, "-m", fetch.__name__, source, str(cache)]
+        argv = [*python_argv(sys.executable, _FETCH), source, str(cache)]
         code, lines = run_program(argv, env, progress, show)
         if code:
             cause = lines[-1] if lines else f"exit code {code}"

@@ -1,4 +1,4 @@
-"""How pip is run, and what its failure means."""
+"""What an install depends on, the variables that pip gets, and its failure."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import hashlib
 import re
 from urllib.parse import quote
 
+from prefect_trainer.node.installs import may_pass
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import SetupError
 
-PIP_INSTALL = ["-m", "pip", "install", "--no-input", "--disable-pip-version-check", "--progress-bar=off", "-r"]
 _FORMAT = 1
 
 
@@ -36,7 +36,4 @@ def pip_env(requirements: list[str], env: dict[str, str]) -> dict[str, str]:
 
 def pip_failure(lines: list[str]) -> SetupError:
     output = "\n".join(lines)
-    passing = re.search(
-        r"ReadTimeoutError|IncompleteRead|Connection reset|too many 5\d\d|HTTP error (429|5\d\d)", output
-    )
-    return SetupError(f"packages: pip failed:\n{output}", passing=bool(passing))
+    return SetupError(f"packages: pip failed:\n{output}", passing=may_pass(output))

@@ -49,6 +49,11 @@ def in_parallel(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
         pool.shutdown(cancel_futures=True)
 
 
+def python_argv(python: str, code: str) -> list[str]:
+    """As `python -P -c`, which 3.10 lacks: a file of the user's project, such as secrets.py, shadows no module."""
+    return [python, "-c", f"import sys; sys.path[:] = filter(None, sys.path)\n{code}"]
+
+
 def run_program(
     argv: list[str], env: dict[str, str], progress: Progress, on_line: Callable[[str], None]
 ) -> tuple[int, list[str]]:

@@ -27,7 +27,6 @@ from prefect_trainer.spec.errors import EngineError, InvalidJob, JobFailed
 from prefect_trainer.spec.home import home, locked
 
 RUNTIME_LABEL = "trainjob-runtime"  # marks the jobs that were started here
-_PLACE = ("engine", "host", "context", "namespace", "kubeconfig")
 _POLL = 0.1
 
 
@@ -207,14 +206,8 @@ class TrainerClient:
         return views.job_view(record, views.runtime_view(runtime, self._backend.kind))
 
     def _records(self) -> list[Record]:
-        here = self._backend.public()
-        return [
-            record
-            for record in records.all_records()
-            if RUNTIME_LABEL in record.plan.job.labels
-            and record.backend_kind == self._backend.kind
-            and all(record.backend.get(name) == here.get(name) for name in _PLACE)
-        ]
+        here = (record for record in records.all_records() if record.runs_on(self._backend))
+        return [record for record in here if RUNTIME_LABEL in record.plan.job.labels]
 
     def _find(self, name: str) -> Record | None:
         known = records.find(self._ids[name]) if name in self._ids else None

@@ -11,10 +11,11 @@ import threading
 
 from pydantic import SecretStr
 
+from prefect_trainer.engines.waiting import python_argv
 from prefect_trainer.lifecycle.record import Record
 from prefect_trainer.lifecycle.session import Context
 
-_WATCHER = "prefect_trainer.lifecycle.watcher"
+_WATCHER = "from prefect_trainer.lifecycle.watcher import main; main(*sys.argv[1:])"
 _FINISHING = "PREFECT_TRAINER_FINISHING"
 
 
@@ -43,7 +44,7 @@ def hand_over(record: Record) -> None:
 def _spawn(record: Record, what: str, order: str, inherited: tuple[int, ...]) -> None:
     with (record.plan.folder / "watcher.txt").open("a") as output:
         process = subprocess.Popen(
-            [sys.executable, "-m", _WATCHER, what, record.id],
+            [*python_argv(sys.executable, _WATCHER), what, record.id],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,

@@ -47,12 +47,8 @@ def check_output(plan: Plan) -> None:
             f"output: {plan.output} is in use by the job {holder.id}. "
             f"Wait for it, run `prefect-trainer stop {holder.id}`, or choose another folder."
         )
-    writers = {job for job, _ in checkpoints.complete(plan.local_output).values()} - {checkpoints.job_tag(plan.id)}
-    if writers and not plan.job.resume:
-        raise InvalidJob(
-            f"output: {plan.output} holds another job's checkpoints. "
-            "Set `resume: true` to go on from them, or choose another folder."
-        )
+    if not plan.job.resume and checkpoints.any_by_others(plan.local_output, plan.id):
+        raise InvalidJob(checkpoints.NEEDS_RESUME.format(output=plan.output))
 
 
 def _is_live(holder: record.Record) -> bool:

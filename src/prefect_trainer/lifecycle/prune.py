@@ -47,7 +47,8 @@ def prune(
     for settings in {each.model_dump_json(): each for each in backends}.values():
         try:
             engine = engines.connect(settings)
-            found = {record.id: record.labels() for record in unfinished if _runs_on(record, engine)} | engine.jobs()
+            here = {record.id: record.labels() for record in unfinished if record.runs_on(engine.settings)}
+            found = here | engine.jobs()
         except EngineError as error:
             if backend:
                 raise
@@ -83,12 +84,6 @@ def is_orphan(labels: dict[str, str], record: Record | None, workspace: Workspac
     if state is None or state.ended_at is None:
         return False
     return not state.crashed or time.time() - state.ended_at >= crashed_for
-
-
-def _runs_on(record: Record, engine: Engine) -> bool:
-    place = ("engine", "host", "context", "namespace")
-    ours = engine.settings.public()
-    return record.backend_kind == engine.settings.kind and all(record.backend.get(k) == ours.get(k) for k in place)
 
 
 def _remove(engine: Engine, job_id: str, record: Record | None, context: Context) -> None:

@@ -22,6 +22,7 @@ from prefect_trainer.supervision.state import WatchState
 
 FORMAT = 1
 RECORD = "record.json"
+_PLACE = ("engine", "host", "kubeconfig", "context", "namespace")
 
 
 def now() -> datetime:
@@ -97,6 +98,11 @@ class Record(BaseModel):
         model = settings_of(self.backend_kind)
         hidden = {name: getattr(given, name) for name in model.secret_fields} if isinstance(given, model) else {}
         return model(**self.backend | hidden)
+
+    def runs_on(self, settings: BackendSettings) -> bool:
+        """`settings` are those of a connected engine."""
+        theirs = settings.public()
+        return self.backend_kind == settings.kind and all(self.backend.get(key) == theirs.get(key) for key in _PLACE)
 
     def labels(self) -> dict[str, str]:
         """Ours are always all there, or an image's own could show through."""

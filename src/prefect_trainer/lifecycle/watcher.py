@@ -25,7 +25,3 @@ def main(what: str, job_id: str) -> None:
     backend = settings_of(record.backend_kind)(**record.backend | order["backend"])
     with exiting_on_sigterm():
         drive(job_id, plain_steps(job_id, Context(backend, secrets=lambda _: order["secrets"])))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -14,6 +14,9 @@ from pathlib import Path
 
 FORMAT = 1
 NAME = re.compile(r"step-(?P<step>-?\d+)-(?P<job>[0-9a-z]+)-attempt-(?P<attempt>\d+)(-\d+)?")
+NEEDS_RESUME = (
+    "output: {output} holds another job's checkpoints. Set `resume: true` to go on from them, or choose another folder."
+)
 _MARKS = ".prefect-trainer"
 _entered: Counter[int] = Counter()
 
@@ -44,6 +47,10 @@ def complete(output: Path) -> dict[Path, tuple[str, int]]:
     """The complete checkpoints, oldest first, with the job and attempt that wrote each."""
     folders = _folders(output)
     return {path: folders[path] for order, path in sorted((_order(path), path) for path in folders) if order}
+
+
+def any_by_others(output: Path, job_id: str) -> bool:
+    return any(job != job_tag(job_id) for job, _ in complete(output).values())
 
 
 def latest(output: Path, before: tuple[str, int] | None = None) -> Path | None:

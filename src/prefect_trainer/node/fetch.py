@@ -8,10 +8,8 @@ clients that download take most of a second to import, so the question is put wi
 from __future__ import annotations
 
 import fcntl
-import fnmatch
 import hashlib
 import importlib.util
-import json
 import os
 import re
 import shutil
@@ -20,22 +18,14 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, unquote
+
+from prefect_trainer.node import fetch_hub, fetch_s3
 
 NEEDS = {"hf": ("huggingface_hub", "huggingface"), "s3": ("s3fs", "s3")}  # the module, and our extra that brings it
 PASSING_FAULT = 75
 UNCHECKED = "so the cached copy is used, which may be out of date"
 _FORMAT = 1
-_HUB = re.compile(r"hf://(?:(model|dataset)s/)?([\w.-]+(?:/[\w.-]+)?)(?:@([^/]+))?(?:/(.*?))?/?")
 _ENDPOINTS = {"hf": ("HF_ENDPOINT",), "s3": ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE")}
-
-# What is there now, and how to download it into the `whole` of a folder.
-Listing = tuple[str, Callable[[Path], None]]
-
-
-class Changed(Exception):
-    """The source was written to while it was read."""
 
 
 def missing_extra(source: str) -> str | None:
@@ -53,114 +43,9 @@ def malformed(source: str) -> str | None:
     source = _split(source)[0]
     if {".", ".."} & set(source.split("/")):
         return f"{source} has . or .. in its path"
-    if source.startswith("hf://") and not _HUB.fullmatch(source):
+    if source.startswith("hf://") and not fetch_hub.ADDRESS.fullmatch(source):
         return f"{source} is not hf://[datasets/]OWNER/NAME[@REVISION][/PATH]"
     return None
-
-
-def _hub_parts(source: str) -> tuple[str, str, str, str]:
-    parts = _HUB.fullmatch(source)
-    if not parts:
-        raise ValueError(malformed(source))
-    return parts[1] or "model", parts[2], unquote(parts[3] or "main"), parts[4] or ""
-
-
-def _hub_commit(source: str) -> str | None:
-    """The current commit, if one plain request tells it. Whatever goes wrong is left to the real client."""
-    import http.client
-    import urllib.request
-
-    env = os.environ
-    kind, repository, revision, _ = _hub_parts(source)
-    if re.fullmatch(r"[0-9a-f]{40}", revision):
-        return revision
-    if env.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
-        return None
-    hub_home = env.get("HF_HOME") or os.path.join(env.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    token_file = Path(env.get("HF_TOKEN_PATH") or os.path.join(hub_home, "token")).expanduser()
-    endpoint = (env.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-    with suppress(OSError, ValueError, KeyError, TypeError, http.client.HTTPException):
-        request = urllib.request.Request(f"{endpoint}/api/{kind}s/{repository}/revision/{quote(revision, safe='')}")
-        if token := (env.get("HF_TOKEN") or (token_file.read_text() if token_file.exists() else "")).strip():
-            request.add_unredirected_header("Authorization", f"Bearer {token}")
-        with urllib.request.urlopen(request, timeout=5) as answer:
-            return str(json.load(answer)["sha"])
-    return None
-
-
-def _hugging_face(source: str, ignored: list[str]) -> Listing:
-    kind, repository, revision, inside = _hub_parts(source)
-    commit = _hub_commit(source)
-    if not commit:
-        from huggingface_hub import HfApi
-
-        commit = str(HfApi().repo_info(repository, repo_type=kind, revision=revision, timeout=20).sha)
-
-    def download(folder: Path) -> None:
-        from huggingface_hub import snapshot_download
-
-        files = folder / "repository"
-        patterns = [inside, f"{inside}/*"] if inside else None
-        left_out = [*ignored, *(f"{inside}/{pattern}" for pattern in ignored if inside)]
-        snapshot_download(
-            repository,
-            repo_type=kind,
-            revision=commit,
-            local_dir=files,
-            allow_patterns=patterns,
-            ignore_patterns=left_out,
-        )
-        shutil.rmtree(files / ".cache", ignore_errors=True)
-        found = files if "*" in inside else files / inside
-        if not (found.is_file() or any(found.glob("*"))):
-            raise FileNotFoundError(f"the repository has no {inside or 'files'}")
-        found.rename(folder / "whole" / found.name)
-
-    return commit, download
-
-
-def _s3(source: str, ignored: list[str]) -> Listing:
-    session, config = importlib.import_module("botocore.session"), importlib.import_module("botocore.config")
-    bucket, _, key = source.removeprefix("s3://").rstrip("/").partition("/")
-    patience = config.Config(connect_timeout=10, retries={"mode": "standard"})
-    client = session.get_session().create_client("s3", config=patience)
-
-    def under(prefix: str, limit: int | None = None) -> list[dict[str, Any]]:
-        paging = {"MaxItems": limit, "PageSize": limit}
-        pages = client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix, PaginationConfig=paging)
-        return [item for page in pages for item in page.get("Contents", ()) if not item["Key"].endswith("/")]
-
-    def listing() -> list[tuple[str, str, int]]:
-        found = under(key and f"{key}/") or [item for item in under(key, 1) if item["Key"] == key]
-        return sorted((item["Key"], item["ETag"], item["Size"]) for item in found if is_wanted(item["Key"]))
-
-    def is_wanted(name: str) -> bool:
-        return not any(fnmatch.fnmatchcase(name.removeprefix(key).lstrip("/"), pattern) for pattern in ignored)
-
-    objects = listing()
-    if not objects:
-        raise FileNotFoundError("there is no object at or under this key")
-
-    def download(folder: Path) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
-        import s3fs
-
-        store, parent = s3fs.S3FileSystem(), f"{bucket}/{key}".rstrip("/").rpartition("/")[0]
-
-        def get(path: str) -> None:
-            if ".." in path.split("/"):
-                raise ValueError(f"the key {path!r} points outside its folder")
-            target = folder / "whole" / path.removeprefix(parent).lstrip("/")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            store.get_file(path, str(target))  # `get` would take a key's brackets for a pattern
-
-        with ThreadPoolExecutor(16) as pool:
-            list(pool.map(get, [f"{bucket}/{name}" for name, _, _ in objects]))
-        if listing() != objects:
-            raise Changed("it was written to while it was fetched")
-
-    return repr(objects), download
 
 
 def _digest(text: str) -> str:
@@ -221,7 +106,8 @@ def fetch(source: str, cache: Path) -> Path:
     folder = cache / _digest(repr((_FORMAT, source, [os.environ.get(name) for name in _ENDPOINTS[scheme]])))
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        version, download = (_hugging_face if scheme == "hf" else _s3)(*_split(source))
+        # What is there now, and how to download it into the `whole` of a folder.
+        version, download = (fetch_hub if scheme == "hf" else fetch_s3).look(*_split(source))
     except Exception as error:
         cached = sorted(folder.glob("version-*"), key=os.path.getmtime)
         if not cached or not _is_passing(error):

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
+from prefect_trainer.node.workdir import OUR_FOLDER
 from prefect_trainer.spec.job import Job, Resources
-from prefect_trainer.spec.mounts import Mount
-
-OUR_FOLDER = "prefect-trainer"  # in `output`
+from prefect_trainer.spec.mounts import Mount, parse_mount
 
 
 class Group(BaseModel):
@@ -63,6 +62,10 @@ class Plan(BaseModel):
     @property
     def work(self) -> Path:
         return self.local_output / "work"
+
+    def mounts_over(self, defaults: list[str]) -> list[Mount]:
+        """The job's own win over the backend's."""
+        return list({mount.dst: mount for mount in (*map(parse_mount, defaults), *self.mounts)}.values())
 
     def node_names(self) -> list[str]:
         return [name for group in self.groups for name in group.node_names()]

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from prefect_trainer.node.environment import TENSORFLOW_TASKS
+from prefect_trainer.node.workdir import OUR_FOLDER
 from prefect_trainer.planning import finetune, snapshot, targets
-from prefect_trainer.planning.plan import OUR_FOLDER, CodeFacts, Group, Plan
+from prefect_trainer.planning.plan import CodeFacts, Group, Plan
 from prefect_trainer.planning.requirements import requirement_lines
 from prefect_trainer.planning.snapshot import File
 from prefect_trainer.planning.targets import Recipe
@@ -86,7 +87,7 @@ def make_blueprint(job: Job, runtime: Runtime, job_id: str, output: str, local_o
         groups=[_group(name, role, runtime, recipes[name]) for name, role in roles.items()],
         requirements=requirement_lines([*runtime.packages, *job.packages], job.index_urls),
         inputs=_inputs(inputs, code),
-        mounts=[parse_mount(text).anchored(Path.cwd()) for text in job.mounts],
+        mounts=[parse_mount(text).anchored() for text in job.mounts],
         code=facts,
         output=output,
         local_output=local_output,

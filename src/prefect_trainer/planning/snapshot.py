@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from prefect_trainer.node.workdir import OUR_FOLDER
 from prefect_trainer.planning import git
 from prefect_trainer.planning.ignoring import Rules, ignored, parse_rules
-from prefect_trainer.planning.plan import OUR_FOLDER, CodeFacts
+from prefect_trainer.planning.plan import CodeFacts
 from prefect_trainer.spec.errors import InvalidJob
 
 MAX_BYTES = 100 << 20

@@ -9,9 +9,9 @@ from pathlib import Path
 import cloudpickle
 
 import prefect_trainer
+from prefect_trainer.node import workdir
 from prefect_trainer.planning.planner import Blueprint
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.home import write_whole
 
 START = "start.py"
 _ENTRY_FILES = {
@@ -33,24 +33,16 @@ def stage(blueprint: Blueprint) -> None:
 
 
 def _write_code(blueprint: Blueprint) -> None:
-    """In a folder that is used again, a file whose source has not changed stays as the job left it."""
-    work, manifest = blueprint.plan.work, blueprint.plan.folder.parent / "code.json"
-    before = json.loads(manifest.read_bytes())["files"] if manifest.exists() else {}
-    digests = {name: file.digest for name, file in blueprint.code.items()}
-    work.mkdir(exist_ok=True)
-    inside = blueprint.plan.local_output.resolve() / "work"
-    for name, file in blueprint.code.items():
-        path = work / name
-        if before.get(name) == digests[name] and path.exists():
-            continue
-        if not path.parent.resolve().is_relative_to(inside):
-            raise InvalidJob(f"output: {path.parent} links out of the working directory. Remove the link.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.unlink(missing_ok=True)  # never write through a link that a job has left
-        path.write_bytes(file.content)
-        if file.executable:
+    def write(name: str, path: Path) -> None:
+        path.write_bytes(blueprint.code[name].content)
+        if blueprint.code[name].executable:
             path.chmod(path.stat().st_mode | 0o111)
-    write_whole(manifest, json.dumps({"format": 1, "files": digests}))
+
+    digests = {name: file.digest for name, file in blueprint.code.items()}
+    try:
+        workdir.write_code(blueprint.plan.local_output, digests, write)
+    except workdir.LinksOut as error:
+        raise InvalidJob(str(error)) from None
 
 
 def _write_bundle(blueprint: Blueprint) -> None:

@@ -31,8 +31,8 @@ class Mount(BaseModel):
         options = self.model_dump(exclude_defaults=True)
         return ",".join(key if value is True else f"{key}={value}" for key, value in options.items())
 
-    def anchored(self, folder: Path) -> Mount:
-        """With a relative source taken from `folder`."""
+    def anchored(self, folder: Path = Path()) -> Mount:
+        """With a relative source taken from `folder`. The current one need not exist for an absolute source."""
         if self.type != "bind":
             return self
         return self.model_copy(update={"src": os.path.abspath(folder / os.path.expanduser(self.src))})

@@ -14,7 +14,7 @@ from prefect_trainer.engines.base import Engine, Label, Launch, NodeState, Progr
 from prefect_trainer.engines.container import checks, claims, entrypoints, networks, packages, storage, volumes
 from prefect_trainer.engines.container.api import Api, Container, ContainerSpec, Refused
 from prefect_trainer.engines.container.images import Image, get_image, local_image
-from prefect_trainer.engines.container.nodes import Nodes, node_user, user_mounts
+from prefect_trainer.engines.container.nodes import Nodes, node_user
 from prefect_trainer.engines.inputs import check_inputs, fetch_inputs
 from prefect_trainer.engines.waiting import in_parallel
 from prefect_trainer.planning.plan import Plan
@@ -28,12 +28,12 @@ class ContainerEngine(Engine):
 
     def __init__(self, api: Api, settings: ContainerSettings) -> None:
         self.api, self.name = api, api.name
-        mounts = [parse_mount(text).anchored(Path.cwd()).text() for text in settings.mounts]
+        mounts = [parse_mount(text).anchored().text() for text in settings.mounts]
         self.settings = settings.model_copy(update={"engine": api.name, "host": api.address, "mounts": mounts})
         self._images: dict[str, Image] = {}  # by role
 
     def check(self, plan: Plan) -> list[str]:
-        checks.check(self.api, self.settings, plan, user_mounts(self.settings, plan))
+        checks.check(self.api, self.settings, plan, plan.mounts_over(self.settings.mounts))
         if self.settings.extra_options:
             self.render(Launch(plan, 1, plan.job.labels | {Label.JOB: plan.id}))
         check_inputs(plan)
@@ -202,7 +202,7 @@ class ContainerEngine(Engine):
         try:
             yield
         except Refused as error:
-            mounts = user_mounts(self.settings, launch.plan)
+            mounts = launch.plan.mounts_over(self.settings.mounts)
             if "python3" in str(error) and not any(_names(error, mount.src) for mount in mounts):
                 advice = "The image needs python3, 3.9 or newer, on its PATH. If only root can run it, set `user`."
                 raise SetupError(f"image: {error}. {advice}") from None

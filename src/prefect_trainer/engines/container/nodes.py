@@ -12,20 +12,14 @@ from prefect_trainer.engines.container.api import BUILT_IN_NETWORKS, Api, Contai
 from prefect_trainer.engines.container.helpers import ownership
 from prefect_trainer.engines.container.images import Image
 from prefect_trainer.engines.inputs import input_paths
-from prefect_trainer.planning.plan import Group, Plan
+from prefect_trainer.planning.plan import Group
 from prefect_trainer.planning.staging import START
 from prefect_trainer.spec.backends import ContainerSettings
-from prefect_trainer.spec.mounts import Mount, parse_mount
 from prefect_trainer.spec.units import size_in_bytes
 
 LINK_PORT = 29399
 IMAGE = "prefect-trainer.image"
 _ROOT = ("", "0", "root")
-
-
-def user_mounts(settings: ContainerSettings, plan: Plan) -> list[Mount]:
-    """The job's own win over the backend's."""
-    return list({mount.dst: mount for mount in (*map(parse_mount, settings.mounts), *plan.mounts)}.values())
 
 
 def node_user(api: Api, settings: ContainerSettings, image: Image, shared: bool) -> str:
@@ -44,7 +38,7 @@ class Nodes:
         self._api, self._settings, self._launch, self._images, self._shared = api, settings, launch, images, shared
         self._prefix = f"{launch.plan.id}-a{launch.attempt}"
         self.our_mounts = storage.bind_mounts(api, launch) if shared else volumes.mounts(launch)
-        self.mounts = self.our_mounts + user_mounts(settings, launch.plan)
+        self.mounts = self.our_mounts + launch.plan.mounts_over(settings.mounts)
         # On the host's network jobs share ports. These lie below the range that the system hands out.
         self._port = random.SystemRandom().randrange(20000, 29000) if settings.network == "host" else LINK_PORT
         self.specs = [self._spec(group, index) for group in launch.plan.groups for index in range(group.nodes)]

@@ -14,8 +14,9 @@ from prefect_trainer.engines.base import Label, Launch, Progress
 from prefect_trainer.engines.container.api import LONG, Api, Container, Refused
 from prefect_trainer.engines.container.helpers import helper_spec, owner_lives
 from prefect_trainer.engines.container.images import Image
-from prefect_trainer.engines.pip import PIP_INSTALL, cache_key, pip_env, pip_failure
+from prefect_trainer.engines.pip import cache_key, pip_env, pip_failure
 from prefect_trainer.engines.waiting import patiently
+from prefect_trainer.node.installs import PIP_INSTALL
 from prefect_trainer.planning.plan import Plan
 
 REPOSITORY = "localhost/prefect-trainer-packages"

@@ -14,7 +14,8 @@ from prefect_trainer.engines.container.api import Api, Refused
 from prefect_trainer.engines.container.helpers import helper_spec, run_once
 from prefect_trainer.engines.container.images import Image
 from prefect_trainer.engines.inputs import input_paths
-from prefect_trainer.planning.plan import OUR_FOLDER, Plan
+from prefect_trainer.node.workdir import OUR_FOLDER
+from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.home import write_whole
 from prefect_trainer.spec.mounts import Mount

@@ -15,7 +15,8 @@ from prefect_trainer.engines.container.images import Image
 from prefect_trainer.engines.container.storage import OUTPUT, WORK
 from prefect_trainer.engines.container.unpacking import Unpacker
 from prefect_trainer.engines.waiting import patiently
-from prefect_trainer.planning.plan import OUR_FOLDER, Plan
+from prefect_trainer.node.workdir import OUR_FOLDER
+from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.mounts import Mount
 

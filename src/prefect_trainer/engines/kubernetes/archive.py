@@ -9,8 +9,8 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from prefect_trainer.engines.pip import PIP_INSTALL, pip_env
-from prefect_trainer.node import fetch, pod
+from prefect_trainer.engines.pip import pip_env
+from prefect_trainer.node import fetch, pod_order, workdir
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.planning.requirements import requirement_lines
 from prefect_trainer.spec.errors import SetupError
@@ -42,7 +42,7 @@ def tree(root: Path) -> Iterator[Path]:
 
 
 def _fill(archive: zipfile.ZipFile, plan: Plan, env: dict[str, str], launched_at: float | None) -> None:
-    code: dict[str, str] = json.loads((plan.folder.parent / "code.json").read_bytes())["files"]
+    code = workdir.shipped(plan.local_output)
     inputs = dict(plan.inputs)
     for path in tree(plan.bundle):
         if path.is_file() and "__pycache__" not in path.relative_to(plan.bundle).parts:
@@ -56,16 +56,15 @@ def _fill(archive: zipfile.ZipFile, plan: Plan, env: dict[str, str], launched_at
     modules = {fetch.NEEDS[source.partition("://")[0]][0] for source in plan.inputs.values() if "://" in source}
     clients = {module: requirement_lines([module], plan.job.index_urls) for module in modules}
     installs = [*plan.requirements, *(line for lines in clients.values() for line in lines)]
-    order: pod.Order = {
+    order: pod_order.Order = {
         "format": 1,
         "output": plan.output,
         "resume": plan.job.resume,
         "launched_at": launched_at,
         "code": code,
-        "pip": PIP_INSTALL,
         "pip_env": {name: value for name, value in pip_env(installs, env).items() if value != env[name]},
         "clients": clients,
         "requirements": plan.requirements,
         "inputs": inputs,
     }
-    archive.writestr(pod.ORDER, json.dumps(order))
+    archive.writestr(pod_order.ORDER, json.dumps(order))

@@ -14,7 +14,7 @@ from prefect_trainer.spec.mounts import Mount
 
 
 def check(settings: KubernetesSettings, plan: Plan) -> None:
-    mounts = storage.user_mounts(settings, plan)
+    mounts = plan.mounts_over(settings.mounts)
     for group in plan.groups:
         _check_group(settings, group, mounts)
     for mount in mounts:

@@ -21,6 +21,7 @@ from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.home import home
 from prefect_trainer.spec.kubernetes import KubernetesSettings
+from prefect_trainer.spec.mounts import parse_mount
 from prefect_trainer.spec.units import seconds
 
 TIME_TO_GO = 60  # for killed pods, before their machine is taken to be lost
@@ -33,7 +34,8 @@ class KubernetesEngine(Engine):
 
     def __init__(self, api: Api, settings: KubernetesSettings) -> None:
         found = {"kubeconfig": api.kubeconfig, "context": api.context, "namespace": api.namespace}
-        self.api, self.settings = api, settings.model_copy(update=found)
+        mounts = [parse_mount(text).anchored().text() for text in settings.mounts]
+        self.api, self.settings = api, settings.model_copy(update={**found, "mounts": mounts})
         self._views: dict[str, View] = {}
 
     def place_output(self, output: str | None, default: str) -> tuple[str, Path]:

@@ -10,7 +10,7 @@ from typing import Any
 from prefect_trainer.engines.base import Label, Launch
 from prefect_trainer.engines.kubernetes import storage
 from prefect_trainer.engines.kubernetes.placement import placement
-from prefect_trainer.node import pod, protocol
+from prefect_trainer.node import pod_order, protocol
 from prefect_trainer.planning.cluster_api import Object
 from prefect_trainer.planning.plan import Group
 from prefect_trainer.spec.kubernetes import KubernetesSettings, label_fault
@@ -146,7 +146,11 @@ def _pod(settings: KubernetesSettings, launch: Launch, group: Group, parts: int)
         "name": CONTAINER,
         "image": group.image,
         "imagePullPolicy": settings.pull_policy,
-        "args" if settings.use_entrypoint else "command": ["python3", f"{pod.SHIPPED}/{ENTRY}", pod.SCRATCH],
+        "args" if settings.use_entrypoint else "command": [
+            "python3",
+            f"{pod_order.SHIPPED}/{ENTRY}",
+            pod_order.SCRATCH,
+        ],
         "workingDir": storage.WORK,
         "env": _env(settings, launch, group),
         "resources": limits and {"limits": limits, "requests": limits},

@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from pathlib import Path
 
-from prefect_trainer.node import pod
+from prefect_trainer.node import pod_order
 from prefect_trainer.planning.cluster_api import Object
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.kubernetes import OBJECT_NAME, KubernetesSettings
-from prefect_trainer.spec.mounts import Mount, parse_mount
+from prefect_trainer.spec.mounts import Mount
 
 OUTPUT = "/trainer/output"
 WORK = "/workspace"
@@ -45,11 +44,6 @@ def is_kept(plan: Plan) -> bool:
     return plan.output.startswith("pvc://")
 
 
-def user_mounts(settings: KubernetesSettings, plan: Plan) -> list[Mount]:
-    defaults = [parse_mount(text).anchored(Path.cwd()) for text in settings.mounts]
-    return list({mount.dst: mount for mount in (*defaults, *plan.mounts)}.values())
-
-
 def volumes(
     settings: KubernetesSettings, plan: Plan, group: Group, secrets: list[str]
 ) -> tuple[list[Object], list[Object]]:
@@ -62,20 +56,20 @@ def volumes(
         "output": {"persistentVolumeClaim": {"claimName": claim}} if claim else {"emptyDir": {}},
     }
     mounts: list[Object] = [
-        {"name": "shipped", "mountPath": pod.SHIPPED, "readOnly": True},
-        {"name": "scratch", "mountPath": pod.SCRATCH},
+        {"name": "shipped", "mountPath": pod_order.SHIPPED, "readOnly": True},
+        {"name": "scratch", "mountPath": pod_order.SCRATCH},
         {"name": "output", "mountPath": OUTPUT, "subPath": path},
         {"name": "output", "mountPath": WORK, "subPath": f"{path}/work"},
     ]
     if plan.inputs or plan.requirements:
-        mounts.append({"name": "output", "mountPath": pod.CACHE, "subPath": CACHE_IN_CLAIM})
+        mounts.append({"name": "output", "mountPath": pod_order.CACHE, "subPath": CACHE_IN_CLAIM})
     if plan.inputs:
         mounts += [
-            mount | {"mountPath": mount["mountPath"].replace("/trainer", pod.READ_ONLY), "readOnly": True}
+            mount | {"mountPath": mount["mountPath"].replace("/trainer", pod_order.READ_ONLY), "readOnly": True}
             for mount in mounts
-            if mount["mountPath"] in (pod.SCRATCH, pod.CACHE)
+            if mount["mountPath"] in (pod_order.SCRATCH, pod_order.CACHE)
         ]
-    theirs = user_mounts(settings, plan)
+    theirs = plan.mounts_over(settings.mounts)
     if all(mount.dst != "/dev/shm" for mount in theirs):
         sources["shm"] = {"emptyDir": {"medium": "Memory", **shm}}
         mounts.append({"name": "shm", "mountPath": "/dev/shm"})

@@ -10,8 +10,9 @@ import uuid
 from pathlib import Path
 
 from prefect_trainer.engines.base import Launch, Progress
-from prefect_trainer.engines.pip import PIP_INSTALL, cache_key, pip_env, pip_failure
-from prefect_trainer.engines.waiting import run_program
+from prefect_trainer.engines.pip import cache_key, pip_env, pip_failure
+from prefect_trainer.engines.waiting import python_argv, run_program
+from prefect_trainer.node.installs import PIP_INSTALL
 from prefect_trainer.spec.home import home
 
 # `--system-site-packages` would skip the packages of an interpreter that is itself in a virtual environment.
@@ -68,7 +69,7 @@ def _build(python: str, ready: Path, launch: Launch, progress: Progress) -> None
         shutil.rmtree(abandoned, ignore_errors=True)
     folder = ready.with_name(f"{ready.name}-{uuid.uuid4().hex[:6]}")
     try:
-        run(python, "-c", _CREATE, folder)
+        run(*python_argv(python, _CREATE), folder)
         (folder / "requirements.txt").write_text("\n".join(requirements), encoding="utf-8")
         run(folder / "bin" / "python", *PIP_INSTALL, folder / "requirements.txt")
     except BaseException:
