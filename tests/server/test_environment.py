@@ -10,8 +10,10 @@ import uuid
 from pathlib import Path
 
 import pytest
+from prefect import flow
+from prefect.blocks.system import Secret
 
-from prefect_trainer import InvalidJob, Job, JobFailed, node
+from prefect_trainer import InvalidJob, Job, JobFailed, node, tasks
 from prefect_trainer.spec.home import home
 from support import docs
 from support.sites import CONTAINERS
@@ -25,8 +27,6 @@ SECRET = f'to"k/e\\n-é-{MARK}'
 
 @pytest.fixture
 def secret(prefect_server):
-    from prefect.blocks.system import Secret
-
     name = f"token-{uuid.uuid4().hex}"
     Secret(value=SECRET).save(name)
     return name
@@ -89,6 +89,24 @@ def test_a_detached_jobs_secret_reaches_its_nodes_on_every_attempt_and_nothing_e
     assert result.value == {"length": len(SECRET), "nested": [{"***": "***"}]}
     assert sorted(site.lines(job_id, attempt=2)) == ["plain *** repr ['***'] json \"***\" url ***", "split ***"]
     assert MARK not in result.model_dump_json()
+    assert not files_with_the_secret()
+
+
+@pytest.mark.on(*CONTAINERS)
+def test_a_secret_that_the_images_entry_point_prints_is_masked_or_left_out(site, secret):
+    image = site.build('COPY log-in /\nENTRYPOINT ["/log-in"]', {"log-in": '#!/bin/bash\necho "key $TOKEN"\nexec "$@"'})
+    job = site.job(command=["true"], image=image, secrets={"TOKEN": secret})
+    assert site.lines(site.client().run(job).id) == ["key ***"]
+
+    @flow
+    def launch_only():
+        handle = tasks.create_network(tasks.prepare_job(job, site.backend), site.backend)
+        return tasks.launch_nodes(handle, site.backend)
+
+    handle = launch_only()
+    Secret.delete(secret)
+    site.client().stop(handle.id)
+    assert site.lines(handle.id) == ["(a line is left out: the secrets to mask could not be read)"]
     assert not files_with_the_secret()
 
 

@@ -68,7 +68,7 @@ def test_each_kind_spends_its_own_budget():
 
 def test_a_rotated_log_leaves_a_named_gap_and_a_checkpoints_name_is_never_a_path(tmp_path):
     state = WatchState(nodes={"node-0": NodeProgress(frame=2)})
-    journal = Journal(tmp_path, 1, state, Observer(), lambda *_: None)
+    journal = Journal(tmp_path, 1, state, Observer(), lambda *_: None, str)
     journal.frame("node-0", 10, {"kind": "saved", "time": 0, "name": "../../etc", "step": 1})
     assert "7 messages are missing" in (tmp_path / "logs/attempt-1/node-0.log").read_text()
     assert state.checkpoint is None

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from prefect_trainer.node import protocol
+from prefect_trainer.node.text import Masker
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.home import home
@@ -79,6 +80,9 @@ class Launch:
         """The variables whose values must not be shown."""
         copied = [name for name, value in self.copied_env.items() if _LOOKS_SECRET.search(name) and len(value) >= 8]
         return [*self.secrets, *copied]
+
+    def masker(self) -> Masker:
+        return Masker((self.copied_env | self.secrets)[name] for name in self.masked())
 
     def processes(self, group: Group) -> int:
         asked = group.resources.gpus

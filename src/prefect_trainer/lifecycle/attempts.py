@@ -31,7 +31,7 @@ def watch(held: Session, patience: float | None = None) -> bool:
     """Follow the live attempt to its end and close it. False if it is still live after `patience` seconds."""
     record = held.record
     plan, state, number = record.plan, record.watch, len(record.attempts)
-    journal = Journal(plan.folder, number, state, held.observer, held.announce)
+    journal = Journal(plan.folder, number, state, held.observer, held.announce, held.mask)
     monitor = Monitor(held.engine, plan, number, state, journal, held.observer, record.save, held.stop_requested)
     if not monitor.run(patience):
         return False

@@ -12,7 +12,6 @@ from prefect_trainer.engines.base import Launch
 from prefect_trainer.lifecycle.attempts import close_attempt
 from prefect_trainer.lifecycle.record import now
 from prefect_trainer.lifecycle.session import Context, Session, new_launch, session
-from prefect_trainer.node.text import Masker
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable, SetupError
 from prefect_trainer.spec.result import Attempt, Failure, NodeResult
 from prefect_trainer.spec.units import seconds
@@ -31,8 +30,7 @@ class _Progress:
     """Keeps the launch within its time limits, and secrets out of what it says."""
 
     def __init__(self, held: Session, launch: Launch) -> None:
-        hidden = launch.copied_env | launch.secrets
-        self.mask = Masker(hidden[name] for name in launch.masked())
+        self.mask = launch.masker()
         self._held, self._last = held, ""
         self._start_by = time.time() + seconds(launch.plan.job.start_timeout)
 

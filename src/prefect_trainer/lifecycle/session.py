@@ -16,6 +16,7 @@ from prefect_trainer import engines
 from prefect_trainer.engines.base import Engine, Launch
 from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.record import Record, now
+from prefect_trainer.node.text import Masker
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable
 from prefect_trainer.spec.home import locked
@@ -63,6 +64,20 @@ class Session:
                     self.observer.note(logging.WARNING, f"{error}. Trying again.")
                 warned = True
                 time.sleep(0.5)
+
+    def mask(self, line: str) -> str:
+        return (
+            str(self._masker(line)) if self._masker else "(a line is left out: the secrets to mask could not be read)"
+        )
+
+    @cached_property
+    def _masker(self) -> Masker | None:
+        names = self.record.plan.job.secrets
+        try:
+            values = self.context.secrets(names)
+        except Exception:  # the loader is the caller's, and none of its faults may end a running job
+            return None
+        return new_launch(self.record, values).masker() if values.keys() == names.keys() else None
 
     def announce(self, verb: str, message: str, details: dict[str, Any] | None = None) -> None:
         event = Event(time=now(), verb=verb, attempt=len(self.record.attempts), message=message, details=details or {})

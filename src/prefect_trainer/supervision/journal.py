@@ -18,17 +18,21 @@ METRICS = "metrics.jsonl"
 _TIME_TO_ENTER = 60
 
 Announce = Callable[[str, str, dict[str, Any]], None]
+Mask = Callable[[str], str]
 
 
 class Journal:
-    def __init__(self, folder: Path, attempt: int, state: WatchState, observer: Observer, announce: Announce) -> None:
+    def __init__(
+        self, folder: Path, attempt: int, state: WatchState, observer: Observer, announce: Announce, mask: Mask
+    ) -> None:
         self._folder, self._attempt, self._state = folder, attempt, state
-        self._observer, self._announce = observer, announce
+        self._observer, self._announce, self._mask = observer, announce, mask
         self._saving: dict[str, tuple[float, int, set[int]]] = {}  # since when, writers, the ranks that entered
         self._saved: set[str] = set()
 
     def stray(self, node: str, line: str) -> None:
-        progress = self._state.nodes[node]
+        """A line that no supervisor has masked, such as one from the image's entry point."""
+        progress, line = self._state.nodes[node], self._mask(line)
         progress.strays += 1
         progress.last_strays = [*progress.last_strays[-19:], line[:2000]]
         self._log(node, time.time(), None, "stderr", line)
