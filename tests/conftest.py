@@ -27,14 +27,17 @@ ALWAYS = ("process", "docker")
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="every test on every engine, the slow ones too")
-    parser.addoption("--engines", default=",".join(sites.NAMES), help="only these engines")
+    parser.addoption("--engines", default=",".join((*sites.NAMES, sites.DIRECT)), help="only these engines")
 
 
 def pytest_generate_tests(metafunc):
     if "site" in metafunc.fixturenames:
-        only = metafunc.definition.get_closest_marker("on")
+        test = metafunc.definition
+        only = test.get_closest_marker("on")
         names = only.args if only else sites.NAMES
-        if not (metafunc.config.getoption("--all") or metafunc.definition.get_closest_marker("everywhere")):
+        if metafunc.config.getoption("--all"):
+            names = [*names, sites.DIRECT] if "process" in names and "behaviour" in test.path.parts else names
+        elif not test.get_closest_marker("everywhere"):
             names = [name for name in names if name in ALWAYS] or names[:1]
         metafunc.parametrize("site", names, indirect=True)
 

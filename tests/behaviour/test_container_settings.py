@@ -21,6 +21,7 @@ from prefect_trainer.spec.runtime import CatalogSettings
 from support import docs
 from support.remotes import shared_folder
 from support.sites import CONTAINERS
+from support.waiting import until
 
 pytestmark = pytest.mark.on(*CONTAINERS)
 
@@ -241,11 +242,23 @@ def create_network(site, plan, pool):
 
 
 @pytest.mark.slow
-def test_forty_networks_are_alive_at_once(site, plans):
-    forty = [plans() for _ in range(40)]
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda plan: create_network(site, plan, "10.214.0.0/22"), forty))
-    assert all(site.leftovers(plan.id) == [plan.id] for plan in forty)
+@pytest.mark.timeout(900)
+def test_forty_jobs_are_alive_at_once(site):
+    client = site.client(subnet_pool="10.214.0.0/22")
+    job = site.job(command=["sh", "-c", "echo ready; exec sleep 900"])
+
+    def alive():
+        return [record.id for record in records.all_records() if record.watch.started and not record.ended]
+
+    with ThreadPoolExecutor(40) as pool:
+        runs = [pool.submit(client.run, job) for _ in range(40)]
+        try:
+            until(lambda: len(alive()) == 40 or any(run.done() for run in runs), 600)
+            assert [site.running(job_id) for job_id in alive()] == [["node-0"]] * 40
+        finally:
+            for record in records.all_records():
+                record.stop_file.touch()
+    assert [run.exception().result.status for run in runs] == ["cancelled"] * 40
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(40, marks=pytest.mark.slow)])

@@ -4,12 +4,18 @@ import base64
 import json
 import logging
 import os
+import uuid
 
 import pytest
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import LogFilter
+from prefect.states import Cancelling
 from pydantic import SecretStr
 
 from prefect_trainer import JobFailed
+from prefect_trainer.blocks import ContainerBackend
 from prefect_trainer.engines.container import entrypoints, images
+from support import launchers
 from support.remotes import Registry, shared_folder
 from support.sites import CONTAINERS
 from support.waiting import until
@@ -139,6 +145,25 @@ def test_a_stop_during_a_pull_leaves_nothing(site, registry, caplog, monkeypatch
     assert site.client().stop(job_id).status == future.result().status == "cancelled"
     assert site.leftovers(job_id) == []
     assert not site.api.image(name)
+
+
+@pytest.mark.on("docker")
+def test_cancelling_a_deployments_run_during_a_pull_leaves_nothing(site, registry, prefect_server):
+    name, layer = registry.publish("cancelled", "never")
+    layer.unlink()
+    os.mkfifo(layer)
+    backend = ContainerBackend(**site.backend.public() | registry.login)
+    backend.save(block := uuid.uuid4().hex)
+    parameters = {"job": {"command": ["true"], "image": name, "nodes": 2}, "backend": f"container-backend/{block}"}
+    run_id = launchers.deploy("train", "prefect_trainer.flows:train", **parameters)
+    with launchers.executing(run_id) as runner, get_client(sync_client=True) as api:
+        until(lambda: f"Pulling {name}" in repr(api.read_logs(LogFilter(flow_run_id={"any_": [run_id]}))), 240)
+        (job,) = site.client().list()
+        assert site.leftovers(job.id) == [job.id], "its network"
+        api.set_flow_run_state(run_id, Cancelling())
+        runner.wait()
+        assert api.read_flow_run(run_id).state.is_cancelled()
+    assert (site.client().get(job.id).status, site.leftovers(job.id)) == ("cancelled", [])
 
 
 ACTIVATE = "#!/bin/sh\necho a banner\nexport ACTIVATED=yes SEEN=$OF_THE_JOB\n"

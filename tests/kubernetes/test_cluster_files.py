@@ -14,6 +14,7 @@ import yaml
 from prefect_trainer import InvalidJob, JobFailed, node, resolve
 from support import cluster, stores
 from support.launchers import counter, counting, release
+from support.waiting import missing, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.on("kubernetes")]
 
@@ -150,6 +151,42 @@ def test_an_input_is_fetched_in_the_cluster_once_for_all_pods_and_later_jobs(sit
     assert (refused.kind, refused.message.partition(": hf:")[0]) == ("setup", "inputs.data")
     site.client().stop(hub_id)
     assert site.lines(hub_id)[-1] == "downloads ['rows.txt']"
+
+
+def test_an_input_comes_from_an_s3_server_in_the_cluster(site):
+    if not stores.WEED:
+        missing("SeaweedFS is not installed; run .ci/tools/server.sh")
+
+    def serve():
+        import tempfile
+        import time
+
+        from shipped.support import stores
+
+        stores.WEED = "/weed"
+        with stores.s3_server(Path(tempfile.mkdtemp()), bind="0.0.0.0") as (port, client):
+            client.put_object(Bucket=stores.BUCKET, Key="corpus/rows.txt", Body=b"rows")
+            node.report(port=port)
+            while not node.should_stop():
+                time.sleep(0.1)
+
+    mounts, env = [f"{sysconfig.get_path('purelib')}:/clients:ro"], {"PYTHONPATH": "/clients"}
+    files = {"shipped/support/stores.py": Path(stores.__file__).read_text()}
+    server_id, ended = site.start(serve, files=files, env=env, mounts=[*mounts, f"{stores.WEED}:/weed:ro"])
+    port = until(lambda: site.client().get(server_id).metrics or (ended.done() and ended.result().failure), 240)["port"]
+    env |= stores.s3_variables(port, site.pod(server_id, "node-0")["status"]["podIP"])
+    inputs = {"data": f"s3://{stores.BUCKET}/corpus"}
+    result = site.run(lambda: Path("data/rows.txt").read_text(), nodes=2, inputs=inputs, env=env, mounts=mounts)
+    assert result.values == ["rows"] * 2
+    site.client().stop(server_id)
+
+
+def test_with_use_entrypoint_the_job_runs_in_the_environment_that_it_sets_up(site):
+    # A container's `command` takes the place of its image's ENTRYPOINT.
+    activate = {"name": "node", "command": ["sh", "-c", 'echo a banner; export ACTIVATED=yes; exec "$@"', "sh"]}
+    client = site.client(use_entrypoint=True, pod_patch={"spec": {"containers": [activate]}})
+    result = client.run(site.job(lambda: os.environ["ACTIVATED"], nodes=2))
+    assert (result.values, site.lines(result.id)) == (["yes"] * 2, ["a banner"] * 2)
 
 
 def test_an_output_is_one_jobs_at_a_time(site):

@@ -20,6 +20,7 @@ from support.waiting import missing, until
 
 CONTAINERS = ("docker", "podman", "rootless")
 NAMES = ("process", *CONTAINERS, "kubernetes")
+DIRECT = "torch-direct"  # processes once more, with that runtime
 
 
 def open_site(name):
@@ -27,12 +28,15 @@ def open_site(name):
         from support.cluster import ClusterSite
 
         return ClusterSite()
+    if name == DIRECT:
+        return ProcessSite(DIRECT)
     return ProcessSite() if name == "process" else ContainerSite(name)
 
 
 class Site:
     name: str
     backend: object
+    runtime = None
 
     @cached_property
     def engine(self):
@@ -47,7 +51,7 @@ class Site:
 
     def job(self, function=None, *, torch=False, **fields):
         """On the `plain` runtime, unless it needs torch. A function's own folder is not shipped."""
-        defaults = {"runtime": "torch-distributed" if torch else "plain"}
+        defaults = {"runtime": self.runtime or ("torch-distributed" if torch else "plain")}
         defaults |= {"image": self.image("torch" if torch else "python")}
         defaults |= {"function": function, "code": False} if function else {}
         return Job(**defaults | fields)
@@ -126,6 +130,9 @@ class Site:
 class ProcessSite(Site):
     name = "process"
     backend = ProcessSettings()
+
+    def __init__(self, runtime=None):
+        self.runtime = runtime
 
     def processes(self, job_id):
         found = []

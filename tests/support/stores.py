@@ -19,9 +19,9 @@ KEY, SECRET = "test-key", "test-secret-0123456789"
 BUCKET = "bucket"
 
 
-def s3_variables(port):
+def s3_variables(port, host="127.0.0.1"):
     return {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ENDPOINT_URL": f"http://{host}:{port}",
         "AWS_ACCESS_KEY_ID": KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET,
         "AWS_DEFAULT_REGION": "us-east-1",
@@ -30,8 +30,8 @@ def s3_variables(port):
 
 
 @contextmanager
-def s3_server(folder):
-    """SeaweedFS on the loopback address, with one bucket. Gives its port and a client."""
+def s3_server(folder, bind="127.0.0.1"):
+    """SeaweedFS with one bucket. Gives its port and a client."""
     import botocore.config
     import botocore.exceptions
     import botocore.session
@@ -41,7 +41,7 @@ def s3_server(folder):
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     with ExitStack() as held:
         ports = [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in names]
-    argv = [WEED, "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
+    argv = [WEED, "server", "-dir=.", "-ip=127.0.0.1", f"-ip.bind={bind}", "-master.telemetry=false"]
     argv += ["-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=0"]
     argv += ["-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", "-s3.localSocket=s3.sock", "-filer.localSocket=f.sock"]
     argv += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
