@@ -187,12 +187,20 @@ def test_a_terminal_shows_progress_and_ctrl_c_lets_the_job_save(project, prefect
 @pytest.mark.slow
 def test_ctrl_c_spares_the_temporary_server_until_the_run_has_ended(project, tmp_path, monkeypatch):
     monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
-    monkeypatch.setenv("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "300")
     interrupt = ("50% · step 1 of 2", lambda process: os.killpg(process.pid, signal.SIGINT))
     status, drawn = on_a_terminal("run", "job.yaml", "--set", "args=[wait]", when_shown=interrupt)
     assert status == 130, drawn
     assert "Traceback" not in drawn
     assert "Prefect" not in drawn.partition("ready")[2]
+
+
+@process_only
+def test_the_users_own_limit_on_a_temporary_servers_start_is_kept(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
+    monkeypatch.setenv("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "1")
+    done = typed("run", "job.yaml")
+    assert done.returncode == 1
+    assert "A temporary Prefect server does not answer: Timed out" in done.stderr
 
 
 @process_only

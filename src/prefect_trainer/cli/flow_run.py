@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 from prefect.client.orchestration import get_client
 from prefect.exceptions import TerminationSignal
-from prefect.settings import get_current_settings
+from prefect.settings import PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS, get_current_settings, temporary_settings
 
 from prefect_trainer.flows import train
 from prefect_trainer.lifecycle import record as records
@@ -17,6 +17,8 @@ from prefect_trainer.reporting.observer import Audience, watched_by
 from prefect_trainer.spec.errors import JobFailed, TrainerError
 from prefect_trainer.spec.job import Job
 from prefect_trainer.supervision.observer import Observer
+
+SERVER_START = 180  # a temporary server's first start can take longer than Prefect's default of 20 seconds
 
 
 def run_flow(job: Job, backend: str | None, catalog: str | None, terminal: Observer) -> tuple[str, bool]:
@@ -53,7 +55,8 @@ def _reach_prefect() -> None:
     # A temporary server inherits this thread's mask, and so outlives the Ctrl-C that goes to the whole process group.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
-        fault = get_client(sync_client=True).api_healthcheck()
+        with temporary_settings(set_defaults={PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS: SERVER_START}):
+            fault = get_client(sync_client=True).api_healthcheck()
     except (RuntimeError, ValueError) as error:
         fault = error
     if fault:
