@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 Message = dict[str, Any]
+_BUFFER = memoryview(bytearray(1 << 18))  # a fresh one of this size would be mapped and unmapped for each read
 
 
 class Loop:
@@ -89,7 +90,7 @@ class Connection:
 
     def _read(self) -> None:
         try:
-            data = self._socket.recv(1 << 20)
+            data = bytes(_BUFFER[: self._socket.recv_into(_BUFFER)])
         except OSError:
             data = b""
         *lines, self._partial = (self._partial + data).split(b"\n")

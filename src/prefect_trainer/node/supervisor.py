@@ -36,7 +36,7 @@ class Supervisor:
         self._message, self._passing = "", False
         self._started = self._stopping = self._polls = self._done = self._over = self._active = False
         self._signalled = False
-        self._told_active = 0.0
+        self._told_active = self._rested = 0.0
         self._output = Path(self._spec["output"])
         self._pinned = checkpoints.latest(self._output, (checkpoints.job_tag(self._spec["job"]), self._spec["attempt"]))
 
@@ -132,7 +132,9 @@ class Supervisor:
             self._told_active = time.monotonic()
             self._gang.tell("active")
         self._frames.flush()
-        time.sleep(BATCH)
+        if time.monotonic() - self._rested < BATCH:  # after a lone message, a rest would only be one more wake-up
+            time.sleep(BATCH)
+        self._rested = time.monotonic()
 
     def _review(self) -> None:
         """Act on the ranks' state, after any of them has raised or exited."""
