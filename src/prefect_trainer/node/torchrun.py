@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -9,8 +10,11 @@ from prefect_trainer.node.torch_store import wait_for_store
 
 
 def main() -> None:
+    gc.disable()  # looking for garbage is a tenth of the time that torch takes to import
     from torch.distributed import run
 
+    gc.freeze()
+    gc.enable()
     if os.environ["PET_NODE_RANK"] != "0":
         wait_for_store(os.environ["PET_MASTER_ADDR"], int(os.environ["PET_MASTER_PORT"]))
     stand_in = os.path.join(os.path.dirname(__file__), "stand_in.py")
