@@ -2,8 +2,9 @@ PYTHON ?= python3
 BACKEND ?= process
 IMAGE ?= $(TEST_TORCH_IMAGE)
 WORKERS ?= 4
+TOOLS ?= $(basename $(notdir $(wildcard .ci/tools/*.sh)))
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q -n $(WORKERS) --dist loadgroup
+PYTEST := $(BIN)/pytest -q -n $(WORKERS) --dist loadgroup --durations=20
 
 export PREFECT_SERVER_ANALYTICS_ENABLED := false
 export DO_NOT_TRACK := 1
@@ -37,7 +38,7 @@ lint: .venv/dev.installed
 
 # The browser, frameworks and servers that some tests need. Without them those tests skip.
 tools: .venv/dev.installed
-	for script in .ci/tools/*.sh; do PATH="$(CURDIR)/$(BIN):$$PATH" bash $$script || exit; done
+	for tool in $(TOOLS); do PATH="$(CURDIR)/$(BIN):$$PATH" bash .ci/tools/$$tool.sh || exit; done
 
 bench: .venv/dev.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash .ci/tools/peers.sh
