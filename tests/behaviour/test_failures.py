@@ -263,7 +263,8 @@ def test_no_worker_outlives_a_killed_launcher_or_supervisor(site, victim):
         print("ready")
         time.sleep(600)
 
-    job_id, done = site.start(fit, torch=victim == "torchrun", interruption_retries=0)
+    runtime = "torch-distributed" if victim == "torchrun" else "plain"
+    job_id, done = site.start(fit, runtime=runtime, interruption_retries=0)
     site.wait_for_line(job_id, "ready")
     keeper = site.keeper(job_id, "node-0")
     (supervisor,) = keeper.children()

@@ -85,6 +85,7 @@ def test_the_job_of_a_dead_client_is_pruned_like_a_crashed_runs(site):
         job_id = counting(site)
         assert prune.prune(None, Context(), nowhere, crashed_for=0) == []
         launcher.kill()
+        launcher.wait()
     assert prune.prune(None, Context(), nowhere, crashed_for=3600) == []
     assert prune.prune(None, Context(), nowhere, crashed_for=0) == [job_id]
     assert site.client().get(job_id).checkpoint
@@ -107,6 +108,7 @@ def test_nodes_finish_their_grace_period_alone_and_the_next_launch_removes_them(
         launcher.terminate()
         until(lambda: any(node.stopping for node in records.load(job_id).watch.nodes.values()))
         launcher.kill()
+        launcher.wait()
     assert not owners.is_alive(records.load(job_id).owner)
     until(lambda: not site.running(job_id))
     assert site.leftovers(job_id)

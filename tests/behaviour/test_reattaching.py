@@ -98,8 +98,9 @@ def test_a_retried_parent_finds_both_of_its_equal_jobs_finished_and_starts_neith
 
 @pytest.mark.everywhere
 def test_with_no_watcher_a_failed_node_still_stops_its_gang_and_a_later_one_retries(site):
-    with running(program(site, counter(site, retries=1), "Client(backend).run(job)")):
+    with running(program(site, counter(site, retries=1), "Client(backend).run(job)")) as launcher:
         kill_watcher(job_id := counting(site))
+        launcher.wait()
     release(site, job_id, fail=True)
     until(lambda: not site.running(job_id))
     result = site.client().wait(job_id)
@@ -108,9 +109,10 @@ def test_with_no_watcher_a_failed_node_still_stops_its_gang_and_a_later_one_retr
 
 def test_with_no_watcher_the_deadline_holds(site):
     job = counter(site, time_to_save=600, timeout=25 if site.name == "kubernetes" else 12, grace_period=1)
-    with running(program(site, job, "Client(backend).run(job)")):
+    with running(program(site, job, "Client(backend).run(job)")) as launcher:
         record = until(lambda: [record for record in records.all_records() if record.watch.started])[0]
         kill_watcher(record.id)
+        launcher.wait()
     until(lambda: not site.running(record.id))
     assert site.client().wait(record.id).failure.kind == "timeout"
 

@@ -41,7 +41,7 @@ def all_reduce():
 
 @pytest.mark.everywhere
 def test_torchrun_joins_every_process_of_every_node_in_node_order(site):
-    result = site.run(all_reduce, torch=True, nodes=2, processes_per_node=2)
+    result = site.run(all_reduce, torch=True, runtime="torch-distributed", nodes=2, processes_per_node=2)
     assert [value["total"] for value in result.values] == [10] * 4
     assert [(v["RANK"], v["GROUP_RANK"], v["LOCAL_RANK"]) for v in result.values] == [
         ("0", "0", "0"),

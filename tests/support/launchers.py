@@ -58,7 +58,7 @@ def program(site, job, body):
 
 @contextmanager
 def running(*argv, env=None):
-    """A Python process, which does not outlive the block."""
+    """A Python process, which does not outlive the block. Wait for one that you kill, or its nodes die with it."""
     process = subprocess.Popen(
         [sys.executable, *map(str, argv)],
         env=os.environ | (env or {}),
