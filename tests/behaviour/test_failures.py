@@ -253,6 +253,20 @@ def test_the_deadline_spans_all_attempts(site):
     assert [attempt.failure.kind for attempt in result.attempts] == ["error", "timeout"]
 
 
+@pytest.mark.on("process")
+def test_an_abort_on_the_way_out_hides_neither_a_value_nor_an_exception(site):
+    def fit(divisor):
+        import atexit
+
+        atexit.register(os.abort)
+        return 1 / divisor
+
+    assert site.run(fit, kwargs={"divisor": 1}).value == 1
+    failure = site.fail(fit, kwargs={"divisor": 0}).failure
+    assert (failure.message, failure.exit_code) == ("ZeroDivisionError: division by zero", 1)
+    assert site.fail(lambda: os.abort()).failure.signal == "SIGABRT"
+
+
 @pytest.mark.parametrize("victim", ["torchrun", "supervisor", "keeper", "both"])
 @pytest.mark.on("process")
 def test_no_worker_outlives_a_killed_launcher_or_supervisor(site, victim):

@@ -36,6 +36,11 @@ def test_kind_counts_before_time_because_clocks_differ():
     assert cause(own, raised("KeyError: earlier", at=98)).node == 1
 
 
+def test_xgboosts_error_for_a_lost_peer_is_not_the_cause():
+    peer = "xgboost.core.XGBoostError: [15:54:09]:\n\n- [allreduce.cc:39|15:54:09]: Ring allreduce small failed."
+    assert cause(raised(peer, at=1), raised("ValueError: own", at=2)).message == "ValueError: own"
+
+
 def test_a_whole_node_killed_at_its_limit_is_out_of_memory_not_interrupted():
     failure = cause(raised(PEER, at=1), NodeEnd(exit_code=137, out_of_memory=True))
     assert (failure.kind, failure.message) == ("out_of_memory", "killed at its memory limit of 1Gi")

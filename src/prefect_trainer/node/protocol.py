@@ -32,7 +32,8 @@ Outcome = Literal["succeeded", "failed", "aborted", "lost", "stopped", "timeout"
 _PEER_ERROR = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe.*(gloo|c10d)|gloo.*Broken pipe|remote process exited"
     r"|ncclRemoteError|failed to recv, got 0 bytes|DistNetworkError|Connection was likely closed|Socket closed"
-    r"|gloo.*(Read error|Connection refused|connectFullMesh)|GetKeyValue.*UNAVAILABLE|another task died",
+    r"|gloo.*(Read error|Connection refused|connectFullMesh)|GetKeyValue.*UNAVAILABLE|another task died"
+    r"|\[(allreduce|allgather|broadcast)\.cc:\d+\|.*failed|Poll error condition",  # XGBoost
     re.IGNORECASE,
 )
 

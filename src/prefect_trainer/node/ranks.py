@@ -189,8 +189,9 @@ class Ranks:
         child.exited(wait_status)
         if child.failed_at and not self.accepting and child.status == -signal.SIGKILL and child.error:
             child.status = 1  # it had raised, and we did not wait for it
-        if child.returned and child.status == -signal.SIGABRT:
-            child.status = 0  # Gloo sometimes aborts while the interpreter shuts down; the work was done
+        if child.status == -signal.SIGABRT and (child.returned or (child.failed_at and child.error)):
+            # Gloo and JAX sometimes abort while the interpreter shuts down. By then it had returned, or raised.
+            child.status = 1 if child.failed_at else 0
         if child.status and self.accepting:
             child.failed_at = child.failed_at or time.time()
 
