@@ -102,7 +102,7 @@ def test_silence_and_a_dropped_connection_lose_and_repeat_nothing(site, monkeypa
             before = len(opened)
             until(lambda before=before: len(opened) > before + 1)
             assert not future.done()
-            site.api.call("POST", f"/exec/{touch(site, job_id, f'go-{stage}')}/start", json={"Detach": True})
+            site.api.call("POST", f"/exec/{touch(site, job_id, f'go-{stage}')}/start", {"Detach": True})
         assert future.result().status == "succeeded"
     assert site.lines(job_id) == [str(n) for n in range(300)]
 
@@ -110,7 +110,7 @@ def test_silence_and_a_dropped_connection_lose_and_repeat_nothing(site, monkeypa
 def touch(site, job_id, name):
     """In the node, which may not share our files."""
     request = {"Cmd": ["touch", f"/workspace/{name}"]}
-    return site.api.call("POST", f"/containers/{site.container(job_id, 'node-0')}/exec", json=request).json()["Id"]
+    return site.api.call("POST", f"/containers/{site.container(job_id, 'node-0')}/exec", request).json()["Id"]
 
 
 def test_nested_bars_are_thinned_and_the_messages_between_them_are_kept():
