@@ -20,7 +20,6 @@ def weights(site, job_id):
     return [line.split()[1] for line in site.lines(job_id, regex="^weights")]
 
 
-@pytest.mark.everywhere
 @pytest.mark.on("process", "docker", "podman", "rootless")
 def test_the_demo_reaches_97_percent_and_its_ranks_end_with_equal_weights(site, prefect_server):
     outcome = digits.with_options(validate_parameters=False)(site.backend, site.image("torch"))

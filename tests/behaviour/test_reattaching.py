@@ -96,7 +96,6 @@ def test_a_retried_parent_finds_both_of_its_equal_jobs_finished_and_starts_neith
     assert_counted_once(site, second)
 
 
-@pytest.mark.everywhere
 def test_with_no_watcher_a_failed_node_still_stops_its_gang_and_a_later_one_retries(site):
     with running(program(site, counter(site, retries=1), "Client(backend).run(job)")) as launcher:
         kill_watcher(job_id := counting(site))

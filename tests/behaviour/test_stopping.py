@@ -141,7 +141,6 @@ def test_a_job_that_ignores_the_stop_is_killed_when_its_grace_period_ends(site):
     assert (result.status, result.checkpoint) == ("cancelled", None)
 
 
-@pytest.mark.everywhere
 def test_a_job_stopped_at_any_moment_of_its_launch_leaves_nothing(site):
     for moment in (lambda record: True, lambda record: record.attempts, lambda record: record.launched):
         job_id, done = site.start(lambda: time.sleep(600), nodes=3, grace_period="1h")

@@ -95,9 +95,9 @@ def test_a_failed_run_shows_its_cause_curve_attempts_events_and_how_to_reproduce
     until(lambda: {"launch Weekly Model, attempt 2", "run Weekly Model, attempt 2"} <= run.task_names())
     until(lambda: "Finished in state Failed" in run.log())
     assert "flow_engine.py" not in run.log()
-    assert [text.count("a bad batch") for text in run.records() if "Finished in state" in text] == [0] * (
-        len(run.task_names()) + 1
-    )
+    endings = [text for text in run.records() if "Finished in state" in text]
+    until(lambda: len(endings) == len(run.task_names()) + 1)
+    assert "a bad batch" not in "".join(endings)
 
 
 @pytest.mark.on("process")
