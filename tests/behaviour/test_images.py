@@ -8,7 +8,6 @@ import uuid
 
 import pytest
 from prefect.client.orchestration import get_client
-from prefect.client.schemas.filters import LogFilter
 from prefect.states import Cancelling
 from pydantic import SecretStr
 
@@ -17,6 +16,7 @@ from prefect_trainer.blocks import ContainerBackend
 from prefect_trainer.engines.container import entrypoints, images
 from support import launchers
 from support.remotes import Registry, shared_folder
+from support.runs import Run
 from support.sites import CONTAINERS
 from support.waiting import until
 
@@ -157,7 +157,7 @@ def test_cancelling_a_deployments_run_during_a_pull_leaves_nothing(site, registr
     parameters = {"job": {"command": ["true"], "image": name, "nodes": 2}, "backend": f"container-backend/{block}"}
     run_id = launchers.deploy("train", "prefect_trainer.flows:train", **parameters)
     with launchers.executing(run_id) as runner, get_client(sync_client=True) as api:
-        until(lambda: f"Pulling {name}" in repr(api.read_logs(LogFilter(flow_run_id={"any_": [run_id]}))), 240)
+        until(lambda: f"Pulling {name}" in Run(run_id).log(), 240)
         (job,) = site.client().list()
         assert site.leftovers(job.id) == [job.id], "its network"
         api.set_flow_run_state(run_id, Cancelling())

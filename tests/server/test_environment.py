@@ -16,6 +16,7 @@ from prefect.blocks.system import Secret
 from prefect_trainer import InvalidJob, Job, JobFailed, node, tasks
 from prefect_trainer.spec.home import home
 from support import docs
+from support.runs import Run
 from support.sites import CONTAINERS
 from support.waiting import missing, until
 
@@ -123,7 +124,7 @@ def test_prefect_never_holds_a_secret_that_a_job_prints_reports_and_raises(site,
         state.result()
     run = {"any_": [state.state_details.flow_run_id]}
     with get_client(sync_client=True) as api:
-        until(lambda: "Finished in state Failed" in repr(api.read_logs(LogFilter(flow_run_id=run))))
+        until(lambda: "Finished in state Failed" in Run.of(state).log())
         logs = api.read_logs(LogFilter(flow_run_id=run))
         artifacts = api.read_artifacts(artifact_filter=ArtifactFilter(flow_run_id=run))
         runs = [api.read_flow_run(run["any_"][0]), *api.read_task_runs(task_run_filter=TaskRunFilter(flow_run_id=run))]

@@ -187,11 +187,12 @@ class Ranks:
 
     def _ended(self, child: Child, wait_status: int) -> None:
         child.exited(wait_status)
-        if child.failed_at and not self.accepting and child.status == -signal.SIGKILL and child.error:
-            child.status = 1  # it had raised, and we did not wait for it
-        if child.status == -signal.SIGABRT and (child.returned or (child.failed_at and child.error)):
-            # Gloo and JAX sometimes abort while the interpreter shuts down. By then it had returned, or raised.
-            child.status = 1 if child.failed_at else 0
+        aborted = child.status == -signal.SIGABRT  # as Gloo and JAX sometimes do while the interpreter shuts down
+        killed_by_us = child.status == -signal.SIGKILL and not self.accepting
+        if child.failed_at and child.error and (aborted or killed_by_us):
+            child.status = 1  # it had raised before that
+        elif child.returned and aborted:
+            child.status = 0  # the work was done
         if child.status and self.accepting:
             child.failed_at = child.failed_at or time.time()
 
