@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from prefect_trainer import engines, resolve
-from prefect_trainer.engines import owners
 from prefect_trainer.lifecycle import background, history
 from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.finish import clean_up
@@ -22,6 +21,7 @@ from prefect_trainer.lifecycle.loop import exiting_on_sigterm, plain_steps, run_
 from prefect_trainer.lifecycle.prepare import dry_run, prepare
 from prefect_trainer.lifecycle.record import Record
 from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.local import owners
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import InvalidJob, JobFailed, TrainerError
 from prefect_trainer.spec.job import Job, as_job

@@ -6,9 +6,9 @@ import shutil
 
 from pydantic import BaseModel
 
+from prefect_trainer.catalog.lookup import find_runtime
 from prefect_trainer.client import Client
 from prefect_trainer.lifecycle import record as records
-from prefect_trainer.planning.catalog import find_runtime
 from prefect_trainer.spec.errors import JobFailed
 from prefect_trainer.spec.job import Job
 

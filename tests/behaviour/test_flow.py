@@ -160,7 +160,7 @@ def test_a_retried_flow_below_the_root_finds_its_own_job_and_not_its_siblings(si
 
 
 def test_cancelling_only_the_subflow_stops_its_job(site, api):
-    from prefect_trainer.engines.waiting import in_background
+    from prefect_trainer.local.waiting import in_background
 
     def cancel():
         record = until(records.all_records)[0]

@@ -7,15 +7,15 @@ from prefect import flow
 from prefect.client.orchestration import get_client
 from prefect.states import Cancelled, Crashed, Running
 
-from prefect_trainer.engines import owners
 from prefect_trainer.flows import prune_jobs
 from prefect_trainer.lifecycle import launch, prune
 from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.prepare import prepare
 from prefect_trainer.lifecycle.record import Origin
 from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.local import owners
+from prefect_trainer.local.home import home
 from prefect_trainer.reporting import runs
-from prefect_trainer.spec.home import home
 from prefect_trainer.spec.runtime import CatalogSettings
 from support.launchers import counter, counting, program, running
 from support.waiting import until

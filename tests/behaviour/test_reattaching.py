@@ -13,9 +13,9 @@ import pytest
 from prefect.client.orchestration import get_client
 from prefect.states import Scheduled
 
-from prefect_trainer.engines import owners
 from prefect_trainer.lifecycle import record as records
-from prefect_trainer.spec.home import home
+from prefect_trainer.local import owners
+from prefect_trainer.local.home import home
 from support import launchers
 from support.docs import ROOT
 from support.launchers import assert_counted_once, counter, counting, program, release, running

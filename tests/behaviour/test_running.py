@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer import JobNotFound, node
-from prefect_trainer.engines.waiting import in_parallel
+from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.runtime import CatalogSettings, Runtime
 
 AWKWARD = [

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer import Job
-from prefect_trainer.planning.catalog import find_runtime
+from prefect_trainer.catalog.lookup import find_runtime
 from prefect_trainer.spec.runtime import CatalogSettings
 from support import frameworks
 from support.docs import ROOT
@@ -138,7 +138,7 @@ def test_the_pipeline_installs_the_runtimes_packages_and_trains_adapters(prefect
 
 LOAD_EACH = """
 import json, sys, tempfile, pyarrow, pyarrow.parquet
-from prefect_trainer.node.finetune_data import load
+from prefect_trainer.recipes.finetune.data import load
 
 for name, rows in (("train", 3), ("validation", 2), ("test", 1)):
     table = pyarrow.table({"instruction": ["Add"] * rows, "input": ["1 1"] * rows, "output": ["2"] * rows})

@@ -13,8 +13,8 @@ from prefect_trainer import kubeflow as sdk
 from prefect_trainer.kubeflow.configs import catalog_of
 from prefect_trainer.kubeflow.torchtune import finetune_kwargs
 from prefect_trainer.lifecycle import record as records
-from prefect_trainer.planning.finetune import FUNCTION
-from prefect_trainer.spec.finetune import FinetuneSettings
+from prefect_trainer.recipes.finetune import FUNCTION
+from prefect_trainer.recipes.finetune.settings import FinetuneSettings
 from support import docs, frameworks, gpus, stores
 from support.waiting import missing, until
 

@@ -8,8 +8,9 @@ import pytest
 import yaml
 
 from prefect_trainer import EngineUnavailable, InvalidJob
-from prefect_trainer.planning import cluster_api, cluster_runtimes
-from prefect_trainer.planning.cluster_api import Refused, log_in
+from prefect_trainer.catalog import cluster_runtimes
+from prefect_trainer.transports import kubernetes as cluster_api
+from prefect_trainer.transports.kubernetes import Refused, log_in
 
 HANG = 0
 

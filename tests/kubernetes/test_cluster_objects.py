@@ -10,12 +10,12 @@ import pytest
 import yaml
 
 from prefect_trainer import InvalidJob, Job
+from prefect_trainer.catalog.lookup import find_runtime
 from prefect_trainer.lifecycle import launch, loop
 from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.prepare import prepare
 from prefect_trainer.lifecycle.record import Origin
 from prefect_trainer.lifecycle.session import Context
-from prefect_trainer.planning.catalog import find_runtime
 from prefect_trainer.spec.job import Resources
 from prefect_trainer.spec.runtime import CatalogSettings
 from support import cluster

@@ -7,7 +7,7 @@ import pytest
 
 from prefect_trainer import InvalidJob, JobFailed
 from prefect_trainer.engines.kubernetes import view
-from prefect_trainer.planning.cluster_api import Api
+from prefect_trainer.transports.kubernetes import Api
 from support.launchers import counter
 from support.waiting import until
 

@@ -10,7 +10,7 @@ import pytest
 
 from prefect_trainer import InvalidJob
 from prefect_trainer.lifecycle import record as records
-from prefect_trainer.planning import snapshot
+from prefect_trainer.packaging import snapshot
 from support.sites import CONTAINERS
 
 pytestmark = pytest.mark.on("process")

@@ -14,7 +14,7 @@ from prefect import flow
 from prefect.blocks.system import Secret
 
 from prefect_trainer import InvalidJob, Job, JobFailed, node, tasks
-from prefect_trainer.spec.home import home
+from prefect_trainer.local.home import home
 from support import docs
 from support.runs import Run
 from support.sites import CONTAINERS

@@ -11,9 +11,9 @@ import pytest
 
 from prefect_trainer import InvalidJob, Job, JobFailed
 from prefect_trainer.engines.base import Launch
-from prefect_trainer.engines.container.helpers import helper_spec
 from prefect_trainer.engines.process import claims
 from prefect_trainer.lifecycle import record as records
+from prefect_trainer.transports.containers.helpers import helper_spec
 from support import docs, gpus
 from support.sites import CONTAINERS
 from support.waiting import until

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer import InvalidJob
-from prefect_trainer.spec.home import home
+from prefect_trainer.local.home import home
 from support import stores
 from support.servers import Relay
 from support.sites import CONTAINERS

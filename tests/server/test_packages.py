@@ -11,8 +11,8 @@ import pytest
 
 from prefect_trainer import InvalidJob, JobFailed
 from prefect_trainer.lifecycle import record as records
-from prefect_trainer.planning.requirements import requirement_lines
-from prefect_trainer.spec.home import home
+from prefect_trainer.local.home import home
+from prefect_trainer.packaging.requirements import requirement_lines
 from support.index import PASSWORD, package_images, package_index
 from support.sites import CONTAINERS
 from support.waiting import until

@@ -12,9 +12,9 @@ import yaml
 
 from prefect_trainer import EngineUnavailable, InvalidJob
 from prefect_trainer.lifecycle import record as records
-from prefect_trainer.planning.cluster_api import Refused, log_in
-from prefect_trainer.spec.home import write_whole
+from prefect_trainer.local.home import write_whole
 from prefect_trainer.spec.kubernetes import KubernetesSettings
+from prefect_trainer.transports.kubernetes import Refused, log_in
 from support.sites import Site
 from support.waiting import missing, until
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from prefect_trainer.engines import owners
-from prefect_trainer.spec.home import locked
+from prefect_trainer.local import owners
+from prefect_trainer.local.home import locked
 from support.waiting import until
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 
 from prefect_trainer import Client, EngineUnavailable, Job, JobFailed, engines
-from prefect_trainer.engines import owners
 from prefect_trainer.lifecycle import record as records
+from prefect_trainer.local import owners
+from prefect_trainer.local.home import home
 from prefect_trainer.spec.backends import ContainerSettings, ProcessSettings
-from prefect_trainer.spec.home import home
 from support import images
 from support.waiting import missing, until
 

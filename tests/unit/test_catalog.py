@@ -14,11 +14,11 @@ import pytest
 import yaml
 
 from prefect_trainer import InvalidJob, Job
-from prefect_trainer.planning.builtin import BUILT_IN
-from prefect_trainer.planning.catalog import find_runtime, list_runtimes
-from prefect_trainer.planning.manifests import runtime_from_manifest
+from prefect_trainer.catalog.builtin import BUILT_IN
+from prefect_trainer.catalog.lookup import find_runtime, list_runtimes
+from prefect_trainer.catalog.manifests import runtime_from_manifest
 from prefect_trainer.planning.planner import make_blueprint, with_defaults
-from prefect_trainer.spec.finetune import FinetuneSettings
+from prefect_trainer.recipes.finetune.settings import FinetuneSettings
 from prefect_trainer.spec.runtime import CatalogSettings, Runtime
 from support.docs import ROOT
 
@@ -119,7 +119,7 @@ class TestSources:
 
     def test_by_default_no_http_client_or_framework_is_even_imported(self):
         code = (
-            "import sys; from prefect_trainer.planning import catalog as c; c.list_runtimes(c.CatalogSettings());"
+            "import sys; from prefect_trainer.catalog import lookup as c; c.list_runtimes(c.CatalogSettings());"
             "print({'httpx', 'torch', 'transformers', 'datasets'} & set(sys.modules))"
         )
         assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

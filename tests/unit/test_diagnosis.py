@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer import Failure, Job
-from prefect_trainer.planning.catalog import find_runtime
+from prefect_trainer.catalog.lookup import find_runtime
 from prefect_trainer.planning.planner import make_blueprint
 from prefect_trainer.spec.runtime import CatalogSettings
 from prefect_trainer.supervision.diagnosis import diagnose

@@ -23,11 +23,11 @@ from prefect_trainer import engines, resolve
 from prefect_trainer.cli.output import print_json, print_table, show_notes
 from prefect_trainer.client import Client
 from prefect_trainer.engines.base import Engine
-from prefect_trainer.engines.container.api import Api
 from prefect_trainer.inspection import inspect_runtime
+from prefect_trainer.local.home import home
 from prefect_trainer.spec.backends import BackendSettings, ContainerSettings, ProcessSettings
 from prefect_trainer.spec.errors import TrainerError
-from prefect_trainer.spec.home import home
+from prefect_trainer.transports.containers.api import Api
 
 GIB = 1 << 30
 _TOOLKIT = {

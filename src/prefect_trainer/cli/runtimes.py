@@ -6,10 +6,10 @@ import logging
 from argparse import Namespace
 
 from prefect_trainer import resolve
+from prefect_trainer.catalog.lookup import find_runtime, list_runtimes
 from prefect_trainer.cli.output import print_fields, print_json, print_table, show_notes
 from prefect_trainer.client import Client
 from prefect_trainer.inspection import inspect_runtime
-from prefect_trainer.planning.catalog import find_runtime, list_runtimes
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.runtime import Runtime
 

@@ -10,40 +10,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
+from prefect_trainer.local.home import home
+from prefect_trainer.local.waiting import Progress
 from prefect_trainer.node import protocol
 from prefect_trainer.node.text import Masker
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.backends import BackendSettings
-from prefect_trainer.spec.home import home
 from prefect_trainer.spec.units import seconds
 
 _LOOKS_SECRET = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|_KEY", re.IGNORECASE)
-
-
-class Label:
-    JOB = "prefect-trainer.job"
-    PART = "prefect-trainer.part"  # node, network, gpu, volume, helper
-    ATTEMPT = "prefect-trainer.attempt"
-    NODE = "prefect-trainer.node"
-    GPUS = "prefect-trainer.gpus"
-    OWNER = "prefect-trainer.owner"
-    FLOW_RUN = "prefect-trainer.flow-run"  # the root one
-    WORKSPACE = "prefect-trainer.workspace"
-    DETACHED = "prefect-trainer.detached"
-    KEEP = "prefect-trainer.keep"
-
-
-class Progress(Protocol):
-    """How a slow step talks to whoever waits for it."""
-
-    def note(self, text: str) -> None: ...
-
-    def warn(self, text: str) -> None: ...
-
-    def check(self) -> None:
-        """Raises if the job was stopped or is out of time."""
 
 
 @dataclass

@@ -7,12 +7,12 @@ import re
 import sys
 from pathlib import Path
 
-from prefect_trainer.engines.base import Launch, Progress
-from prefect_trainer.engines.waiting import in_parallel, python_argv, run_program
+from prefect_trainer.engines.base import Launch
+from prefect_trainer.local.home import home
+from prefect_trainer.local.waiting import Progress, in_parallel, python_argv, run_program
 from prefect_trainer.node import fetch
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import InvalidJob, SetupError
-from prefect_trainer.spec.home import home
 
 # The rest of a job's variables describe its nodes: HF_HUB_OFFLINE or a path in the image would break the fetch.
 _FOR_THE_FETCH = re.compile(r"HF_TOKEN|HF_ENDPOINT|AWS_(?!.*(_FILE|_BUNDLE)$).*")

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from prefect_trainer import engines
+from prefect_trainer.catalog import lookup
 from prefect_trainer.client import Client
 from prefect_trainer.inspection import inspect_runtime
 from prefect_trainer.kubeflow import initializers, views
@@ -21,10 +22,9 @@ from prefect_trainer.kubeflow.results import Event, Runtime, TrainJob
 from prefect_trainer.kubeflow.trainers import BuiltinTrainer, TorchTuneConfig, Trainer
 from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.record import Record
-from prefect_trainer.planning import catalog
+from prefect_trainer.local.home import home, locked
 from prefect_trainer.spec import runtime as ours
 from prefect_trainer.spec.errors import EngineError, InvalidJob, JobFailed
-from prefect_trainer.spec.home import home, locked
 
 RUNTIME_LABEL = "trainjob-runtime"  # marks the jobs that were started here
 _POLL = 0.1
@@ -46,7 +46,7 @@ class TrainerClient:
 
     def list_runtimes(self) -> list[Runtime]:
         """Those of the config's sources or cluster, and then the built-in ones."""
-        return [views.runtime_view(runtime, self._backend.kind) for runtime in catalog.list_runtimes(self._catalog)]
+        return [views.runtime_view(runtime, self._backend.kind) for runtime in lookup.list_runtimes(self._catalog)]
 
     def get_runtime(self, name: str) -> Runtime:
         return views.runtime_view(self._runtime(name), self._backend.kind)
@@ -192,7 +192,7 @@ class TrainerClient:
 
     def _runtime(self, name: str) -> ours.Runtime:
         try:
-            self._seen_runtimes[name] = catalog.find_runtime(name, self._catalog)
+            self._seen_runtimes[name] = lookup.find_runtime(name, self._catalog)
         except InvalidJob as error:
             raise self._not_found(str(error)) from None
         return self._seen_runtimes[name]

@@ -11,7 +11,7 @@ from typing import Any
 from prefect_trainer.kubeflow.torchtune import finetune_kwargs
 from prefect_trainer.kubeflow.trainers import PYPI, BuiltinTrainer, CustomTrainer, CustomTrainerContainer, Trainer
 from prefect_trainer.kubeflow.views import fine_tunes
-from prefect_trainer.planning import finetune
+from prefect_trainer.recipes import finetune
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.runtime import Runtime
 

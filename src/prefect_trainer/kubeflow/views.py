@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from prefect_trainer.kubeflow.results import UNKNOWN, Runtime, RuntimeKind, RuntimeTrainer, Step, TrainerType, TrainJob
 from prefect_trainer.lifecycle.record import Record
-from prefect_trainer.planning import finetune
+from prefect_trainer.recipes import finetune
 from prefect_trainer.spec import runtime as ours
 from prefect_trainer.spec.job import Resources
 

@@ -11,9 +11,9 @@ import threading
 
 from pydantic import SecretStr
 
-from prefect_trainer.engines.waiting import python_argv
 from prefect_trainer.lifecycle.record import Record
 from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.local.waiting import python_argv
 
 _WATCHER = "from prefect_trainer.lifecycle.watcher import main; main(*sys.argv[1:])"
 _FINISHING = "PREFECT_TRAINER_FINISHING"

@@ -10,8 +10,8 @@ from prefect_trainer.lifecycle import background
 from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.attempts import announce_end, close_attempt, collect, watch
 from prefect_trainer.lifecycle.session import Context, Session, session
+from prefect_trainer.local.home import home
 from prefect_trainer.spec.errors import EngineError
-from prefect_trainer.spec.home import home
 
 
 def clean_up(job_id: str, context: Context, patience: float | None = None) -> None:

@@ -15,8 +15,8 @@ from types import CellType
 
 from prefect_trainer.lifecycle import record
 from prefect_trainer.lifecycle.record import Origin
+from prefect_trainer.local.home import home, locked, write_whole
 from prefect_trainer.planning.planner import job_name
-from prefect_trainer.spec.home import home, locked, write_whole
 from prefect_trainer.spec.job import Job
 
 

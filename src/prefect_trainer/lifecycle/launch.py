@@ -7,11 +7,11 @@ import random
 import time
 from datetime import datetime
 
-from prefect_trainer.engines import owners
 from prefect_trainer.engines.base import Launch
 from prefect_trainer.lifecycle.attempts import close_attempt
 from prefect_trainer.lifecycle.record import now
 from prefect_trainer.lifecycle.session import Context, Session, new_launch, session
+from prefect_trainer.local import owners
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable, SetupError
 from prefect_trainer.spec.result import Attempt, Failure, NodeResult
 from prefect_trainer.spec.units import seconds

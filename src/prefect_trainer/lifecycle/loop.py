@@ -12,7 +12,7 @@ from functools import partial
 from prefect_trainer.lifecycle import attempts, finish, launch
 from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.session import Context
-from prefect_trainer.spec.home import locked
+from prefect_trainer.local.home import locked
 from prefect_trainer.spec.result import ENDED, JobResult
 
 

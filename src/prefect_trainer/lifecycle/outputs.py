@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from prefect_trainer import engines
-from prefect_trainer.engines import owners
 from prefect_trainer.lifecycle import record
+from prefect_trainer.local import owners
+from prefect_trainer.local.home import locked, write_whole
 from prefect_trainer.node import checkpoints
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import EngineError, InvalidJob
-from prefect_trainer.spec.home import locked, write_whole
 
 _WORKERS_FOLDER = re.compile(r"prefect-flow-run-\w{8}|tmp\w{8}prefect")
 

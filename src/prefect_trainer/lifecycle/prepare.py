@@ -9,19 +9,19 @@ from contextlib import contextmanager
 from typing import Any
 
 from prefect_trainer import engines
-from prefect_trainer.engines import owners
+from prefect_trainer.catalog.lookup import find_runtime
 from prefect_trainer.engines.base import Engine
 from prefect_trainer.lifecycle import identity, outputs
 from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.finish import clean_up, finish_abandoned
 from prefect_trainer.lifecycle.record import Origin, Record
 from prefect_trainer.lifecycle.session import Context, Session, new_launch, session
-from prefect_trainer.planning.catalog import find_runtime
+from prefect_trainer.local import owners
+from prefect_trainer.local.home import locked
 from prefect_trainer.planning.planner import Blueprint, job_name, make_blueprint, with_defaults
 from prefect_trainer.planning.staging import stage
 from prefect_trainer.spec.backends import BackendSettings, ContainerSettings, ProcessSettings
 from prefect_trainer.spec.errors import InvalidJob, located
-from prefect_trainer.spec.home import locked
 from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.result import JobHandle
 from prefect_trainer.spec.runtime import CatalogSettings

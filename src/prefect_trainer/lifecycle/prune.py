@@ -8,14 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from prefect_trainer import engines
-from prefect_trainer.engines import owners
-from prefect_trainer.engines.base import Engine, Label
+from prefect_trainer.engines.base import Engine
 from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.finish import clean_up
 from prefect_trainer.lifecycle.record import RECORD, Record
 from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.local import owners
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import EngineError
+from prefect_trainer.spec.labels import Label
 
 CRASHED_FOR = "1h"
 TIME_TO_SAVE = 30  # for a job whose record, and so whose grace period, is on another machine

@@ -12,11 +12,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from prefect_trainer.engines.base import Label
+from prefect_trainer.local.home import home, is_locked, write_whole
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.backends import BackendSettings, settings_of
 from prefect_trainer.spec.errors import JobNotFound, TrainerError
-from prefect_trainer.spec.home import home, is_locked, write_whole
+from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.result import ENDED, Attempt, JobHandle, JobResult, Status
 from prefect_trainer.supervision.state import WatchState
 

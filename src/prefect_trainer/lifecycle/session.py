@@ -16,10 +16,10 @@ from prefect_trainer import engines
 from prefect_trainer.engines.base import Engine, Launch
 from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.record import Record, now
+from prefect_trainer.local.home import locked
 from prefect_trainer.node.text import Masker
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable
-from prefect_trainer.spec.home import locked
 from prefect_trainer.spec.result import Event
 from prefect_trainer.supervision.observer import Observer
 

@@ -9,8 +9,8 @@ from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.finish import clean_up
 from prefect_trainer.lifecycle.loop import drive, exiting_on_sigterm, plain_steps
 from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.local.home import locked
 from prefect_trainer.spec.backends import settings_of
-from prefect_trainer.spec.home import locked
 
 
 def main(what: str, job_id: str) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from prefect_trainer.node.workdir import OUR_FOLDER
+from prefect_trainer.packaging.snapshot import CodeFacts
 from prefect_trainer.spec.job import Job, Resources
 from prefect_trainer.spec.mounts import Mount, parse_mount
 
@@ -26,13 +27,6 @@ class Group(BaseModel):
 
     def node_names(self) -> list[str]:
         return [f"{self.role}-{index}" for index in range(self.nodes)]
-
-
-class CodeFacts(BaseModel):
-    folder: str | None = None
-    commit: str | None = None
-    uncommitted: bool = False
-    digest: str = ""
 
 
 class Plan(BaseModel):

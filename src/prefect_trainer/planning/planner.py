@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from prefect_trainer.local.home import home
 from prefect_trainer.node.environment import TENSORFLOW_TASKS
 from prefect_trainer.node.workdir import OUR_FOLDER
-from prefect_trainer.planning import finetune, snapshot, targets
-from prefect_trainer.planning.plan import CodeFacts, Group, Plan
-from prefect_trainer.planning.requirements import requirement_lines
-from prefect_trainer.planning.snapshot import File
-from prefect_trainer.planning.targets import Recipe
+from prefect_trainer.packaging import snapshot, targets
+from prefect_trainer.packaging.requirements import requirement_lines
+from prefect_trainer.packaging.snapshot import CodeFacts, File
+from prefect_trainer.packaging.targets import Recipe
+from prefect_trainer.planning.plan import Group, Plan
+from prefect_trainer.recipes import finetune
+from prefect_trainer.recipes.finetune.checks import check as check_finetune
 from prefect_trainer.spec.errors import InvalidJob, located
 from prefect_trainer.spec.fields import function_name
-from prefect_trainer.spec.home import home
 from prefect_trainer.spec.job import TARGETS, Job, Role, check_target
 from prefect_trainer.spec.mounts import parse_mount
 from prefect_trainer.spec.runtime import Runtime
@@ -72,7 +74,7 @@ def make_blueprint(job: Job, runtime: Runtime, job_id: str, output: str, local_o
         _check_tensorflow(job, roles)
     for role in roles.values():
         if role.function == finetune.FUNCTION:
-            role.kwargs, added = finetune.check(job, role.kwargs)
+            role.kwargs, added = check_finetune(job, role.kwargs)
             inputs = inputs | added
     outputs = {home(), local_output, *(local_output / name for name in ("work", "checkpoints", OUR_FOLDER))}
     root, facts, code = _code(job, list(roles.values()), outputs)

@@ -49,6 +49,7 @@ def _write_bundle(blueprint: Blueprint) -> None:
     bundle, ours = blueprint.plan.bundle, Path(prefect_trainer.__file__).parent
     shutil.rmtree(bundle, ignore_errors=True)
     shutil.copytree(ours / "node", bundle / "prefect_trainer" / "node")
+    shutil.copytree(ours / "recipes", bundle / "prefect_trainer" / "recipes")
     (bundle / "prefect_trainer" / "__init__.py").write_text((ours / "__init__.py").read_text() + _EXTEND_PATH)
     for name, text in _ENTRY_FILES.items():
         (bundle / name).write_text(text)

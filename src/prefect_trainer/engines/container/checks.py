@@ -8,11 +8,11 @@ import sys
 from pathlib import PurePosixPath
 
 from prefect_trainer.engines.container import storage
-from prefect_trainer.engines.container.api import BUILT_IN_NETWORKS, Api
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.mounts import Mount
+from prefect_trainer.transports.containers.api import BUILT_IN_NETWORKS, Api
 
 # These would break the gang or the way that we read its output, or have a field that is checked.
 _RESERVED_OPTIONS = frozenset(

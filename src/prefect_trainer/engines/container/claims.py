@@ -13,12 +13,13 @@ import re
 import time
 
 from prefect_trainer.engines import gpus
-from prefect_trainer.engines.base import Label, Launch
-from prefect_trainer.engines.container.api import Api, Container, Refused
-from prefect_trainer.engines.container.helpers import helper_spec, owner_lives, run_once
-from prefect_trainer.engines.waiting import in_parallel
+from prefect_trainer.engines.base import Launch
+from prefect_trainer.local.home import home, write_whole
+from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.errors import SetupError
-from prefect_trainer.spec.home import home, write_whole
+from prefect_trainer.spec.labels import Label
+from prefect_trainer.transports.containers.api import Api, Container, Refused
+from prefect_trainer.transports.containers.helpers import helper_spec, owner_lives, run_once
 
 INVENTORY_LIFE = 600
 ROUNDS = 40

@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from prefect_trainer.engines import gpus
-from prefect_trainer.engines.base import Engine, Label, Launch, NodeState, Progress
+from prefect_trainer.engines.base import Engine, Launch, NodeState
 from prefect_trainer.engines.container import checks, claims, entrypoints, networks, packages, storage, volumes
-from prefect_trainer.engines.container.api import Api, Container, ContainerSpec, Refused
 from prefect_trainer.engines.container.images import Image, get_image, local_image
 from prefect_trainer.engines.container.nodes import Nodes, node_user
 from prefect_trainer.engines.inputs import check_inputs, fetch_inputs
-from prefect_trainer.engines.waiting import in_parallel
+from prefect_trainer.local.waiting import Progress, in_parallel
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
+from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import parse_mount
+from prefect_trainer.transports.containers.api import Api, Container, ContainerSpec, Refused
 
 
 class ContainerEngine(Engine):

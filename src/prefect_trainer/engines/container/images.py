@@ -16,12 +16,11 @@ import requests
 from docker.errors import DockerException
 from docker.utils.json_stream import json_stream
 
-from prefect_trainer.engines.base import Progress
-from prefect_trainer.engines.container import logins
-from prefect_trainer.engines.container.api import Api, Refused
-from prefect_trainer.engines.waiting import patiently
+from prefect_trainer.local.waiting import Progress, patiently
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
+from prefect_trainer.transports.containers import logins
+from prefect_trainer.transports.containers.api import Api, Refused
 
 PROGRESS_EVERY = 3
 _PASSING = re.compile(r"timeout|timed out|reset by peer|\bEOF\b|toomanyrequests|\b(429|50[0234]) ", re.IGNORECASE)

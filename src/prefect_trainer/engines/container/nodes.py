@@ -6,16 +6,17 @@ import os
 import random
 from pathlib import Path
 
-from prefect_trainer.engines.base import Label, Launch
+from prefect_trainer.engines.base import Launch
 from prefect_trainer.engines.container import storage, volumes
-from prefect_trainer.engines.container.api import BUILT_IN_NETWORKS, Api, ContainerSpec
-from prefect_trainer.engines.container.helpers import ownership
 from prefect_trainer.engines.container.images import Image
 from prefect_trainer.engines.inputs import input_paths
 from prefect_trainer.planning.plan import Group
 from prefect_trainer.planning.staging import START
 from prefect_trainer.spec.backends import ContainerSettings
+from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.units import size_in_bytes
+from prefect_trainer.transports.containers.api import BUILT_IN_NETWORKS, Api, ContainerSpec
+from prefect_trainer.transports.containers.helpers import ownership
 
 LINK_PORT = 29399
 IMAGE = "prefect-trainer.image"

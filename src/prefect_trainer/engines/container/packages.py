@@ -9,15 +9,16 @@ import tarfile
 import time
 from collections import deque
 
-from prefect_trainer.engines import owners
-from prefect_trainer.engines.base import Label, Launch, Progress
-from prefect_trainer.engines.container.api import LONG, Api, Container, Refused
-from prefect_trainer.engines.container.helpers import helper_spec, owner_lives
+from prefect_trainer.engines.base import Launch
 from prefect_trainer.engines.container.images import Image
 from prefect_trainer.engines.pip import cache_key, pip_env, pip_failure
-from prefect_trainer.engines.waiting import patiently
+from prefect_trainer.local import owners
+from prefect_trainer.local.waiting import Progress, patiently
 from prefect_trainer.node.installs import PIP_INSTALL
 from prefect_trainer.planning.plan import Plan
+from prefect_trainer.spec.labels import Label
+from prefect_trainer.transports.containers.api import LONG, Api, Container, Refused
+from prefect_trainer.transports.containers.helpers import helper_spec, owner_lives
 
 REPOSITORY = "localhost/prefect-trainer-packages"
 # Variables come in a file that is gone before the commit: a container's own would be saved in the image.

@@ -9,16 +9,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from prefect_trainer.engines.base import Label, Launch
-from prefect_trainer.engines.container.api import Api, Refused
-from prefect_trainer.engines.container.helpers import helper_spec, run_once
+from prefect_trainer.engines.base import Launch
 from prefect_trainer.engines.container.images import Image
 from prefect_trainer.engines.inputs import input_paths
+from prefect_trainer.local.home import write_whole
 from prefect_trainer.node.workdir import OUR_FOLDER
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import SetupError
-from prefect_trainer.spec.home import write_whole
+from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import Mount
+from prefect_trainer.transports.containers.api import Api, Refused
+from prefect_trainer.transports.containers.helpers import helper_spec, run_once
 
 OUTPUT = "/trainer/output"
 WORK = "/workspace"

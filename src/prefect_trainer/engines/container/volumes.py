@@ -8,17 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.engines.base import Label, Launch, Progress
-from prefect_trainer.engines.container.api import Api, Refused
-from prefect_trainer.engines.container.helpers import helper_spec
+from prefect_trainer.engines.base import Launch
 from prefect_trainer.engines.container.images import Image
 from prefect_trainer.engines.container.storage import OUTPUT, WORK
 from prefect_trainer.engines.container.unpacking import Unpacker
-from prefect_trainer.engines.waiting import patiently
+from prefect_trainer.local.waiting import Progress, patiently
 from prefect_trainer.node.workdir import OUR_FOLDER
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import SetupError
+from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import Mount
+from prefect_trainer.transports.containers.api import Api, Refused
+from prefect_trainer.transports.containers.helpers import helper_spec
 
 _OPEN_TO_GROUP = "import os, sys\nfor path in sys.argv[1:]: os.chmod(path, 0o775)"
 _WARNINGS = 10

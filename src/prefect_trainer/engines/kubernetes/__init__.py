@@ -1,8 +1,8 @@
 """Nodes as the pods of Indexed Jobs, with no operator."""
 
 from prefect_trainer.engines.kubernetes.engine import KubernetesEngine
-from prefect_trainer.planning.cluster_api import log_in
 from prefect_trainer.spec.kubernetes import KubernetesSettings
+from prefect_trainer.transports.kubernetes import log_in
 
 
 def connect(settings: KubernetesSettings) -> KubernetesEngine:

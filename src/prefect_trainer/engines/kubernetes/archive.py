@@ -11,8 +11,8 @@ from pathlib import Path
 
 from prefect_trainer.engines.pip import pip_env
 from prefect_trainer.node import fetch, pod_order, workdir
+from prefect_trainer.packaging.requirements import requirement_lines
 from prefect_trainer.planning.plan import Plan
-from prefect_trainer.planning.requirements import requirement_lines
 from prefect_trainer.spec.errors import SetupError
 
 PART = 1_000_000  # leaves room for the entry point in the first Secret's 1 MiB

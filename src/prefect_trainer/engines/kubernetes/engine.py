@@ -11,18 +11,19 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.engines.base import Engine, Label, Launch, NodeState, Progress
+from prefect_trainer.engines.base import Engine, Launch, NodeState
 from prefect_trainer.engines.kubernetes import archive, checks, manifests, records, states, storage
 from prefect_trainer.engines.kubernetes.view import View, selector
-from prefect_trainer.engines.waiting import in_parallel
+from prefect_trainer.local.home import home
+from prefect_trainer.local.waiting import Progress, in_parallel
 from prefect_trainer.node import pod_entry
-from prefect_trainer.planning.cluster_api import Api, Object, Refused
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.home import home
 from prefect_trainer.spec.kubernetes import KubernetesSettings
+from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import parse_mount
 from prefect_trainer.spec.units import seconds
+from prefect_trainer.transports.kubernetes import Api, Object, Refused
 
 TIME_TO_GO = 60  # for killed pods, before their machine is taken to be lost
 _NOT_OVER = "status.phase!=Succeeded,status.phase!=Failed"

@@ -7,14 +7,15 @@ import json
 import math
 from typing import Any
 
-from prefect_trainer.engines.base import Label, Launch
+from prefect_trainer.engines.base import Launch
 from prefect_trainer.engines.kubernetes import storage
 from prefect_trainer.engines.kubernetes.placement import placement
 from prefect_trainer.node import pod_order, protocol
-from prefect_trainer.planning.cluster_api import Object
 from prefect_trainer.planning.plan import Group
 from prefect_trainer.spec.kubernetes import KubernetesSettings, label_fault
+from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.units import seconds
+from prefect_trainer.transports.kubernetes import Object
 
 CONTAINER = "node"
 ROLE = "prefect-trainer.role"

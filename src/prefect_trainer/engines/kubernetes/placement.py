@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from prefect_trainer.engines.base import Label
-from prefect_trainer.planning.cluster_api import Object
 from prefect_trainer.planning.plan import Group
 from prefect_trainer.spec.kubernetes import KubernetesSettings
+from prefect_trainer.spec.labels import Label
+from prefect_trainer.transports.kubernetes import Object
 
 
 def placement(settings: KubernetesSettings, job_id: str, group: Group) -> Object:

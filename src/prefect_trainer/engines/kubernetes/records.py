@@ -9,9 +9,9 @@ from __future__ import annotations
 import base64
 import gzip
 
-from prefect_trainer.engines.base import Label
 from prefect_trainer.engines.kubernetes.manifests import owned_by
-from prefect_trainer.planning.cluster_api import Api, Object
+from prefect_trainer.spec.labels import Label
+from prefect_trainer.transports.kubernetes import Api, Object
 
 PART = "record"
 _KEY = "record.json.gz"

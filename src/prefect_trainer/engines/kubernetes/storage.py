@@ -7,11 +7,11 @@ import posixpath
 import re
 
 from prefect_trainer.node import pod_order
-from prefect_trainer.planning.cluster_api import Object
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.kubernetes import OBJECT_NAME, KubernetesSettings
 from prefect_trainer.spec.mounts import Mount
+from prefect_trainer.transports.kubernetes import Object
 
 OUTPUT = "/trainer/output"
 WORK = "/workspace"

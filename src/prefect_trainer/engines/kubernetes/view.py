@@ -6,11 +6,12 @@ import threading
 import time
 from dataclasses import dataclass
 
-from prefect_trainer.engines.base import Label, NodeState
+from prefect_trainer.engines.base import NodeState
 from prefect_trainer.engines.kubernetes import states
 from prefect_trainer.engines.kubernetes.manifests import INDEX, ROLE
-from prefect_trainer.planning.cluster_api import Api, Object
 from prefect_trainer.spec.errors import EngineError
+from prefect_trainer.spec.labels import Label
+from prefect_trainer.transports.kubernetes import Api, Object
 
 FRESH_FOR = 0.25
 EVENTS_FRESH_FOR = 2

@@ -18,17 +18,18 @@ from typing import Any
 
 import psutil
 
-from prefect_trainer.engines import owners
-from prefect_trainer.engines.base import Engine, Launch, NodeState, Progress
+from prefect_trainer.engines.base import Engine, Launch, NodeState
 from prefect_trainer.engines.inputs import check_inputs, fetch_inputs, input_paths
 from prefect_trainer.engines.process import claims
 from prefect_trainer.engines.process.venvs import environment_with
+from prefect_trainer.local import owners
+from prefect_trainer.local.home import home, write_whole
+from prefect_trainer.local.waiting import Progress
 from prefect_trainer.node import keeper, machine, protocol
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.planning.staging import START
 from prefect_trainer.spec.backends import ProcessSettings
 from prefect_trainer.spec.errors import InvalidJob, SetupError
-from prefect_trainer.spec.home import home, write_whole
 
 _MARK = "TRAINER_PROCESS_LABEL"  # in the environment of all that a node starts
 

@@ -9,11 +9,11 @@ import time
 import uuid
 from pathlib import Path
 
-from prefect_trainer.engines.base import Launch, Progress
+from prefect_trainer.engines.base import Launch
 from prefect_trainer.engines.pip import cache_key, pip_env, pip_failure
-from prefect_trainer.engines.waiting import python_argv, run_program
+from prefect_trainer.local.home import home
+from prefect_trainer.local.waiting import Progress, python_argv, run_program
 from prefect_trainer.node.installs import PIP_INSTALL
-from prefect_trainer.spec.home import home
 
 # `--system-site-packages` would skip the packages of an interpreter that is itself in a virtual environment.
 # Its programs, such as torchrun, are wrapped: as they are, they would start the Python that lacks the new packages.

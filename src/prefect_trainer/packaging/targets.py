@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.planning import functions
-from prefect_trainer.planning.snapshot import File
+from prefect_trainer.packaging import functions
+from prefect_trainer.packaging.snapshot import File
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.job import Job, Role
 from prefect_trainer.spec.job_paths import default_code_folder

@@ -12,8 +12,10 @@ from docker.models.containers import _create_container_args  # type: ignore[attr
 from docker.types import ContainerConfig
 from docker.utils import parse_repository_tag
 
-from prefect_trainer.engines.container import ssh
-from prefect_trainer.engines.container.api import (
+from prefect_trainer.spec.errors import EngineUnavailable, InvalidJob
+from prefect_trainer.spec.mounts import Mount
+from prefect_trainer.transports import ssh
+from prefect_trainer.transports.containers.api import (
     BUILT_IN_NETWORKS,
     LONG,
     Api,
@@ -23,8 +25,6 @@ from prefect_trainer.engines.container.api import (
     merged,
     ulimits,
 )
-from prefect_trainer.spec.errors import EngineUnavailable, InvalidJob
-from prefect_trainer.spec.mounts import Mount
 
 
 class DockerApi(Api):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from prefect_trainer.planning import finetune
+from prefect_trainer.recipes import finetune
 from prefect_trainer.spec.runtime import Runtime
 
 _TORCH_IMAGE = "pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime"

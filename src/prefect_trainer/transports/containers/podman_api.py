@@ -15,8 +15,11 @@ import requests
 from podman.api import APIClient
 from podman.domain.containers_create import CreateMixin
 
-from prefect_trainer.engines.container import ssh
-from prefect_trainer.engines.container.api import (
+from prefect_trainer.local.home import home, write_whole
+from prefect_trainer.spec.errors import InvalidJob, SetupError
+from prefect_trainer.spec.mounts import Mount
+from prefect_trainer.transports import ssh
+from prefect_trainer.transports.containers.api import (
     BUILT_IN_NETWORKS,
     LONG,
     Api,
@@ -26,10 +29,7 @@ from prefect_trainer.engines.container.api import (
     merged,
     ulimits,
 )
-from prefect_trainer.engines.container.logins import registry_of
-from prefect_trainer.spec.errors import InvalidJob, SetupError
-from prefect_trainer.spec.home import home, write_whole
-from prefect_trainer.spec.mounts import Mount
+from prefect_trainer.transports.containers.logins import registry_of
 
 _CPU_PERIOD = 100_000
 _INFO_LIFE = 3600

@@ -9,13 +9,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from prefect_trainer.node.finetune_files import data_files
+from prefect_trainer.recipes.finetune.files import data_files
+from prefect_trainer.recipes.finetune.settings import FinetuneSettings
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.finetune import FinetuneSettings
 from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.model import explain
-
-FUNCTION = "prefect_trainer.node.finetune:run"
 
 
 def check(job: Job, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from prefect_trainer.planning.cluster_api import log_in
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.kubernetes import OBJECT_NAME
+from prefect_trainer.transports.kubernetes import log_in
 
 _API = "/apis/trainer.kubeflow.org/v1alpha1"
 _OPTIONS = {"context", "kubeconfig", "optional"}

@@ -24,7 +24,7 @@ from typing import Any
 import cloudpickle
 
 from prefect_trainer.node import revive
-from prefect_trainer.planning.source_pickler import PROTOCOL, SourcePickler
+from prefect_trainer.packaging.source_pickler import PROTOCOL, SourcePickler
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.fields import function_name
 

@@ -10,12 +10,21 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from typing import TypeVar
-
-from prefect_trainer.engines.base import Progress
+from typing import Protocol, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+
+class Progress(Protocol):
+    """How a slow step talks to whoever waits for it."""
+
+    def note(self, text: str) -> None: ...
+
+    def warn(self, text: str) -> None: ...
+
+    def check(self) -> None:
+        """Raises if the job was stopped or is out of time."""
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:

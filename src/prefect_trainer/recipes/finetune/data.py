@@ -8,7 +8,7 @@ from typing import Any
 
 import datasets
 
-from prefect_trainer.node.finetune_files import data_files
+from prefect_trainer.recipes.finetune.files import data_files
 
 # In the order in which they are looked for.
 _SHAPES = (("messages",), ("prompt", "completion"), ("instruction", "output"), ("text",))

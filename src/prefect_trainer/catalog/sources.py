@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from prefect_trainer.planning import manifests
+from prefect_trainer.catalog import manifests
 from prefect_trainer.spec.documents import parse_documents, read_documents
 from prefect_trainer.spec.errors import InvalidJob, located
 from prefect_trainer.spec.job import Job
@@ -23,11 +23,11 @@ _NOT_OURS = {"apiVersion", "kind", *Job.model_fields} - Runtime.model_fields.key
 def read_source(source: str, catalog: CatalogSettings) -> list[Runtime]:
     try:
         if source.startswith("kubernetes://"):
-            from prefect_trainer.planning import cluster_runtimes
+            from prefect_trainer.catalog import cluster_runtimes
 
             return [manifests.runtime_from_manifest(manifest) for manifest in cluster_runtimes.read(source)]
         if "://" in source:
-            from prefect_trainer.planning import remote_sources  # its HTTP client is slow to import
+            from prefect_trainer.catalog import remote_sources  # its HTTP client is slow to import
 
             return remote_sources.read(source, catalog, _from_texts)
         return _from_path(Path(os.path.abspath(os.path.expanduser(source))))

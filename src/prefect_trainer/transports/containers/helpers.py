@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 import uuid
 
-from prefect_trainer.engines import owners
-from prefect_trainer.engines.base import Label
-from prefect_trainer.engines.container.api import Api, Container, ContainerSpec
+from prefect_trainer.local import owners
+from prefect_trainer.spec.labels import Label
+from prefect_trainer.transports.containers.api import Api, Container, ContainerSpec
 
 SINCE = "prefect-trainer.since"
 LEASE = 300  # how long a holder on another machine is believed without a running container

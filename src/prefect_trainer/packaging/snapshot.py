@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from prefect_trainer.node.workdir import OUR_FOLDER
-from prefect_trainer.planning import git
-from prefect_trainer.planning.ignoring import Rules, ignored, parse_rules
-from prefect_trainer.planning.plan import CodeFacts
+from prefect_trainer.packaging import git
+from prefect_trainer.packaging.ignoring import Rules, ignored, parse_rules
 from prefect_trainer.spec.errors import InvalidJob
 
 MAX_BYTES = 100 << 20
@@ -20,6 +21,13 @@ MAX_FILES = 20_000
 _NEVER = {".git", "__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache"}
 # What marks a virtual environment, a conda environment and an output folder.
 _NOT_CODE = ("pyvenv.cfg", "conda-meta", f"{OUR_FOLDER}/holder")
+
+
+class CodeFacts(BaseModel):
+    folder: str | None = None
+    commit: str | None = None
+    uncommitted: bool = False
+    digest: str = ""
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from urllib.parse import quote
 
 import httpx
 
-from prefect_trainer.planning.manifests import KUBEFLOW_FOLDER
+from prefect_trainer.catalog.manifests import KUBEFLOW_FOLDER
+from prefect_trainer.local.home import home, write_whole
 from prefect_trainer.spec.documents import MAX_BYTES
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.home import home, write_whole
 from prefect_trainer.spec.runtime import CatalogSettings, Runtime
 from prefect_trainer.spec.units import seconds
 

@@ -8,12 +8,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from prefect_trainer.engines.container import choices
-from prefect_trainer.engines.container.api import Api
-from prefect_trainer.engines.container.choices import Candidate
-from prefect_trainer.engines.container.docker_api import DockerApi
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable
+from prefect_trainer.transports.containers import choices
+from prefect_trainer.transports.containers.api import Api
+from prefect_trainer.transports.containers.choices import Candidate
+from prefect_trainer.transports.containers.docker_api import DockerApi
 
 SYSTEM_SOCKETS = {"docker": "/var/run/docker.sock", "podman": "/run/podman/podman.sock"}
 _HOW_TO_START = {
@@ -74,7 +74,7 @@ def _open(candidate: Candidate) -> Api:
         api = DockerApi(candidate.address, candidate.tls)
         if not api.is_podman:
             return api
-    from prefect_trainer.engines.container.podman_api import PodmanApi  # Docker's users need not import it
+    from prefect_trainer.transports.containers.podman_api import PodmanApi  # Docker's users need not import it
 
     return PodmanApi(candidate.address, candidate.ssh_options)
 

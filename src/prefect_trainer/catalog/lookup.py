@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from prefect_trainer.planning.builtin import BUILT_IN
-from prefect_trainer.planning.sources import read_source
+from prefect_trainer.catalog.builtin import BUILT_IN
+from prefect_trainer.catalog.sources import read_source
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.model import suggest
 from prefect_trainer.spec.runtime import CatalogSettings, Runtime

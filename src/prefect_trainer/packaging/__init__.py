@@ -1,0 +1,1 @@
+"""What travels to the nodes: code, callables, requirements and the bundle that runs them."""

@@ -1,0 +1,1 @@
+"""Training programs that come with the library, and use it as any job does."""

@@ -1,0 +1,16 @@
+"""The labels on all that we create. They alone tell what is ours, and whose job it is."""
+
+from __future__ import annotations
+
+
+class Label:
+    JOB = "prefect-trainer.job"
+    PART = "prefect-trainer.part"  # node, network, gpu, volume, helper
+    ATTEMPT = "prefect-trainer.attempt"
+    NODE = "prefect-trainer.node"
+    GPUS = "prefect-trainer.gpus"
+    OWNER = "prefect-trainer.owner"
+    FLOW_RUN = "prefect-trainer.flow-run"  # the root one
+    WORKSPACE = "prefect-trainer.workspace"  # Prefect's
+    DETACHED = "prefect-trainer.detached"
+    KEEP = "prefect-trainer.keep"

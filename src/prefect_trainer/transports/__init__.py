@@ -1,0 +1,1 @@
+"""Connections to other machines and their APIs. They know nothing of jobs."""

@@ -1,0 +1,1 @@
+"""The APIs of Docker and Podman, and how an engine is found."""
