@@ -64,7 +64,7 @@ class Victim:
     def __init__(self, site: Any, runtime: str, dice: random.Random, restart: list[str], stack: ExitStack) -> None:
         from prefect.client.orchestration import get_client
 
-        from prefect_trainer.lifecycle import record
+        from prefect_trainer.storage import records
         from support import launchers
         from support.waiting import until
 
@@ -75,8 +75,8 @@ class Victim:
         self.run_id = launchers.deploy("train", "prefect_trainer.flows:train", job=job, backend=backend)
         self.start_flow()
         ours = str(self.run_id)
-        self.id = until(lambda: [r.id for r in record.all_records() if r.origin and r.origin.root == ours], 240)[0]
-        self.record = lambda: record.load(self.id)
+        self.id = until(lambda: [r.id for r in records.all_records() if r.origin and r.origin.root == ours], 240)[0]
+        self.record = lambda: records.load(self.id)
 
     def start_flow(self) -> None:
         from prefect.states import Pending
@@ -92,7 +92,7 @@ class Victim:
 
         def is_live() -> bool:
             record = self.record()
-            return bool(record.live_attempt and record.launched and record.is_watched())
+            return bool(record.is_running and record.is_watched())
 
         self.until(is_live, 240, "a live attempt")
         attempt = len(self.record().attempts)

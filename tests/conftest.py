@@ -67,7 +67,7 @@ def site(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "project")
     site = sites.open_site(request.param)
     yield site
-    site.close()
+    site.close(may_leave_jobs=bool(request.node.get_closest_marker("leaves_jobs")))
 
 
 @pytest.fixture

@@ -13,20 +13,20 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from prefect_trainer import engines, resolve
-from prefect_trainer.lifecycle import background, history
-from prefect_trainer.lifecycle import record as records
+from prefect_trainer import resolve
+from prefect_trainer.lifecycle import background
 from prefect_trainer.lifecycle.finish import clean_up
 from prefect_trainer.lifecycle.loop import exiting_on_sigterm, plain_steps, run_attempts
 from prefect_trainer.lifecycle.prepare import dry_run, prepare
-from prefect_trainer.lifecycle.record import Record
-from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.lifecycle.session import Context, engine_of
 from prefect_trainer.local import owners
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import InvalidJob, JobFailed, TrainerError
 from prefect_trainer.spec.job import Job, as_job
 from prefect_trainer.spec.result import Event, JobResult, LogLine
 from prefect_trainer.spec.runtime import CatalogSettings
+from prefect_trainer.storage import history, records
+from prefect_trainer.storage.records import Record
 
 JobLike = Job | Mapping[str, Any] | str | os.PathLike[str]
 _POLL = 0.05
@@ -76,9 +76,7 @@ class Client:
                 raise TimeoutError(f"Job {job_id} is still {record.status} after {timeout:g} s")
             if _is_abandoned(record):
                 if (adoptions := adoptions + 1) > 3:
-                    raise TrainerError(
-                        f"The watcher of job {job_id} keeps failing: see {record.plan.folder}/watcher.txt"
-                    )
+                    raise TrainerError(f"The watcher of job {job_id} keeps failing: see {record.control}/watcher.txt")
                 background.detach(record, self._context)
             time.sleep(min(_POLL + waited / 100, 0.5))
         return record.result()
@@ -100,13 +98,13 @@ class Client:
         self.stop(job_id)
         record = records.load(job_id)
         if record.kept:
-            engines.connect(record.settings(self._context.backend)).remove(job_id)
+            engine_of(record, self._context.backend).remove(job_id)
         while record.is_watched():  # its watcher reads the record once more
             time.sleep(_POLL)
         records.forget(job_id)
 
     def events(self, job_id: str) -> builtins.list[Event]:
-        return history.events(records.load(job_id).plan.folder)
+        return history.events(records.load(job_id).folder)
 
     def logs(
         self,
@@ -123,8 +121,8 @@ class Client:
         stream: Literal["stdout", "stderr"] | None = None,
     ) -> Iterator[LogLine]:
         """The job's lines, of every attempt unless one is named. `node` is a number from 0, or a name."""
-        plan = self._current(records.load(job_id)).plan
-        names = {str(number): name for number, name in enumerate(plan.node_names())}
+        record = self._current(records.load(job_id))
+        names = {str(number): name for number, name in enumerate(record.plan.node_names())}
         node_name = None if node is None else names.get(str(node), str(node))
         if node_name not in (None, *names.values()):
             raise InvalidJob(f"node: the job has no node {node}; it has {', '.join(list(names.values())[:8])}")
@@ -136,7 +134,7 @@ class Client:
         offsets: dict[Path, int] = {}
 
         def read() -> Iterator[LogLine]:
-            for line in history.log_lines(plan.folder, offsets, attempt, node_name):
+            for line in history.log_lines(record.folder, offsets, attempt, node_name):
                 in_time = (not start or line.time >= start) and (not end or line.time <= end)
                 if (
                     in_time

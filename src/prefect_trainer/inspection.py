@@ -8,9 +8,10 @@ from pydantic import BaseModel
 
 from prefect_trainer.catalog.lookup import find_runtime
 from prefect_trainer.client import Client
-from prefect_trainer.lifecycle import record as records
+from prefect_trainer.engines import registry
 from prefect_trainer.spec.errors import JobFailed
 from prefect_trainer.spec.job import Job
+from prefect_trainer.storage import records
 
 _PROBE = """\
 import os, platform, shutil, subprocess
@@ -52,7 +53,7 @@ def inspect_runtime(client: Client, runtime_name: str, image: str | None = None,
     """
     runtime = find_runtime(runtime_name, client._catalog)
     backend = client._context.backend
-    image = image or (None if backend and backend.kind == "process" else runtime.image)
+    image = image or (None if backend and not registry.of_kind(backend.kind).runs_images else runtime.image)
     job = Job(
         name=f"inspect-{runtime.name}",
         runtime="plain",
@@ -71,7 +72,7 @@ def inspect_runtime(client: Client, runtime_name: str, image: str | None = None,
     except JobFailed as error:
         client.delete(error.result.id)  # its logs stay, as the error points to them
         raise
-    scratch = records.load(result.id).plan.local_output
+    scratch = records.load(result.id).place.root
     client.delete(result.id)
     shutil.rmtree(scratch, ignore_errors=True)
     return RuntimeContents(runtime=runtime.name, image=image, **result.value)

@@ -9,36 +9,30 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from prefect_trainer.spec.backends import BackendSettings, settings_of
+from prefect_trainer.engines import registry
+from prefect_trainer.local.private_apis import call_synchronously
+from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.model import explain, suggest
 from prefect_trainer.spec.runtime import CatalogSettings
 
 _SEE_BLOCKS = "See `prefect block ls`."
-_SHORT_NAMES: dict[str, tuple[str, dict[str, str]]] = {
-    "process": ("process", {}),
-    "container": ("container", {}),
-    "docker": ("container", {"engine": "docker"}),
-    "podman": ("container", {"engine": "podman"}),
-    "kubernetes": ("kubernetes", {}),
-}
 
 
 def backend(given: object) -> BackendSettings | None:
     """None stays None: the job then decides."""
     if given is None or given == "":
         return None
-    if isinstance(given, str) and given in _SHORT_NAMES:
-        kind, fields = _SHORT_NAMES[given]
-        return settings_of(kind)(**fields)
+    if isinstance(given, str) and (named := registry.by_name(given)):
+        return named
     block = _block("backend", given)
     if not isinstance(block, BackendSettings):
-        hint = suggest(given, _SHORT_NAMES) if isinstance(given, str) else ""
+        hint = suggest(given, registry.names()) if isinstance(given, str) else ""
         raise InvalidJob(
             f"backend: {_shown(given)} is not a backend.{hint} Give a backend block, a saved one's type-slug/name, "
-            f"or one of {', '.join(_SHORT_NAMES)}."
+            f"or one of {', '.join(registry.names())}."
         )
-    model = settings_of(block.kind)
+    model = registry.of_kind(block.kind).settings
     return model(**_fields("backend", block, model))
 
 
@@ -101,9 +95,10 @@ def _load(name: Any, *, by_reference: bool = False) -> Any:
 
     import prefect_trainer.blocks  # noqa: F401 - registers the types
 
-    load: Any = Block.load_from_ref if by_reference else Block.load
+    registry.blocks()  # and those of other packages' engines
+    load = Block.load_from_ref if by_reference else Block.load
     try:
-        return load(name, _sync=True)
+        return call_synchronously(load, name)
     except ValueError as error:
         if by_reference or isinstance(error.__cause__, ObjectNotFound):
             return None

@@ -12,12 +12,12 @@ import pytest
 
 from prefect_trainer import InvalidJob, JobFailed
 from prefect_trainer.engines.container import networks
-from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.prepare import prepare
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.runtime import CatalogSettings
+from prefect_trainer.storage import records
 from support import docs
 from support.remotes import shared_folder
 from support.sites import CONTAINERS
@@ -262,6 +262,7 @@ def test_forty_jobs_are_alive_at_once(site):
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.leaves_jobs
 def test_jobs_in_a_row_need_only_one_subnet_and_a_full_pool_is_named(site, plans, count):
     pool = f"10.215.{count}.0/28"
     for _ in range(count - 1):

@@ -9,14 +9,14 @@ from prefect.states import Cancelled, Crashed, Running
 
 from prefect_trainer.flows import prune_jobs
 from prefect_trainer.lifecycle import launch, prune
-from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.prepare import prepare
-from prefect_trainer.lifecycle.record import Origin
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.local import owners
 from prefect_trainer.local.home import home
 from prefect_trainer.reporting import runs
 from prefect_trainer.spec.runtime import CatalogSettings
+from prefect_trainer.storage import records
+from prefect_trainer.storage.records import Origin
 from support.launchers import counter, counting, program, running
 from support.waiting import until
 
@@ -43,6 +43,7 @@ def unwatched_job(site, workspace, state, **fields):
     return job_id
 
 
+@pytest.mark.leaves_jobs
 def test_only_jobs_whose_run_has_ended_are_pruned_and_a_crashed_runs_only_later(site, workspace):
     ended = unwatched_job(site, workspace, Cancelled())
     crashed = unwatched_job(site, workspace, Crashed())
@@ -60,10 +61,11 @@ def test_only_jobs_whose_run_has_ended_are_pruned_and_a_crashed_runs_only_later(
     assert prune_jobs(crashed_for=0) == [crashed]
     assert not site.leftovers(crashed)
     assert all(site.running(job_id) for job_id in spared)
-    assert site.engine.nodes(kept)
+    assert site.nodes(kept)
 
 
 @pytest.mark.on("docker", "podman", "kubernetes")
+@pytest.mark.leaves_jobs
 def test_another_machine_prunes_by_labels_alone(site, workspace, monkeypatch, tmp_path):
     ended = unwatched_job(site, workspace, Cancelled())
     spared = [
@@ -91,6 +93,7 @@ def test_the_job_of_a_dead_client_is_pruned_like_a_crashed_runs(site):
 
 
 @pytest.mark.on("process")
+@pytest.mark.leaves_jobs
 def test_an_engine_that_is_gone_does_not_keep_others_from_being_pruned(site, workspace, caplog, tmp_path):
     lost = records.load(prepare(counter(site), CatalogSettings(), Context(site.backend)).id)
     lost.model_copy(update={"backend_kind": "container", "backend": {"host": f"unix://{tmp_path}/gone"}}).save()

@@ -13,9 +13,9 @@ import pytest
 from prefect.client.orchestration import get_client
 from prefect.states import Scheduled
 
-from prefect_trainer.lifecycle import record as records
 from prefect_trainer.local import owners
 from prefect_trainer.local.home import home
+from prefect_trainer.storage import records
 from support import launchers
 from support.docs import ROOT
 from support.launchers import assert_counted_once, counter, counting, program, release, running
@@ -121,17 +121,18 @@ def test_a_half_launched_gang_is_replaced_at_no_cost_in_retries(site):
         import os
         from prefect_trainer import engines
         kind = type(engines.connect(backend))
-        start = kind.start
-        kind.start = lambda *arguments: (start(*arguments), os._exit(1))
+        submit = kind.submit
+        kind.submit = lambda *arguments: (submit(*arguments), os._exit(1))
         Client(backend).run(job)
     """
     job = site.job(command=["sh", "-c", '[ "$TRAINER_ATTEMPT" = 2 ] || sleep 600'], nodes=2, interruption_retries=0)
     with running(program(site, job, body)) as launcher:
         launcher.wait()
     (record,) = records.all_records()
-    assert len(site.engine.nodes(record.id)) or site.name == "kubernetes"
+    until(lambda: site.running(record.id) == ["node-0", "node-1"])
     result = site.client().wait(record.id)
     assert (result.status, result.attempts[0].failure.message) == ("succeeded", "its launch was cut short")
+    assert len(result.attempts) == 2
 
 
 def test_a_detached_job_outlives_its_program_and_is_retried_and_cleaned_up(site):

@@ -243,7 +243,7 @@ def test_containers_wait_for_a_head_that_does_not_exist_yet(site, monkeypatch):
         if spec.name.endswith("node-0"):
             job_id = spec.labels["prefect-trainer.job"]
             until(lambda: site.running(job_id) == ["node-1"])
-            next(site.engine.follow(job_id, 1, "node-1", None))
+            next(site.api.logs(site.container(job_id, "node-1")))
         return create(api, spec)
 
     monkeypatch.setattr(type(site.api), "create", head_last)
@@ -270,7 +270,7 @@ def test_the_process_backend_names_what_it_does_not_apply_in_one_warning(site, c
 def test_kept_nodes_stay_until_the_job_is_deleted_and_its_output_stays_for_good(site):
     assert not site.leftovers(site.run(lambda: None, keep_nodes="on_failure").id)
     result = site.fail(lambda: open("note", "w").close() or 1 / 0, keep_nodes="on_failure", nodes=2)
-    assert len(site.engine.nodes(result.id)) == 2
+    assert len(site.nodes(result.id)) == 2
     site.client().delete(result.id)
     assert not site.leftovers(result.id)
     assert (site.output(result) / "work/note").exists()

@@ -9,7 +9,7 @@ import pytest
 from prefect.client.orchestration import get_client
 from prefect.states import Cancelling
 
-from prefect_trainer.lifecycle import record as records
+from prefect_trainer.storage import records
 from support import launchers
 from support.launchers import counter, counting, program, running
 from support.waiting import until
@@ -142,7 +142,7 @@ def test_a_job_that_ignores_the_stop_is_killed_when_its_grace_period_ends(site):
 
 
 def test_a_job_stopped_at_any_moment_of_its_launch_leaves_nothing(site):
-    for moment in (lambda record: True, lambda record: record.attempts, lambda record: record.launched):
+    for moment in (lambda record: True, lambda record: record.attempts, lambda record: record.handle):
         job_id, done = site.start(lambda: time.sleep(600), nodes=3, grace_period="1h")
         until(lambda: moment(records.load(job_id)))  # noqa: B023
         assert site.client().stop(job_id).status == done.result().status == "cancelled"

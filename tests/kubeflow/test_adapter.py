@@ -12,9 +12,9 @@ from prefect_trainer import Client
 from prefect_trainer import kubeflow as sdk
 from prefect_trainer.kubeflow.configs import catalog_of
 from prefect_trainer.kubeflow.torchtune import finetune_kwargs
-from prefect_trainer.lifecycle import record as records
 from prefect_trainer.recipes.finetune import FUNCTION
 from prefect_trainer.recipes.finetune.settings import FinetuneSettings
+from prefect_trainer.storage import records
 from support import docs, frameworks, gpus, stores
 from support.waiting import missing, until
 
@@ -79,7 +79,7 @@ def test_a_job_stops_as_a_gang_after_its_program_has_exited(site):
     subprocess.run([sys.executable, "program.py"], check=True)
     (record,) = records.all_records()
     assert not record.ended
-    (record.plan.work / "go").touch()
+    (record.place.root / "work" / "go").touch()
     until(lambda: records.load(record.id).cleaned)
     assert not site.leftovers(record.id)
     with pytest.raises(RuntimeError, match="node 1, rank 1: ValueError: bad batch"):
@@ -92,7 +92,7 @@ def test_a_job_stops_as_a_gang_after_its_program_has_exited(site):
         client.train("plain", trainer=sdk.CustomTrainer(nothing), options=[sdk.Name("left")])
     client.delete_job("left")
     assert client.list_jobs() == []
-    assert (record.plan.work / "go").exists()
+    assert (record.place.root / "work" / "go").exists()
 
 
 @pytest.mark.on("process")

@@ -4,7 +4,7 @@ import uuid
 import pytest
 
 from prefect_trainer import kubeflow as sdk
-from prefect_trainer.lifecycle import record as records
+from prefect_trainer.storage import records
 from support import cluster
 
 

@@ -12,12 +12,12 @@ import yaml
 from prefect_trainer import InvalidJob, Job
 from prefect_trainer.catalog.lookup import find_runtime
 from prefect_trainer.lifecycle import launch, loop
-from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.prepare import prepare
-from prefect_trainer.lifecycle.record import Origin
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.spec.job import Resources
 from prefect_trainer.spec.runtime import CatalogSettings
+from prefect_trainer.storage import records
+from prefect_trainer.storage.records import Origin
 from support import cluster
 from support.docs import ROOT, blocks
 from support.frameworks import example_job
@@ -67,6 +67,7 @@ def test_tensorflows_chief_workers_and_parameter_server_train_with_resources_of_
     assert {name: container["resources"]["limits"]["memory"] for name, container in containers.items()} == memory
 
 
+@pytest.mark.leaves_jobs
 def test_every_setting_reaches_the_pods_of_each_role(site, create):
     priority = create("PriorityClass", "scheduling.k8s.io/v1", value=-1)
     settings = {
@@ -127,6 +128,7 @@ def test_a_dry_run_is_yaml_that_the_api_server_accepts_and_creates_nothing(site)
     assert not site.leftovers(requests[0]["metadata"]["labels"]["prefect-trainer.job"])
 
 
+@pytest.mark.leaves_jobs
 def test_the_cluster_removes_everything_of_a_job_that_no_one_comes_back_for(site):
     origin = Origin(workspace="gone", lineage=[(str(uuid.uuid4()), 1)])
     roles = {"runs": {}, "waits": {"resources": {"memory": "900Ti"}}}
@@ -169,7 +171,7 @@ def test_a_pod_logs_in_with_its_own_account(site):
         "import os\nfrom prefect_trainer import engines\n"
         "from prefect_trainer.spec.kubernetes import KubernetesSettings\n"
         "engine = engines.connect(KubernetesSettings())\n"
-        "print(engine.settings.namespace, engine.nodes(os.environ['TRAINER_JOB_ID']).keys())"
+        "print(engine.settings.namespace, engine.poll(engines.Handle(job=os.environ['TRAINER_JOB_ID'])).keys())"
     )
     mounts = [f"{ROOT}/src:/ours:ro", f"{sysconfig.get_path('purelib')}:/theirs:ro"]
     job = site.job(command=["python3", "-c", program], env=env, mounts=mounts)

@@ -128,14 +128,14 @@ def test_a_pod_preempted_by_the_scheduler_is_interrupted_and_the_job_goes_on(sit
 
 
 def test_a_poll_of_200_pending_pods_makes_as_many_calls_as_one_of_2(site, monkeypatch):
-    calls, polls, send, look = [], [], Api._send, view.View._look
+    calls, polls, send, look = [], [], Api._send, view.View.look
 
     def counted(api, method, path, *rest, **more):
         calls.extend([path.rpartition("/")[2]] * (api is not site.api))
         return send(api, method, path, *rest, **more)
 
     monkeypatch.setattr(Api, "_send", counted)
-    monkeypatch.setattr(view.View, "_look", lambda self: polls.append((time.monotonic(), len(calls))) or look(self))
+    monkeypatch.setattr(view.View, "look", lambda self: polls.append((time.monotonic(), len(calls))) or look(self))
     for nodes in (2, 200):
         client = site.client(node_selector={"fits": "nowhere"})
         job_id, _ = site.start(lambda: None, client=client, nodes=nodes)
@@ -146,7 +146,7 @@ def test_a_poll_of_200_pending_pods_makes_as_many_calls_as_one_of_2(site, monkey
         made = calls[first:last]
         assert [kind for kind in made if kind != "events"] == ["jobs", "pods"] * 6
         assert made.count("events") <= 6
-        assert ended - began >= 6 * view.FRESH_FOR  # nor are the polls more frequent
+        assert ended - began >= 6 * site.engine.poll_interval  # nor are the polls more frequent
         assert {pod["status"]["phase"] for pod in site.objects("pods", job_id)} == {"Pending"}
         before = len(calls)
         assert client.stop(job_id).status == "cancelled"

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer import InvalidJob
-from prefect_trainer.lifecycle import record as records
 from prefect_trainer.packaging import snapshot
+from prefect_trainer.storage import records
 from support.sites import CONTAINERS
 
 pytestmark = pytest.mark.on("process")

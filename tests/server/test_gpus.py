@@ -10,9 +10,8 @@ import time
 import pytest
 
 from prefect_trainer import InvalidJob, Job, JobFailed
-from prefect_trainer.engines.base import Launch
 from prefect_trainer.engines.process import claims
-from prefect_trainer.lifecycle import record as records
+from prefect_trainer.storage import records
 from prefect_trainer.transports.containers.helpers import helper_spec
 from support import docs, gpus
 from support.sites import CONTAINERS
@@ -43,10 +42,10 @@ from prefect_trainer import node
 LAUNCHER = """
 import json, sys
 from prefect_trainer import Client
-from prefect_trainer.spec.backends import settings_of
+from prefect_trainer.engines.registry import of_kind
 
 kind, backend, job = json.loads(sys.argv[1])
-client = Client(settings_of(kind)(**backend))
+client = Client(of_kind(kind).settings(**backend))
 print("ready", flush=True)
 sys.stdin.read()
 print(client.run(job).model_dump_json())
@@ -173,6 +172,7 @@ def test_a_retry_gets_the_same_gpus_and_kept_nodes_hold_none(site, ids):
     assert seen(site.run(**looking("all"))) == [ids]
 
 
+@pytest.mark.leaves_jobs
 def test_gpus_outlive_a_killed_launcher_and_come_free_with_its_nodes(site, ids, launchers):
     launcher = launchers(**looking("all", kwargs={"wait": True}))
     launcher.stdin.close()
@@ -273,13 +273,12 @@ def test_our_own_cuda_visible_devices_narrows_what_jobs_get(site, ids, monkeypat
 def test_another_user_waits_for_our_gpus_and_then_gets_them(site, ids):
     def claim_as_nobody():
         plan = records.load(holder).plan.model_copy(update={"id": "theirs"})
-        launch = Launch(plan, 1, {}, token="t", memo={"gpus": {"launch": "t", "present": ids}})
         program = (
             "import os, pickle, sys; from prefect_trainer.engines.process import claims\n"
-            "launch = pickle.load(sys.stdin.buffer); os.setgid(65534); os.setuid(65534)\n"
-            "print(claims.claim(launch) or launch.gpus)"
+            "plan, there = pickle.load(sys.stdin.buffer); os.setgid(65534); os.setuid(65534)\n"
+            "print(claims.claim(plan, there))"
         )
-        return subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps(launch)).decode()
+        return subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps((plan, ids))).decode()
 
     holder, held = hold(site, [2])
     assert f"{holder} holds GPU 2" in claim_as_nobody()

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer import InvalidJob, JobFailed
-from prefect_trainer.lifecycle import record as records
 from prefect_trainer.local.home import home
 from prefect_trainer.packaging.requirements import requirement_lines
+from prefect_trainer.storage import records
 from support.index import PASSWORD, package_images, package_index
 from support.sites import CONTAINERS
 from support.waiting import until
@@ -101,13 +101,14 @@ def test_the_image_with_packages_keeps_its_user_and_variables_and_no_secret(site
 
 
 @pytest.mark.slow
+@pytest.mark.leaves_jobs
 def test_an_install_whose_launcher_was_killed_is_done_by_the_next_job(site):
     with package_index(site, held=True) as index:
         backend = site.backend.model_copy(update=index.settings)
         job = site.job(command=["greet"], **needing(index))
         program = (
-            "from prefect_trainer import Client; from prefect_trainer.spec.backends import settings_of\n"
-            f"Client(settings_of({backend.kind!r})(**{backend.public()})).run({job.model_dump(exclude_unset=True)})"
+            "from prefect_trainer import Client; from prefect_trainer.engines.registry import of_kind\n"
+            f"Client(of_kind({backend.kind!r}).settings(**{backend.public()})).run({job.model_dump(exclude_unset=True)})"
         )
         with subprocess.Popen([sys.executable, "-c", program]) as launcher:
             try:

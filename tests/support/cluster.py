@@ -11,9 +11,9 @@ import psutil
 import yaml
 
 from prefect_trainer import EngineUnavailable, InvalidJob
-from prefect_trainer.lifecycle import record as records
 from prefect_trainer.local.home import write_whole
 from prefect_trainer.spec.kubernetes import KubernetesSettings
+from prefect_trainer.storage import records
 from prefect_trainer.transports.kubernetes import Refused, log_in
 from support.sites import Site
 from support.waiting import missing, until
@@ -171,9 +171,9 @@ class ClusterSite(Site):
         path = self._pod_path(job_id, node)
         self.api.call("POST", f"{path}/eviction", manifest("Eviction", path.rpartition("/")[2], "policy/v1"))
 
-    def close(self):
-        outputs = [self.path(r.plan.output) for r in records.all_records() if r.plan.output.startswith("pvc://")]
-        super().close()
+    def close(self, may_leave_jobs=False):
+        outputs = [self.path(r.place.output) for r in records.all_records() if r.place.output.startswith("pvc://")]
+        super().close(may_leave_jobs)
         for folder in (*outputs, STORAGE / CLAIM / self.backend.output_root):
             shutil.rmtree(folder, ignore_errors=True)
 

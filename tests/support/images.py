@@ -6,7 +6,7 @@ import os
 import tarfile
 from pathlib import Path
 
-from prefect_trainer.local.home import locked
+from prefect_trainer.local.locks import locked
 
 DOCKERFILE = Path(__file__).parents[1] / "Dockerfile"
 

@@ -9,7 +9,7 @@ import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
-from prefect_trainer.lifecycle import record as records
+from prefect_trainer.storage import records
 from support.servers import kill_tree
 from support.waiting import until
 
@@ -49,9 +49,9 @@ def program(site, job, body):
     """The file of a program in which `job` and `backend` are defined."""
     path = Path(f"launcher_{uuid.uuid4().hex[:8]}.py").absolute()
     path.write_text(
-        "from prefect_trainer import Client, Job\nfrom prefect_trainer.spec.backends import settings_of\n"
+        "from prefect_trainer import Client, Job\nfrom prefect_trainer.engines.registry import of_kind\n"
         f"job = Job(**{job.model_dump(mode='json', exclude_unset=True)!r})\n"
-        f"backend = settings_of({site.backend.kind!r})(**{site.backend.public()!r})\n{textwrap.dedent(body)}"
+        f"backend = of_kind({site.backend.kind!r}).settings(**{site.backend.public()!r})\n{textwrap.dedent(body)}"
     )
     return path
 

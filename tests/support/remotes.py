@@ -20,7 +20,7 @@ import uuid
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from prefect_trainer.local.home import locked
+from prefect_trainer.local.locks import locked
 from support.docs import ROOT
 from support.servers import free_port, kill_tree
 from support.waiting import missing, until

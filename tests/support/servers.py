@@ -12,7 +12,7 @@ import httpx
 import psutil
 
 from prefect_trainer.local import owners
-from prefect_trainer.local.home import locked
+from prefect_trainer.local.locks import locked
 from support.waiting import until
 
 

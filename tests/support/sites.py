@@ -11,10 +11,10 @@ from pathlib import Path
 import psutil
 
 from prefect_trainer import Client, EngineUnavailable, Job, JobFailed, engines
-from prefect_trainer.lifecycle import record as records
 from prefect_trainer.local import owners
 from prefect_trainer.local.home import home
 from prefect_trainer.spec.backends import ContainerSettings, ProcessSettings
+from prefect_trainer.storage import records
 from support import images
 from support.waiting import missing, until
 
@@ -97,8 +97,11 @@ class Site:
         """Create a file in a live job's working directory."""
         (self.output(self.client().get(job_id)) / "work" / name).touch()
 
+    def nodes(self, job_id):
+        return self.engine.poll(engines.Handle(job=job_id))
+
     def running(self, job_id):
-        return sorted(name for name, node in self.engine.nodes(job_id).items() if node.phase == "running")
+        return sorted(name for name, node in self.nodes(job_id).items() if node.phase == "running")
 
     def leftovers(self, job_id):
         """All that the engine still has of the job, asked without the product's own code where possible."""
@@ -115,16 +118,25 @@ class Site:
         """SIGTERM, from outside."""
         raise NotImplementedError
 
-    def close(self):
+    def close(self, may_leave_jobs=False):
+        """Fail if anything is left. It is looked for first, and only then removed."""
         left = {}
         for record in records.all_records():
-            if not record.cleaned or record.kept:
+            if record.is_watched() and (record.ended or record.stop_file.exists()):
+                until(lambda: not record.is_watched(), what="a clean-up that is under way")  # noqa: B023
+                record = records.load(record.id)
+            if record.cleaned and not record.kept:
+                left[record.id] = self.leftovers(record.id)
+            else:
+                left[record.id] = (
+                    [] if record.kept or may_leave_jobs else [f"it is {record.status}, and not cleaned up"]
+                )
                 self.engine.kill(record.id)
                 self.client().delete(record.id)
-            if found := self.leftovers(record.id):
-                left[record.id] = found
+                left[record.id] += self.leftovers(record.id)
+            if left[record.id]:
                 self.engine.remove(record.id)
-        assert not left
+        assert not {job_id: found for job_id, found in left.items() if found}
 
 
 class ProcessSite(Site):
@@ -187,7 +199,7 @@ class ContainerSite(Site):
         ]
 
     def touch(self, job_id, name):
-        if "volumes" not in records.load(job_id).memo:
+        if not records.load(job_id).place.sharing.volumes:
             return super().touch(job_id, name)
         order = {"Cmd": ["touch", f"/workspace/{name}"], "AttachStdout": True}
         execution = self.api.call("POST", f"/containers/{self.container(job_id, 'node-0')}/exec", order).json()["Id"]

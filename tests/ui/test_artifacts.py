@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from dataclasses import replace
 from urllib.parse import urlsplit
 from xml.etree import ElementTree
 
@@ -16,11 +17,12 @@ from markdown_it import MarkdownIt
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from prefect_trainer import Failure, JobResult, node, train
-from prefect_trainer.lifecycle import record as records
+from prefect_trainer.node.frames import Report
 from prefect_trainer.reporting import curves, series
 from prefect_trainer.reporting.artifacts import key_of
 from prefect_trainer.reporting.pace import Pace
 from prefect_trainer.reporting.summary import summary
+from prefect_trainer.storage import records
 from support.runs import Run
 from support.servers import Relay
 from support.waiting import until
@@ -28,7 +30,9 @@ from support.waiting import until
 
 def reports(values, **fields):
     usual = {"attempt": 1, "rank": 0, "total": None}
-    return [usual | {"step": n, "time": n, "metrics": {"loss": value}} | fields for n, value in enumerate(values)]
+    return [
+        Report(**usual | {"step": n, "time": n, "metrics": {"loss": value}} | fields) for n, value in enumerate(values)
+    ]
 
 
 def pictures(markdown):
@@ -110,7 +114,7 @@ def test_progress_is_live_and_a_job_outlives_an_api_that_is_away(site, prefect_s
         relay.cut()
         heard = len(site.lines(record.id))
         until(lambda: len(site.lines(record.id)) > heard + 50, what="lines while the API is away")
-        (record.plan.work / "go").touch()
+        (record.place.root / "work" / "go").touch()
         until(lambda: records.load(record.id).cleaned, what="the clean-up while the API is away")
         relay.mend()
         assert future.result().is_completed()
@@ -130,7 +134,7 @@ def test_a_jobs_text_stays_text():
     attempts = [{"number": 1, "started_at": 0, "ended_at": 1, "failure": failure}]
     fields = dict.fromkeys(("name", "output", "checkpoint", "value"), text)
     result = JobResult(id="a", status="failed", failure=failure, metrics={text: text}, attempts=attempts, **fields)
-    found = series.collect([each | {"metrics": {text: each["step"]}} for each in reports([1, 2])])
+    found = series.collect([replace(each, metrics={text: each.step}) for each in reports([1, 2])])
     markdown = summary(result, None, found)
     html = MarkdownIt("commonmark").enable("table").render(markdown)
     assert not re.search("<(b|a|em|h1)[ >]", html)
@@ -166,9 +170,7 @@ def test_odd_values_break_no_picture(values, step):
 
 def test_the_time_left_of_a_resumed_job_comes_from_the_steps_since():
     pace = Pace()
-    pace.take(
-        [each | {"step": 800 + each["step"], "time": 2 * each["time"]} for each in reports([0.5] * 11, total=900)]
-    )
+    pace.take([replace(each, step=800 + each.step, time=2 * each.time) for each in reports([0.5] * 11, total=900)])
     pace.take(reports([9], rank=1))
     assert pace.describe() == "90% · 3m left · step 810 of 900 · loss 0.5"
 

@@ -9,7 +9,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from prefect_trainer.lifecycle import record as records
+from prefect_trainer.storage import records
 from support.runs import Run
 from support.waiting import missing, until
 

@@ -48,7 +48,7 @@ def added(*sources, **settings):
 def plan(job=None, catalog=None, **fields):
     job = job or Job(**fields)
     runtime = find_runtime(job.runtime, catalog or CatalogSettings())
-    return make_blueprint(with_defaults(job, runtime), runtime, "job-1", "out", Path("out").absolute())
+    return make_blueprint(with_defaults(job, runtime), runtime, "job-1", set())
 
 
 def refusal(action, *args, **kwargs):
@@ -345,13 +345,13 @@ class TestFinetuneSettings:
         write({"jobs/d.csv": "text\na", "jobs/j.yaml": "runtime: llm-finetune\nkwargs: {model: a/b, dataset: d.csv}"})
         blueprint = plan(Job.from_file("jobs/j.yaml"))
         assert blueprint.plan.inputs == {"model": "hf://a/b", "dataset": str(Path("jobs/d.csv").absolute())}
-        assert blueprint.kwargs["node"] == FinetuneSettings().model_dump()
+        assert blueprint.programs["node"].kwargs == FinetuneSettings().model_dump()
         assert not blueprint.code
 
     def test_paths_that_only_the_nodes_have_are_passed_on(self):
         kwargs = {"model": "/models/base", "dataset": "inline.jsonl"}
         blueprint = plan(runtime="llm-finetune", kwargs=kwargs, image="mine", files={"inline.jsonl": "{}"})
-        assert not blueprint.plan.inputs and kwargs.items() <= blueprint.kwargs["node"].items()
+        assert not blueprint.plan.inputs and kwargs.items() <= blueprint.programs["node"].kwargs.items()
 
     @pytest.mark.parametrize(
         ("kwargs", "cause"),

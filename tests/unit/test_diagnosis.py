@@ -1,30 +1,28 @@
 """Choosing the cause and the next retry, for the ends that cannot be brought about on demand."""
 
-from pathlib import Path
-
 import pytest
 
 from prefect_trainer import Failure, Job
 from prefect_trainer.catalog.lookup import find_runtime
+from prefect_trainer.node.frames import Exit, Fault, Saved
 from prefect_trainer.planning.planner import make_blueprint
 from prefect_trainer.spec.runtime import CatalogSettings
+from prefect_trainer.storage.progress import NodeEnd, NodeProgress, WatchState
+from prefect_trainer.supervision import account
 from prefect_trainer.supervision.diagnosis import diagnose
-from prefect_trainer.supervision.journal import Journal
-from prefect_trainer.supervision.observer import Observer
 from prefect_trainer.supervision.retries import next_retry
-from prefect_trainer.supervision.state import NodeEnd, NodeProgress, WatchState
+from prefect_trainer.supervision.stream import Framed
 
 PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.213.0.3]:40614"
 
 
 def raised(message, at):
-    fault = {"rank": 0, "time": at, "status": 1, "message": message, "traceback": message, "last_lines": []}
-    return NodeEnd(said={"outcome": "failed", "faults": [fault | {"out_of_memory": False}], "time": at})
+    return NodeEnd(exit_report=Exit("failed", faults=[Fault(0, at, 1, message, traceback=message)]))
 
 
 def cause(*ends):
     job = Job(command=["true"], nodes=len(ends), resources={"memory": "1g"})
-    plan = make_blueprint(job, find_runtime("plain", CatalogSettings()), "job", "/out", Path("/out")).plan
+    plan = make_blueprint(job, find_runtime("plain", CatalogSettings()), "job", set()).plan
     nodes = {f"node-{number}": NodeProgress(frame=1, end=end) for number, end in enumerate(ends)}
     return diagnose(plan, WatchState(nodes=nodes))
 
@@ -71,9 +69,8 @@ def test_each_kind_spends_its_own_budget():
     assert next_retry(Job(retries=99), Failure(kind="error", message=""), False, {"retries": 50}) == ("retries", 300)
 
 
-def test_a_rotated_log_leaves_a_named_gap_and_a_checkpoints_name_is_never_a_path(tmp_path):
+def test_a_rotated_log_leaves_a_named_gap_and_a_checkpoints_name_is_never_a_path():
     state = WatchState(nodes={"node-0": NodeProgress(frame=2)})
-    journal = Journal(tmp_path, 1, state, Observer(), lambda *_: None, str)
-    journal.frame("node-0", 10, {"kind": "saved", "time": 0, "name": "../../etc", "step": 1})
-    assert "7 messages are missing" in (tmp_path / "logs/attempt-1/node-0.log").read_text()
+    (gap,) = account.apply(state, 1, "node-0", Framed(10, 0, Saved("../../etc", 1)))
+    assert "7 messages are missing" in gap.log.text
     assert state.checkpoint is None

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from prefect_trainer.node import launchers
 from prefect_trainer.spec.documents import is_null
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.model import explain
@@ -19,7 +20,7 @@ from prefect_trainer.spec.runtime import Runtime
 KINDS = ("TrainingRuntime", "ClusterTrainingRuntime")
 KUBEFLOW_FOLDER = "manifests/base/runtimes"
 
-_LAUNCHERS = {"torch": "torchrun", "jax": "jax", "xgboost": "xgboost", "mpi": "mpi"}
+_LAUNCHERS = {policy: name for name in launchers.names() if (policy := launchers.get(name).kubeflow_policy)}
 _INITIALIZERS = {"dataset-initializer": "dataset", "model-initializer": "model"}
 _RESOURCES = {"cpu": "cpus", "memory": "memory", "nvidia.com/gpu": "gpus"}
 _REFERENCES = {
@@ -81,7 +82,7 @@ class _Translation:
                 "command": command,
                 "env": env,
                 "defaults": {field: value for field, value in defaults.items() if value and not is_null(value)},
-                "unsupported": "" if launcher == "mpi" else "; ".join(self._obstacles),
+                "unsupported": launchers.get(launcher).unsupported or "; ".join(self._obstacles),
                 "warnings": [f"its manifest's {left_out} will not be applied"] if left_out else [],
             }
         )

@@ -6,10 +6,8 @@ import logging
 import os
 import shutil
 import subprocess
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Literal
 
 import httpx
@@ -17,32 +15,18 @@ import prefect
 from prefect.client.orchestration import get_client
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
-from pydantic import BaseModel
 
 from prefect_trainer import engines, resolve
 from prefect_trainer.cli.output import print_json, print_table, show_notes
 from prefect_trainer.client import Client
-from prefect_trainer.engines.base import Engine
+from prefect_trainer.engines import registry
+from prefect_trainer.engines.base import Finding
 from prefect_trainer.inspection import inspect_runtime
-from prefect_trainer.local.home import home
-from prefect_trainer.spec.backends import BackendSettings, ContainerSettings, ProcessSettings
+from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import TrainerError
-from prefect_trainer.transports.containers.api import Api
+from prefect_trainer.storage.places import local_root
 
 GIB = 1 << 30
-_TOOLKIT = {
-    "docker": "run `sudo nvidia-ctk runtime configure --runtime=docker`, and restart Docker",
-    "podman": "run `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`",
-}
-
-
-class Finding(BaseModel):
-    """A warning matters only to some jobs. What has failed stops all."""
-
-    check: str
-    status: Literal["ok", "warning", "failed"] = "ok"
-    found: str
-    remedy: str | None = None
 
 
 def doctor(arguments: Namespace) -> int:
@@ -60,7 +44,7 @@ def doctor(arguments: Namespace) -> int:
 
 
 def _findings(backend: BackendSettings | None, image: str | None) -> Iterator[Finding]:
-    usual = [ProcessSettings(), ContainerSettings(engine="docker"), ContainerSettings(engine="podman")]
+    usual = [each.settings(**each.names[name]) for each in registry.registrations() for name in each.usual]
     gpus = _gpus()
     for settings in [backend] if backend else usual:
         yield from _engine(settings, needed=backend is not None, has_gpus=gpus.status == "ok")
@@ -73,51 +57,11 @@ def _findings(backend: BackendSettings | None, image: str | None) -> Iterator[Fi
 
 
 def _engine(settings: BackendSettings, *, needed: bool, has_gpus: bool) -> Iterator[Finding]:
-    if isinstance(settings, ProcessSettings):
-        yield _python(settings.python or sys.executable)
-        return
-    name = getattr(settings, "engine", settings.kind).replace("auto", "container")
     try:
-        engine: Engine = engines.connect(settings)
-        jobs = len(engine.jobs())
+        yield from engines.connect(settings).examine(has_gpus)
     except TrainerError as error:
-        yield Finding(check=name, status="failed" if needed else "warning", found="does not answer", remedy=str(error))
-        return
-    api = getattr(engine, "api", None)
-    if not isinstance(api, Api):
-        yield Finding(check=name, found=f"answers, and holds {jobs} jobs")
-        return
-    facts = api.facts
-    found = f"{api.address}: {facts.cpus} CPUs, {facts.memory / GIB:.0f} GiB{', rootless' * facts.rootless}"
-    if missing := [limit for limit in ("cpus", "memory") if limit not in facts.limits]:
-        remedy = f"Jobs cannot limit {' or '.join(missing)}. Use cgroup v2, and delegate its controllers to the engine."
-        yield Finding(check=api.name, status="warning", found=f"{found}, without limits", remedy=remedy)
-    else:
-        yield Finding(check=api.name, found=found)
-    if has_gpus and api.address.startswith("unix://") and not _passes_gpus(api):
-        remedy = f"Install the NVIDIA Container Toolkit, {_TOOLKIT[api.name]}."
-        yield Finding(check=f"{api.name} GPUs", status="warning", found="no NVIDIA runtime or CDI file", remedy=remedy)
-
-
-def _passes_gpus(api: Api) -> bool:
-    if any(any(Path(folder).glob("*nvidia*")) for folder in ("/etc/cdi", "/var/run/cdi")):
-        return True
-    return api.name == "docker" and bool(
-        shutil.which("nvidia-container-runtime-hook") or "nvidia" in api.call("GET", "/info").json().get("Runtimes", ())
-    )
-
-
-def _python(python: str) -> Finding:
-    probe = "import importlib.util as u, platform; print(platform.python_version(), bool(u.find_spec('torch')))"
-    try:
-        version, has_torch = _output_of([os.path.expanduser(python), "-c", probe]).split()[-2:]
-    except (OSError, ValueError, subprocess.SubprocessError):
-        remedy = "Set the backend's `python` to an interpreter of Python 3.9 or newer."
-        return Finding(check="process", status="failed", found=f"{python} does not run", remedy=remedy)
-    if has_torch == "True":
-        return Finding(check="process", found=f"Python {version}, with torch")
-    remedy = f"For PyTorch jobs, run `{python} -m pip install torch`, or put torch in the job's `packages`."
-    return Finding(check="process", status="warning", found=f"Python {version}, without torch", remedy=remedy)
+        status: Literal["failed", "warning"] = "failed" if needed else "warning"
+        yield Finding(check=settings.engine_name, status=status, found="does not answer", remedy=str(error))
 
 
 def _gpus() -> Finding:
@@ -150,9 +94,9 @@ def _shared_memory() -> Finding:
 
 def _output(backend: BackendSettings | None) -> Finding:
     remedy = "Point PREFECT_TRAINER_HOME, or the backend's `output_root`, to a roomy folder that you can write."
-    given = backend.output_root if backend and backend.kind != "kubernetes" else None
+    given = backend.output_root if backend and registry.of_kind(backend.kind).local_output else None
     try:
-        root = Path(given).expanduser().absolute() if given else home("runs")
+        root = local_root(given)
     except OSError as error:
         return Finding(check="output", status="failed", found=str(error), remedy=remedy)
     existing = next(folder for folder in (root, *root.parents) if folder.exists())

@@ -17,7 +17,7 @@ from prefect_trainer.reporting.figures import metrics_text, span_text, time_take
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.result import JobResult
 from prefect_trainer.spec.units import seconds
-from prefect_trainer.supervision.logs import source_name
+from prefect_trainer.storage.logs import source_name
 
 
 def list_jobs(arguments: Namespace) -> None:

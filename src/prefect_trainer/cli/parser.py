@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-_BACKEND = "process, container, docker, podman, kubernetes, or a saved block's type-slug/name"
+_BACKEND = "a name such as process, docker or kubernetes, or a saved block's type-slug/name"
 _CATALOG = "a saved catalog's runtime-catalog/name"
 _MOMENT = "a time such as 2030-01-31T09:00, or how long ago, such as 10m"
 _STATUSES = ("queued", "running", "succeeded", "failed", "cancelled")

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Any
+from typing import IO
 
 from rich.console import Console
 from rich.live import Live
@@ -16,10 +16,12 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from prefect_trainer.node.frames import Report
 from prefect_trainer.reporting.figures import metrics_text, time_taken, value_text
 from prefect_trainer.reporting.pace import Pace
 from prefect_trainer.spec.result import ENDED, Event, Failure, JobResult
-from prefect_trainer.supervision.observer import Observer, labelled
+from prefect_trainer.storage.logs import labelled
+from prefect_trainer.supervision.observer import Observer
 
 PLAIN_PROGRESS_EVERY = 30
 
@@ -54,7 +56,7 @@ class Terminal(Observer):
             else:
                 print(lines, file=self._lines, flush=True)
 
-    def reports(self, reports: list[dict[str, Any]]) -> None:
+    def reports(self, reports: list[Report]) -> None:
         self._pace.take(reports)
 
     def event(self, event: Event) -> None:

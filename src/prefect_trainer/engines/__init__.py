@@ -1,14 +1,8 @@
-"""Where nodes run, behind one interface."""
+"""Where nodes run, behind one interface. `registry` finds the engines, and docs/architecture.md says how to add one."""
 
-from __future__ import annotations
-
-from importlib import import_module
-
-from prefect_trainer.engines.base import Engine
+from prefect_trainer.engines.base import Engine, Launch, NodeState, Provision
+from prefect_trainer.engines.registry import Registration, connect
 from prefect_trainer.spec.backends import BackendSettings
+from prefect_trainer.storage.records import Handle
 
-
-def connect(settings: BackendSettings) -> Engine:
-    """Each kind of backend is a module of this package with a `connect`. It is imported only when it is used."""
-    engine: Engine = import_module(f"{__name__}.{settings.kind}").connect(settings)
-    return engine
+__all__ = ["BackendSettings", "Engine", "Handle", "Launch", "NodeState", "Provision", "Registration", "connect"]

@@ -1,29 +1,33 @@
-"""What every engine does, and the data that it is given."""
+"""What every engine does, and the data that it is given and gives back."""
 
 from __future__ import annotations
 
-import json
-import os
 import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
-from prefect_trainer.local.home import home
+from pydantic import BaseModel
+
 from prefect_trainer.local.waiting import Progress
-from prefect_trainer.node import protocol
+from prefect_trainer.node import spec as node_spec
 from prefect_trainer.node.text import Masker
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.units import seconds
+from prefect_trainer.storage.places import Place, local_place
+from prefect_trainer.storage.records import Handle, Record
+from prefect_trainer.storage.workspace import Workspace
 
 _LOOKS_SECRET = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|_KEY", re.IGNORECASE)
 
+Gpus = dict[str, list[str]]  # node to UUIDs
+W = TypeVar("W", bound=Workspace)
 
-@dataclass
+
+@dataclass(frozen=True)
 class NodeState:
     """`queued` waits for admission, which counts toward no time limit. `broken` will never start."""
 
@@ -32,126 +36,168 @@ class NodeState:
     out_of_memory: bool = False
     reason: str = ""
 
+    @property
+    def is_over(self) -> bool:
+        return self.phase in ("exited", "broken")
 
-@dataclass
-class Launch:
-    """One attempt of a plan. The engine fills in the second half as it gets ready."""
 
-    plan: Plan
-    attempt: int
-    labels: dict[str, str]
-    copied_env: dict[str, str] = field(default_factory=dict, repr=False)
+@dataclass(frozen=True)
+class Waiting:
+    """The job's GPUs are not free yet."""
+
+    reason: str
+
+
+class Finding(BaseModel):
+    """A line of `doctor`. A warning matters only to some jobs. What has failed stops all."""
+
+    check: str
+    status: Literal["ok", "warning", "failed"] = "ok"
+    found: str
+    remedy: str | None = None
+
+
+class ProvisionAgain(Exception):
+    """From `submit`, with nothing left running: the workspace has changed, so the attempt must be made ready anew."""
+
+
+@dataclass(frozen=True)
+class Variables:
+    """What a job takes from the launching side at each attempt. None of it is ever stored."""
+
+    copied: dict[str, str] = field(default_factory=dict, repr=False)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
-    time_left: float | None = None
-    token: str = field(default_factory=lambda: secrets.token_hex(8))
-
-    memo: dict[str, Any] = field(default_factory=dict)  # the engine's own JSON, kept in the record until clean-up
-    inputs: dict[str, Path] = field(default_factory=dict)
-    images: dict[str, str] = field(default_factory=dict)  # name to digest
-    gpus: dict[str, list[str]] = field(default_factory=dict)  # node to UUIDs
-
-    def env(self, group: Group) -> dict[str, str]:
-        return self.copied_env | group.env | self.secrets
 
     def masked(self) -> list[str]:
-        """The variables whose values must not be shown."""
-        copied = [name for name, value in self.copied_env.items() if _LOOKS_SECRET.search(name) and len(value) >= 8]
+        """The names of those whose values must not be shown."""
+        copied = [name for name, value in self.copied.items() if _LOOKS_SECRET.search(name) and len(value) >= 8]
         return [*self.secrets, *copied]
 
     def masker(self) -> Masker:
-        return Masker((self.copied_env | self.secrets)[name] for name in self.masked())
+        return Masker((self.copied | self.secrets)[name] for name in self.masked())
 
-    def processes(self, group: Group) -> int:
-        asked = group.resources.gpus
-        gpus = asked if isinstance(asked, int) else len(self.gpus.get(f"{group.role}-0", ()))
-        return group.processes or gpus or 1
+
+@dataclass(frozen=True)
+class Launch(Generic[W]):
+    """One attempt of a plan. `gpus` and `time_left` are settled last, for `render`."""
+
+    plan: Plan
+    workspace: W
+    attempt: int
+    labels: dict[str, str]
+    variables: Variables = field(default_factory=Variables)
+    image_ids: dict[str, str] = field(default_factory=dict)  # of the job's earlier attempts
+    gpus: Gpus = field(default_factory=dict)
+    time_left: float | None = None
+    token: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    def env(self, group: Group) -> dict[str, str]:
+        return self.variables.copied | group.env | self.variables.secrets
 
     def node_env(
-        self, group: Group, index: int, *, hosts: str, port: int, output: str, work: str, inputs: dict[str, str]
+        self, group: Group, index: int, inputs: dict[str, str] | None = None, alone: bool = False
     ) -> dict[str, str]:
-        """The variables that tell a supervisor who it is. All of the job's nodes are taken to share one machine."""
+        """The variables that tell a node who it is. Unless it is `alone`, all nodes are taken to share one machine."""
         job = self.plan.job
-        spec: protocol.NodeSpec = {
-            "job": self.plan.id,
-            "attempt": self.attempt,
-            "token": self.token,
-            "role": group.role,
-            "groups": [
-                {
-                    "role": each.role,
-                    "nodes": each.nodes,
-                    "processes": self.processes(each),
-                    "service": each.service,
-                    "per_process": each.per_process,
-                }
-                for each in self.plan.groups
-            ],
-            "launcher": self.plan.launcher,
-            "hosts": hosts,
-            "port": port,
-            "output": output,
-            "work": work,
-            "inputs": inputs,
-            "expand": [name for name, value in group.env.items() if "${TRAINER_" in value],
-            "secrets": self.masked(),
-            "gpus": self.gpus.get(f"{group.role}-{index}", []),
-            "cpus": group.resources.cpus,
-            "neighbours": sum(each.nodes for each in self.plan.groups),
-            "time_left": self.time_left,
-            "start_timeout": seconds(job.start_timeout),
-            "stall_timeout": seconds(job.stall_timeout) if job.stall_timeout else None,
-            "grace_period": seconds(job.grace_period),
-            "keep_checkpoints": str(job.keep_checkpoints),
-        }
-        return {protocol.SPEC: json.dumps(spec), protocol.ROLE_RANK: str(index)}
+        spec = node_spec.NodeSpec(
+            job=self.plan.id,
+            attempt=self.attempt,
+            token=self.token,
+            role=group.role,
+            groups=[self._for_nodes(each) for each in self.plan.groups],
+            launcher=self.plan.launcher,
+            output=self.workspace.output,
+            output_is_kept=self.workspace.is_kept,
+            work=self.workspace.work,
+            inputs=inputs or {},
+            expand=[name for name, value in group.env.items() if "${TRAINER_" in value],
+            secrets=self.variables.masked(),
+            gpus=self.gpus.get(f"{group.role}-{index}", []),
+            cpus=group.resources.cpus,
+            neighbours=1 if alone else sum(each.nodes for each in self.plan.groups),
+            time_left=self.time_left,
+            start_timeout=seconds(job.start_timeout),
+            stall_timeout=seconds(job.stall_timeout) if job.stall_timeout else None,
+            grace_period=seconds(job.grace_period),
+            keep_checkpoints=None if job.keep_checkpoints == "all" else job.keep_checkpoints,
+        )
+        return {node_spec.SPEC: spec.text(), node_spec.ROLE_RANK: str(index)}
+
+    def _for_nodes(self, group: Group) -> node_spec.Group:
+        asked = group.resources.gpus
+        gpus = asked if isinstance(asked, int) else len(self.gpus.get(f"{group.role}-0", ()))
+        processes = group.processes or gpus or 1
+        return node_spec.Group(group.role, group.nodes, processes, group.service, group.per_process, bool(asked))
 
 
-class Engine(ABC):
-    """Every method is safe to call twice, and touches only what carries the job's label."""
+@dataclass(frozen=True, kw_only=True)
+class Provision:
+    """What was got for an attempt. Each engine adds what its `render` needs."""
+
+    image_digests: dict[str, str] = field(default_factory=dict)  # by name
+    image_ids: dict[str, str] = field(default_factory=dict)
+
+
+P = TypeVar("P", bound=Provision)
+R = TypeVar("R")
+
+
+class Engine(ABC, Generic[W, P, R]):
+    """An engine, with its kinds of workspace, provision and request.
+
+    An attempt is `provision`, `claim_gpus`, `render` and `submit`, each given what the last gave. Every method but
+    `submit` is safe to call twice, and all touch only what carries the job's label.
+    """
 
     name: str
     settings: BackendSettings  # with what was detected filled in, so that the same engine is found again
+    poll_interval = 0.02  # the least time between two polls
 
-    def place_output(self, output: str | None, default: str) -> tuple[str, Path]:
-        """The output as users are told it, and the local folder for its record. `default` starts from the root."""
-        root = Path(self.settings.output_root or home("runs"))
-        path = Path(os.path.abspath(os.path.expanduser(output or root / default)))
-        return str(path), path
+    def place(self, output: str | None, default: str) -> Place:
+        """Where a job's files go. `default` is a path below the backend's `output_root`."""
+        return local_place(self.settings.output_root, output, default)
 
     @abstractmethod
-    def check(self, plan: Plan) -> list[str]:
+    def workspace(self, record: Record) -> W: ...
+
+    @abstractmethod
+    def check(self, launch: Launch[W]) -> list[str]:
         """Raise `InvalidJob` for what this engine cannot honour. Returns warnings."""
 
     @abstractmethod
-    def render(self, launch: Launch) -> list[dict[str, Any]]:
-        """The requests that `create_network` and `start` would send."""
+    def preview(self, launch: Launch[W]) -> list[dict[str, Any]]:
+        """For a dry run: all that would be sent, by way of `render`, with nothing provisioned."""
 
-    def create_network(self, plan: Plan, labels: dict[str, str]) -> None:  # noqa: B027 - not every engine has one
+    def create_network(self, plan: Plan, labels: dict[str, str]) -> None:
         """Let the job's nodes reach each other."""
 
     @abstractmethod
-    def provision(self, launch: Launch, progress: Progress) -> None:
-        """Get the images, packages and inputs, or raise `SetupError`."""
+    def provision(self, launch: Launch[W], progress: Progress) -> P:
+        """Get the images, packages and inputs, and share the workspace. Raises `SetupError`."""
 
-    def claim_gpus(self, launch: Launch, progress: Progress) -> str | None:
-        """Fill in `launch.gpus`, or claim none and say what the job waits for."""
-        return None
-
-    @abstractmethod
-    def start(self, launch: Launch, progress: Progress) -> None:
-        """Start every node."""
+    def claim_gpus(self, launch: Launch[W], provision: P) -> Gpus | Waiting:
+        """Take the GPUs of all nodes, or none. An engine that has a scheduler leaves it to that."""
+        return {}
 
     @abstractmethod
-    def nodes(self, job_id: str, attempt: int | None = None) -> dict[str, NodeState]:
-        """The nodes that exist, by name."""
+    def render(self, launch: Launch[W], provision: P) -> list[R]:
+        """The requests that start the nodes. It touches nothing."""
 
     @abstractmethod
-    def follow(self, job_id: str, attempt: int, node: str, since: float | None) -> Iterator[bytes]:
+    def submit(self, launch: Launch[W], requests: list[R], progress: Progress) -> Handle:
+        """Send what `render` gave."""
+
+    @abstractmethod
+    def poll(self, handle: Handle) -> dict[str, NodeState]:
+        """All the nodes that exist, by name."""
+
+    @abstractmethod
+    def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
         """A node's output, from its start or from any point before `since`. It may end early, or yield nothing."""
 
     @abstractmethod
     def ask_to_stop(self, job_id: str) -> None:
-        """Send each node's supervisor a SIGTERM."""
+        """Send each node a SIGTERM."""
 
     @abstractmethod
     def kill(self, job_id: str) -> None:
@@ -161,20 +207,29 @@ class Engine(ABC):
     def remove_nodes(self, job_id: str) -> None:
         """Remove the nodes of every attempt. The network and the GPUs stay the job's."""
 
-    def collect(self, plan: Plan, memo: dict[str, Any]) -> list[str]:
-        """Make what the nodes wrote the user's, in the output folder. Returns warnings."""
-        return []
-
     @abstractmethod
     def remove(self, job_id: str, *, keep_nodes: bool = False, keep_output: bool = False) -> None:
-        """Remove all that the job holds. `keep_output` spares storage whose files were not collected."""
+        """Remove all that the job holds. `keep_output` spares storage whose files were not fetched."""
 
     @abstractmethod
     def jobs(self) -> dict[str, dict[str, str]]:
         """The labels of each job that has anything on this engine, by its id."""
 
-    def store_record(self, job_id: str, text: str) -> None:  # noqa: B027 - a local engine needs no second copy
-        """Keep a copy of the job's record where a watcher on another machine finds it."""
+    def store_record(self, record: Record) -> None:
+        """Keep a copy where a watcher on another machine finds it, if the workspace is not such a place."""
 
-    def stored_record(self, job_id: str) -> str | None:
+    def stored_record(self, job_id: str) -> Record | None:
         return None
+
+    def examine(self, has_gpus: bool) -> Iterator[Finding]:
+        """For `doctor`. `has_gpus` speaks of the launching machine."""
+        yield Finding(check=self.name, found=f"answers, and holds {len(self.jobs())} jobs")
+
+    def runs(self, record: Record) -> bool:
+        """Whether a job was prepared for this very engine."""
+        ours = self.settings.public()
+        is_same_place = all(record.backend.get(name) == ours[name] for name in self.settings.address_fields)
+        return record.backend_kind == self.settings.kind and is_same_place
+
+
+AnyEngine = Engine[Any, Any, Any]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from prefect_trainer.engines.base import Gpus, Waiting
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.errors import SetupError
 
@@ -10,7 +11,7 @@ def wants_gpus(plan: Plan) -> bool:
     return any(group.resources.gpus for group in plan.groups)
 
 
-def assign(plan: Plan, present: list[str], usable: list[str]) -> dict[str, list[str]] | None:
+def assign(plan: Plan, present: list[str], usable: list[str]) -> Gpus | None:
     """Each node's GPUs out of `usable`, or None if they do not suffice. Raises if the job can never fit."""
     if usable != present:
         assign(plan, present, present)
@@ -38,13 +39,13 @@ def assign(plan: Plan, present: list[str], usable: list[str]) -> dict[str, list[
     return assigned
 
 
-def waiting_for(holders: dict[str, str], present: list[str]) -> str:
+def waiting_for(holders: dict[str, str], present: list[str]) -> Waiting:
     by_job: dict[str, list[str]] = {}
     for index, gpu in enumerate(present):
         if gpu in holders:
             by_job.setdefault(holders[gpu], []).append(str(index))
     held = "; ".join(f"{job} holds GPU {', '.join(indexes)}" for job, indexes in by_job.items())
-    return f"Waiting for GPUs: {held or 'another job is taking them'}"
+    return Waiting(f"Waiting for GPUs: {held or 'another job is taking them'}")
 
 
 def _describe(group: Group) -> str:
@@ -55,7 +56,7 @@ def _describe(group: Group) -> str:
 
 
 def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}{'s' * (number != 1)}"
+    return f"{number} {thing}" if number == 1 else f"{number} {thing}s"
 
 
 def _named(group: Group, present: list[str]) -> list[str]:

@@ -11,8 +11,10 @@ from prefect.blocks.core import Block
 from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler
 from pydantic_core import core_schema
 
-from prefect_trainer.blocks import ContainerBackend, KubernetesBackend, ProcessBackend, RuntimeCatalog
+from prefect_trainer.blocks import RuntimeCatalog
 from prefect_trainer.blocks.forms import Schema, make_plain
+from prefect_trainer.engines import registry
+from prefect_trainer.local.private_apis import saved_name
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.fields import function_name
@@ -64,14 +66,12 @@ def storable(name: str, value: object) -> object:
         given = value.model_dump(mode="json", exclude_unset=True, exclude_none=True)
         return given | value.model_dump(mode="json", exclude_defaults=True)
     if isinstance(value, Block):
-        if not value._block_document_name:
+        if not saved_name(value):
             raise InvalidJob(f"{name}: save the block first. A deployment keeps only its name.")
-        return f"{value.get_block_type_slug()}/{value._block_document_name}"
+        return f"{value.get_block_type_slug()}/{saved_name(value)}"
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 JobParameter = Annotated[Job | Mapping[str, Any] | str | os.PathLike[str], _Tabs(Job, "Job file")]
-BackendParameter = Annotated[
-    BackendSettings | str | None, _Tabs("Name", ProcessBackend, ContainerBackend, KubernetesBackend)
-]
+BackendParameter = Annotated[BackendSettings | str | None, _Tabs("Name", *registry.blocks())]
 CatalogParameter = Annotated[CatalogSettings | str | None, _Tabs(RuntimeCatalog, "Name")]

@@ -11,12 +11,12 @@ from prefect.states import Cancelled
 from prefect_trainer import resolve, tasks
 from prefect_trainer.flows.installed import installed_flow
 from prefect_trainer.flows.parameters import BackendParameter, CatalogParameter, JobParameter
-from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.loop import Steps, run_attempts
 from prefect_trainer.reporting import artifacts
 from prefect_trainer.spec.errors import JobFailed, TrainerError
 from prefect_trainer.spec.job import as_job
 from prefect_trainer.spec.result import JobResult
+from prefect_trainer.storage import records
 from prefect_trainer.tasks.names import name_of
 
 LAST_WORDS = 3  # seconds, of the few that a cancelled run has left after its clean-up
@@ -34,7 +34,7 @@ def train(job: JobParameter, backend: BackendParameter = None, catalog: CatalogP
 
     Args:
         job: What to run: a script, a function, a module or a command. Paths start from the worker's folder.
-        backend: Where to run it: process, container, docker, podman, kubernetes, or a saved block. By default
+        backend: Where to run it: a name such as process, docker or kubernetes, or a saved block. By default
             container if the job has an image or mounts, else process.
         catalog: More runtimes than the built-in ones.
     """

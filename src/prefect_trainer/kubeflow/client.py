@@ -20,11 +20,12 @@ from prefect_trainer.kubeflow.jobs import FINETUNE, job_fields
 from prefect_trainer.kubeflow.options import read_options
 from prefect_trainer.kubeflow.results import Event, Runtime, TrainJob
 from prefect_trainer.kubeflow.trainers import BuiltinTrainer, TorchTuneConfig, Trainer
-from prefect_trainer.lifecycle import record as records
-from prefect_trainer.lifecycle.record import Record
-from prefect_trainer.local.home import home, locked
+from prefect_trainer.local.home import home
+from prefect_trainer.local.locks import locked
 from prefect_trainer.spec import runtime as ours
 from prefect_trainer.spec.errors import EngineError, InvalidJob, JobFailed
+from prefect_trainer.storage import records
+from prefect_trainer.storage.records import Record
 
 RUNTIME_LABEL = "trainjob-runtime"  # marks the jobs that were started here
 _POLL = 0.1
@@ -206,7 +207,7 @@ class TrainerClient:
         return views.job_view(record, views.runtime_view(runtime, self._backend.kind))
 
     def _records(self) -> list[Record]:
-        here = (record for record in records.all_records() if record.runs_on(self._backend))
+        here = (record for record in records.all_records() if self._engine.runs(record))
         return [record for record in here if RUNTIME_LABEL in record.plan.job.labels]
 
     def _find(self, name: str) -> Record | None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from prefect_trainer.kubeflow.results import UNKNOWN, Runtime, RuntimeKind, RuntimeTrainer, Step, TrainerType, TrainJob
-from prefect_trainer.lifecycle.record import Record
+from prefect_trainer.node import launchers
 from prefect_trainer.recipes import finetune
 from prefect_trainer.spec import runtime as ours
 from prefect_trainer.spec.job import Resources
+from prefect_trainer.storage.records import Record
 
 CREATED, RUNNING, COMPLETE, FAILED = STATUSES = ("Created", "Running", "Complete", "Failed")
 _POD_PHASES = {CREATED: "Pending", COMPLETE: "Succeeded"}
-_TORCH = ("torchrun", "torch-direct")
 
 
 def fine_tunes(runtime: ours.Runtime) -> bool:
@@ -19,7 +19,7 @@ def fine_tunes(runtime: ours.Runtime) -> bool:
 
 def runtime_view(runtime: ours.Runtime, backend_kind: str) -> Runtime:
     builtin, in_cluster = fine_tunes(runtime), backend_kind == "kubernetes"
-    framework: str = "torch" if runtime.launcher in _TORCH else runtime.launcher
+    framework = launchers.get(runtime.launcher).framework or runtime.launcher
     if runtime.launcher == "mpi":  # DeepSpeed, MLX and others share it
         framework = runtime.name.partition("-")[0]
     trainer = RuntimeTrainer(

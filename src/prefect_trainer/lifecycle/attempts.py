@@ -5,101 +5,97 @@ from __future__ import annotations
 import logging
 import time
 
-from prefect_trainer.lifecycle.record import Record, now
-from prefect_trainer.lifecycle.session import Context, Session, session
-from prefect_trainer.spec.result import Failure, JobResult
+from prefect_trainer.lifecycle.session import Context, Session, open_session
+from prefect_trainer.spec.result import JobResult
 from prefect_trainer.spec.units import format_duration
-from prefect_trainer.supervision.diagnosis import diagnose
+from prefect_trainer.storage.records import Record, now
+from prefect_trainer.supervision.diagnosis import Ending, conclude
+from prefect_trainer.supervision.follower import Follower
 from prefect_trainer.supervision.journal import Journal
-from prefect_trainer.supervision.monitor import Monitor
 from prefect_trainer.supervision.retries import next_retry
 
 
 def wait_for_job(job_id: str, context: Context) -> JobResult:
     """The result of one attempt. A failure that will be retried has `retry_in`."""
-    with session(job_id, context) as held:
-        record = held.record
-        if record.live_attempt and record.launched:
-            watch(held)
+    with open_session(job_id, context) as session:
+        record = session.record
+        if record.is_running:
+            watch(session)
         if record.ended:
-            collect(held)
+            fetch_files(session)
         result = record.result()
         return result.model_copy(update={"status": "failed"}) if record.retry_at else result
 
 
-def watch(held: Session, patience: float | None = None) -> bool:
+def watch(session: Session, patience: float | None = None) -> bool:
     """Follow the live attempt to its end and close it. False if it is still live after `patience` seconds."""
-    record = held.record
-    plan, state, number = record.plan, record.watch, len(record.attempts)
-    journal = Journal(plan.folder, number, state, held.observer, held.announce, held.mask)
-    monitor = Monitor(held.engine, plan, number, state, journal, held.observer, record.save, held.stop_requested)
-    if not monitor.run(patience):
+    record, observer = session.record, session.observer
+    assert record.handle
+    journal = Journal(record, observer, session.announce, session.mask)
+    if not Follower(session.engine, record, record.handle, journal, observer, session.stop_requested).run(patience):
         return False
-    failure = diagnose(plan, state)
-    if failure is None:
-        record.values = _values(record)
-    # A job that had failed by itself before it was asked to stop has failed.
-    stopped = failure is not None and failure.kind == "interrupted" and held.stop_requested()
-    passing = any(node.end and node.end.said and node.end.said["passing"] for node in state.nodes.values())
-    close_attempt(held, None if stopped else failure, passing=passing, stopped=stopped)
+    ending = conclude(record.plan, record.watch, session.stop_requested())
+    if ending.status == "succeeded":
+        record.values = _take_values(record)
+    close_attempt(session, ending)
     return True
 
 
-def close_attempt(held: Session, failure: Failure | None, *, passing: bool = False, stopped: bool = False) -> None:
-    record, job = held.record, held.record.plan.job
+def close_attempt(session: Session, ending: Ending) -> None:
+    record, failure = session.record, ending.failure
     if attempt := record.live_attempt:
         attempt.ended_at, attempt.failure = now(), failure
-        attempt.resumed_from = record.checkpoint_path(record.watch.resumed_from)
+        attempt.resumed_from = record.place.checkpoint(record.watch.resumed_from)
         for node in attempt.nodes:
-            if end := record.watch.nodes[node.name].end:
-                node.outcome, node.exit_code = end.outcome, end.said["exit_code"] if end.said else end.exit_code
-    retry = failure and not held.stop_requested() and next_retry(job, failure, passing, record.spent)
+            progress = record.watch.nodes[node.name]
+            node.gpus = node.gpus or progress.gpus
+            if end := progress.end:
+                node.outcome, node.exit_code = end.outcome, (end.exit_report or end).exit_code
     record.retry_at, record.watch.queued = None, False
+    retry = None
+    if failure and not session.stop_requested():
+        retry = next_retry(record.plan.job, failure, ending.transient, record.spent)
     if retry:
-        budget, delay = retry
-        record.spent[budget] = record.spent.get(budget, 0) + 1
-        record.retry_at = time.time() + delay
+        record.spent[retry.budget] = record.spent.get(retry.budget, 0) + 1
+        record.retry_at = time.time() + retry.delay
     else:
-        record.status = "cancelled" if stopped else "failed" if failure else "succeeded"
-    held.commit()
+        record.status = ending.status
+    session.commit()
+    number = len(record.attempts)
     if failure and failure.kind == "stalled":
-        held.announce("stalled", f"Attempt {len(record.attempts)} stalled: {failure.message}")
+        session.announce("stalled", f"Attempt {number} stalled: {failure.message}")
     if failure and retry:
-        message = (
-            f"Attempt {len(record.attempts)} failed ({failure.kind}), and is retried in {format_duration(retry[1])}"
-        )
-        held.announce("retried", f"{message}: {failure.describe()}", {"kind": failure.kind, "retry_in": retry[1]})
+        message = f"Attempt {number} failed ({failure.kind}), and is retried in {format_duration(retry.delay)}"
+        session.announce("retried", f"{message}: {failure.describe()}", {"kind": failure.kind, "retry_in": retry.delay})
     else:
-        announce_end(held)
+        announce_end(session)
 
 
-def announce_end(held: Session) -> None:
-    record, failure = held.record, held.record.result().failure
-    if failure:
-        held.announce(
-            "failed", f"Job {record.id} failed ({failure.kind}): {failure.describe()}", {"kind": failure.kind}
-        )
+def announce_end(session: Session) -> None:
+    record = session.record
+    if failure := record.result().failure:
+        message = f"Job {record.id} failed ({failure.kind}): {failure.describe()}"
+        session.announce("failed", message, {"kind": failure.kind})
+    elif record.status == "cancelled":
+        session.announce("cancelled", f"Job {record.id} was cancelled")
     else:
-        held.announce(record.status, f"Job {record.id} {'was ' * (record.status == 'cancelled')}{record.status}")
+        session.announce(record.status, f"Job {record.id} {record.status}")
 
 
-def collect(held: Session) -> None:
-    """Bring an ended job's files home, once."""
-    record = held.record
-    if record.memo and not record.memo.get("collected"):
-        for warning in held.persistently(lambda: held.engine.collect(record.plan, record.memo)):
-            held.observer.note(logging.WARNING, warning)
-        record.memo["collected"] = True
-        record.save()
+def fetch_files(session: Session) -> None:
+    """Bring an ended job's files home."""
+    if not session.record.cleaned:
+        for warning in session.persistently(session.engine.workspace(session.record).fetch):
+            session.observer.note(logging.WARNING, warning)
+        session.record.save()
 
 
-def _values(record: Record) -> list[object]:
+def _take_values(record: Record) -> list[object]:
+    """By rank. They are taken out of the nodes' reports, since once in the record is enough."""
     values: list[object] = []
     for group in record.plan.groups:
-        for name in group.node_names() if not group.service else ():
-            end = record.watch.nodes[name].end
-            values += end.said["values"] if end and end.said else []
-    for node in record.watch.nodes.values():  # once in the record is enough
-        if node.end and node.end.said:
-            node.end.said["values"] = []
+        for name in group.node_names():
+            if (end := record.watch.nodes[name].end) and end.exit_report:
+                values += [] if group.service else end.exit_report.values
+                end.exit_report.values = []
     return values

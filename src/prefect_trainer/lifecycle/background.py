@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import subprocess
@@ -11,9 +10,11 @@ import threading
 
 from pydantic import SecretStr
 
-from prefect_trainer.lifecycle.record import Record
+from prefect_trainer.engines import registry
 from prefect_trainer.lifecycle.session import Context
-from prefect_trainer.local.waiting import python_argv
+from prefect_trainer.local.locks import locked_for_a_child
+from prefect_trainer.node.bootstrap.programs import python_argv
+from prefect_trainer.storage.records import Record
 
 _WATCHER = "from prefect_trainer.lifecycle.watcher import main; main(*sys.argv[1:])"
 _FINISHING = "PREFECT_TRAINER_FINISHING"
@@ -24,15 +25,13 @@ def detach(record: Record, context: Context) -> None:
 
     The lock is taken here and inherited, so that the job is never seen unwatched. Secrets go by a pipe.
     """
-    with record.watcher_lock.open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+    with locked_for_a_child(record.watcher_lock) as lock:
+        if lock is None:
             return
-        backend = record.settings(context.backend)
+        backend = registry.settings_of(record, context.backend)
         hidden = {name: getattr(backend, name) for name in backend.secret_fields}
         order = {"backend": hidden, "secrets": context.secrets(record.plan.job.secrets)}
-        _spawn(record, "drive", json.dumps(order, default=SecretStr.get_secret_value), (lock.fileno(),))
+        _spawn(record, "drive", json.dumps(order, default=SecretStr.get_secret_value), (lock,))
 
 
 def hand_over(record: Record) -> None:
@@ -42,7 +41,7 @@ def hand_over(record: Record) -> None:
 
 
 def _spawn(record: Record, what: str, order: str, inherited: tuple[int, ...]) -> None:
-    with (record.plan.folder / "watcher.txt").open("a") as output:
+    with (record.control / "watcher.txt").open("a") as output:
         process = subprocess.Popen(
             [*python_argv(sys.executable, _WATCHER), what, record.id],
             stdin=subprocess.PIPE,

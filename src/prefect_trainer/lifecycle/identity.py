@@ -13,11 +13,12 @@ from contextlib import contextmanager
 from functools import partial
 from types import CellType
 
-from prefect_trainer.lifecycle import record
-from prefect_trainer.lifecycle.record import Origin
-from prefect_trainer.local.home import home, locked, write_whole
+from prefect_trainer.local.home import home, write_whole
+from prefect_trainer.local.locks import locked
 from prefect_trainer.planning.planner import job_name
 from prefect_trainer.spec.job import Job
+from prefect_trainer.storage import records
+from prefect_trainer.storage.records import Origin
 
 
 def slug(name: str) -> str:
@@ -65,7 +66,7 @@ def _is_mine(taker: list[tuple[str, int]], origin: Origin, taken_id: str) -> boo
         return True
     if dict(taker) != counts:
         return False
-    taken = record.find(taken_id)
+    taken = records.find(taken_id)
     return taken is None or not (taken.attempts or taken.ended or taken.is_watched())
 
 

@@ -5,49 +5,51 @@ from __future__ import annotations
 import logging
 import random
 import time
+from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
+from typing import Any
 
-from prefect_trainer.engines.base import Launch
+from prefect_trainer.engines.base import Gpus, Launch, Provision, ProvisionAgain, Variables, Waiting
 from prefect_trainer.lifecycle.attempts import close_attempt
-from prefect_trainer.lifecycle.record import now
-from prefect_trainer.lifecycle.session import Context, Session, new_launch, session
+from prefect_trainer.lifecycle.session import Context, Session, new_launch, open_session
 from prefect_trainer.local import owners
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable, SetupError
 from prefect_trainer.spec.result import Attempt, Failure, NodeResult
 from prefect_trainer.spec.units import seconds
-from prefect_trainer.supervision.state import NodeProgress, WatchState
+from prefect_trainer.storage.records import Record, now
+from prefect_trainer.supervision.diagnosis import CANCELLED, Ending, past_deadline
 
 
-class _Stopped(Exception):
-    pass
+class _Abandoned(Exception):
+    """The job was stopped, or is past its deadline."""
 
-
-class _PastDeadline(Exception):
-    pass
+    def __init__(self, ending: Ending) -> None:
+        self.ending = ending
 
 
 class _Progress:
     """Keeps the launch within its time limits, and secrets out of what it says."""
 
-    def __init__(self, held: Session, launch: Launch) -> None:
-        self.mask = launch.masker()
-        self._held, self._last = held, ""
-        self._start_by = time.time() + seconds(launch.plan.job.start_timeout)
+    def __init__(self, session: Session, variables: Variables) -> None:
+        self.mask = variables.masker()
+        self._session, self._last = session, ""
+        self._start_by = time.time() + seconds(session.record.plan.job.start_timeout)
 
     def note(self, text: str) -> None:
         if text != self._last:
             self._last = text
-            self._held.observer.note(logging.INFO, self.mask(text))
+            self._session.observer.note(logging.INFO, self.mask(text))
 
     def warn(self, text: str) -> None:
-        self._held.observer.note(logging.WARNING, self.mask(text))
+        self._session.observer.note(logging.WARNING, self.mask(text))
 
     def check(self) -> None:
-        record = self._held.record
-        if self._held.stop_requested():
-            raise _Stopped
+        record = self._session.record
+        if self._session.stop_requested():
+            raise _Abandoned(CANCELLED)
         if record.watch.deadline and time.time() > record.watch.deadline:
-            raise _PastDeadline
+            raise _Abandoned(Ending("failed", past_deadline(record.plan.job)))
         if time.time() > self._start_by:
             limit = record.plan.job.start_timeout
             raise SetupError(f"the nodes did not start within start_timeout ({limit}). Last: {self.mask(self._last)}")
@@ -55,109 +57,109 @@ class _Progress:
     def rest(self, delay: float, *, since: float, counts: bool) -> None:
         """Time in a queue counts toward no limit; time before a retry counts toward the deadline alone."""
         time.sleep(delay)
-        passed, watch = time.time() - since, self._held.record.watch
+        passed, watch = time.time() - since, self._session.record.watch
         self._start_by += passed
         if watch.deadline and not counts:
             watch.deadline += passed
-        self._held.observer.tick()
+        self._session.observer.tick()
         self.check()
 
 
 def create_network(job_id: str, context: Context) -> None:
-    with session(job_id, context) as held:
-        record = held.record
-        if not record.ended:
-            try:
-                held.persistently(lambda: held.engine.create_network(record.plan, record.labels()))
-            except (SetupError, EngineError) as error:
-                if not record.live_attempt:
-                    _open_attempt(held, now(), {})
-                    close_attempt(held, Failure(kind="setup", message=str(error)))
+    with open_session(job_id, context) as session:
+        record = session.record
+        if record.ended:
+            return
+        try:
+            session.persistently(lambda: session.engine.create_network(record.plan, record.labels()))
+        except (SetupError, EngineError) as error:
+            if not record.live_attempt:
+                _open_attempt(record, now(), {})
+                close_attempt(session, Ending("failed", Failure(kind="setup", message=str(error))))
 
 
 def launch_nodes(job_id: str, context: Context) -> None:
     """Start the next attempt, unless one is live. A launch that fails is an attempt that failed."""
-    with session(job_id, context) as held:
-        record = held.record
-        if record.ended or (record.live_attempt and record.launched):
+    with open_session(job_id, context) as session:
+        record = session.record
+        if record.ended or record.is_running:
             return
         if half := record.live_attempt:
             half.ended_at, half.failure = now(), Failure(kind="interrupted", message="its launch was cut short")
-        launch = new_launch(record, context.secrets(record.plan.job.secrets))
-        progress, began = _Progress(held, launch), now()
+        variables = session.variables()
+        progress, began = _Progress(session, variables), now()
         try:
-            _launch(held, launch, progress)
+            _clear_the_way(session, progress)
+            _launch(session, variables, progress)
             return
-        except _Stopped:
-            failure, passing = None, False
-        except _PastDeadline:
-            message = f"the job passed its timeout of {record.plan.job.timeout}"
-            failure, passing = Failure(kind="timeout", message=message), False
+        except _Abandoned as error:
+            ending = error.ending
         except (SetupError, EngineError) as error:
-            passing = isinstance(error, EngineUnavailable) or getattr(error, "passing", False)
-            failure = Failure(kind="setup", message=progress.mask(str(error)))
+            transient = error.transient if isinstance(error, SetupError) else isinstance(error, EngineUnavailable)
+            ending = Ending("failed", Failure(kind="setup", message=progress.mask(str(error))), transient)
         if record.live_attempt:
-            held.persistently(lambda: held.engine.remove_nodes(job_id))
-        elif failure:
-            _open_attempt(held, began, {})
-        close_attempt(held, failure, passing=passing, stopped=failure is None)
+            session.persistently(lambda: session.engine.remove_nodes(job_id))
+        elif ending.failure:
+            _open_attempt(record, began, {})
+        close_attempt(session, ending)
 
 
-def _launch(held: Session, launch: Launch, progress: _Progress) -> None:
-    record, job = held.record, held.record.plan.job
+def _clear_the_way(session: Session, progress: _Progress) -> None:
+    """Remove the last attempt's nodes, and wait out the delay before a retry."""
+    record, job = session.record, session.record.plan.job
     record.owner = owners.identify()
     if job.timeout and not record.watch.deadline:
         record.watch.deadline = time.time() + seconds(job.timeout)
     if record.attempts:
-        held.persistently(lambda: held.engine.remove_nodes(record.id))
+        session.persistently(lambda: session.engine.remove_nodes(record.id))
     progress.check()
     while record.retry_at and (left := record.retry_at - time.time()) > 0:
         progress.rest(min(left, 0.2), since=time.time(), counts=True)
-    began = now()
-    if record.attempts:  # it may have gone with the engine's restart, or with someone's `prune`
-        held.persistently(lambda: held.engine.create_network(record.plan, launch.labels))
-    held.persistently(lambda: held.engine.provision(launch, progress))
-    _wait_for_gpus(held, launch, progress)
-    progress.check()
-    record.images = launch.images
-    _open_attempt(held, began, launch.gpus)
-    held.commit()
-    launch.time_left = record.watch.deadline and record.watch.deadline - time.time()
-    try:
-        held.engine.start(launch, progress)
-    except BaseException:
-        record.save()  # the engine's memo says what there is to collect
-        raise
-    record.launched = True
-    held.commit()
 
 
-def _wait_for_gpus(held: Session, launch: Launch, progress: _Progress) -> None:
+def _launch(session: Session, variables: Variables, progress: _Progress) -> None:
+    record, engine, began = session.record, session.engine, now()
+    number = len(record.attempts) + 1
+    if record.attempts:
+        engine.workspace(record).renew_bundle()
+        # The network may have gone with the engine's restart, or with someone's `prune`.
+        session.persistently(lambda: engine.create_network(record.plan, record.labels()))
+    while not record.is_running:
+        launch = new_launch(record, engine, number, variables)
+        provision = session.persistently(lambda: engine.provision(launch, progress))  # noqa: B023
+        record.images, record.image_ids = provision.image_digests, provision.image_ids
+        gpus = _wait_for_gpus(session, launch, provision, progress)
+        progress.check()
+        if not record.live_attempt:
+            _open_attempt(record, began, gpus)
+        session.commit()
+        deadline = record.watch.deadline
+        launch = replace(launch, gpus=gpus, time_left=deadline - time.time() if deadline else None)
+        with suppress(ProvisionAgain):
+            record.handle = engine.submit(launch, engine.render(launch, provision), progress)
+    session.commit()
+
+
+def _wait_for_gpus(session: Session, launch: Launch[Any], provision: Provision, progress: _Progress) -> Gpus:
     last, since = None, time.time()
-    while reason := held.persistently(lambda: held.engine.claim_gpus(launch, progress)):
+    while isinstance(claim := session.persistently(lambda: session.engine.claim_gpus(launch, provision)), Waiting):
         if last is None:
-            held.record.status, held.record.retry_at = "queued", None
-            held.record.save()
-            held.announce("queued", reason)
-        elif reason != last:
-            progress.note(reason)
+            session.record.status, session.record.retry_at = "queued", None
+            session.record.save()
+            session.announce("queued", claim.reason)
+        elif claim != last:
+            progress.note(claim.reason)
         progress.rest(0.3 + random.SystemRandom().random() / 2, since=since, counts=False)
-        last, since = reason, time.time()
+        last, since = claim, time.time()
+    return claim
 
 
-def _open_attempt(held: Session, began: datetime, gpus: dict[str, list[str]]) -> None:
-    record, before = held.record, held.record.watch
+def _open_attempt(record: Record, began: datetime, gpus: Gpus) -> None:
     nodes = [
         NodeResult(name=name, role=group.role, gpus=gpus.get(name, []))
         for group in record.plan.groups
         for name in group.node_names()
     ]
     record.attempts.append(Attempt(number=len(record.attempts) + 1, started_at=began, nodes=nodes))
-    record.status, record.launched, record.retry_at = "running", False, None
-    record.watch = WatchState(
-        nodes={node.name: NodeProgress() for node in nodes},
-        deadline=before.deadline,
-        checkpoint=before.checkpoint,
-        metrics=before.metrics,
-        metrics_size=before.metrics_size,
-    )
+    record.status, record.handle, record.retry_at = "running", None, None
+    record.watch = record.watch.for_next_attempt(record.plan.node_names())

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from prefect_trainer.lifecycle import attempts, finish, launch
-from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.session import Context
-from prefect_trainer.local.home import locked
+from prefect_trainer.local.locks import locked
 from prefect_trainer.spec.result import ENDED, JobResult
+from prefect_trainer.storage import records
 
 
 @dataclass
@@ -31,13 +31,13 @@ def plain_steps(job_id: str, context: Context) -> Steps:
 
 
 def run_attempts(job_id: str, steps: Steps) -> JobResult:
-    """As the job's one watcher. Whatever ends the loop, the job is cleaned up."""
+    """Run the job to its end, as its one watcher. Whatever ends the loop, the job is cleaned up."""
     with locked(records.load(job_id).watcher_lock):
         return drive(job_id, steps)
 
 
 def drive(job_id: str, steps: Steps) -> JobResult:
-    """For a caller that already holds the watcher's lock."""
+    """Run the job to its end. The caller holds the watcher's lock."""
     try:
         steps.create_network()
         while True:
@@ -55,7 +55,7 @@ def drive(job_id: str, steps: Steps) -> JobResult:
 
 @contextmanager
 def exiting_on_sigterm() -> Iterator[None]:
-    """Python's default is to die on the spot, with no clean-up."""
+    """Turn SIGTERM into `SystemExit`. Python's default is to die on the spot, with no clean-up."""
     ours = threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
     def leave(number: int, _: object) -> None:

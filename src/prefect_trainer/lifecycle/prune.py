@@ -8,15 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from prefect_trainer import engines
-from prefect_trainer.engines.base import Engine
-from prefect_trainer.lifecycle import record as records
+from prefect_trainer.engines import registry
+from prefect_trainer.engines.base import AnyEngine
 from prefect_trainer.lifecycle.finish import clean_up
-from prefect_trainer.lifecycle.record import RECORD, Record
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.local import owners
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import EngineError
 from prefect_trainer.spec.labels import Label
+from prefect_trainer.storage import records
+from prefect_trainer.storage.records import Handle, Record
 
 CRASHED_FOR = "1h"
 TIME_TO_SAVE = 30  # for a job whose record, and so whose grace period, is on another machine
@@ -43,12 +44,12 @@ def prune(
 ) -> list[str]:
     """The ids of the orphans. With no backend, they are looked for wherever this machine's unfinished jobs run."""
     unfinished = [record for record in records.all_records() if not record.cleaned]
-    backends = [backend] if backend else [record.settings() for record in unfinished]
+    backends = [backend] if backend else [registry.settings_of(record) for record in unfinished]
     pruned: list[str] = []
     for settings in {each.model_dump_json(): each for each in backends}.values():
         try:
             engine = engines.connect(settings)
-            here = {record.id: record.labels() for record in unfinished if record.runs_on(engine.settings)}
+            here = {record.id: record.labels() for record in unfinished if engine.runs(record)}
             found = here | engine.jobs()
         except EngineError as error:
             if backend:
@@ -81,18 +82,21 @@ def is_orphan(labels: dict[str, str], record: Record | None, workspace: Workspac
     state = workspace.run_state(root) if root else None
     if state is None and record and owners.is_alive(record.owner) is False:
         # Started with no flow, or by a run that was deleted: its process has died, which is a crash.
-        state = RunState((record.plan.folder / RECORD).stat().st_mtime, crashed=True)
+        state = RunState(record.saved_at, crashed=True)
     if state is None or state.ended_at is None:
         return False
     return not state.crashed or time.time() - state.ended_at >= crashed_for
 
 
-def _remove(engine: Engine, job_id: str, record: Record | None, context: Context) -> None:
+def _remove(engine: AnyEngine, job_id: str, record: Record | None, context: Context) -> None:
     if record and not record.cleaned:
         clean_up(job_id, context)
         return
     deadline = time.monotonic() + TIME_TO_SAVE
     engine.ask_to_stop(job_id)
-    while any(node.phase == "running" for node in engine.nodes(job_id).values()) and time.monotonic() < deadline:
+    while (
+        any(node.phase == "running" for node in engine.poll(Handle(job=job_id)).values())
+        and time.monotonic() < deadline
+    ):
         time.sleep(0.2)
     engine.remove(job_id, keep_output=record is None)

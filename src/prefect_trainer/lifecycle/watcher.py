@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import sys
 
-from prefect_trainer.lifecycle import record as records
+from prefect_trainer.engines import registry
 from prefect_trainer.lifecycle.finish import clean_up
 from prefect_trainer.lifecycle.loop import drive, exiting_on_sigterm, plain_steps
 from prefect_trainer.lifecycle.session import Context
-from prefect_trainer.local.home import locked
-from prefect_trainer.spec.backends import settings_of
+from prefect_trainer.local.locks import locked
+from prefect_trainer.storage import records
 
 
 def main(what: str, job_id: str) -> None:
@@ -22,6 +22,6 @@ def main(what: str, job_id: str) -> None:
                 clean_up(job_id, Context())
         return
     order = json.load(sys.stdin)
-    backend = settings_of(record.backend_kind)(**record.backend | order["backend"])
+    backend = registry.of_kind(record.backend_kind).settings(**record.backend | order["backend"])
     with exiting_on_sigterm():
         drive(job_id, plain_steps(job_id, Context(backend, secrets=lambda _: order["secrets"])))

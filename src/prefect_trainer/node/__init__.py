@@ -40,12 +40,17 @@ def checkpoint(step: int, writers: int | None = None) -> Iterator[Path]:
     if writers is not None and not 1 <= writers <= ranks:
         raise ValueError(f"node.checkpoint: writers is {writers}, but must be from 1 to the {ranks} ranks")
     writers = writers or ranks
-    folder = checkpoints.begin(output_dir(), int(step))
-    channel.send("saving", name=folder.name, writers=writers)
-    yield folder
-    if checkpoints.leave(folder, channel.rank(), writers):
-        channel.send("saved", name=folder.name, step=int(step))
-        checkpoints.prune(output_dir())
+    if channel.FOLDER not in os.environ:
+        with checkpoints.saving_alone(output_dir(), int(step), channel.rank(), writers) as folder:
+            yield folder
+        return
+    # Only the head completes a checkpoint. If it is gone, so is the attempt, and this folder is left torn.
+    name = channel.ask("enter", step=int(step), writers=writers).get("name")
+    name = name or checkpoints.folder_name(os.environ["TRAINER_JOB_ID"], 0, int(step), 0)
+    with checkpoints.writing(checkpoints.path_of(output_dir(), name)) as folder:
+        yield folder
+    if error := channel.ask("leave", name=name).get("error"):
+        raise OSError(f"the checkpoint {name} could not be marked as complete: {error}")
 
 
 def latest_checkpoint() -> Path | None:

@@ -23,7 +23,7 @@ LARGEST_VALUE = 1 << 20
 
 def _refuse(message: str) -> NoReturn:
     channel.send("setup", message=message)
-    time.sleep(60)  # the supervisor ends us; exiting now would race it with a plain failure
+    time.sleep(60)  # the agent ends us; exiting now would race it with a plain failure
     sys.exit(message)
 
 

@@ -1,4 +1,4 @@
-"""A process's line to its node's supervisor."""
+"""A process's line to its node's agent."""
 
 from __future__ import annotations
 
@@ -48,13 +48,28 @@ def send(kind: str, **fields: Any) -> None:
     folder = os.environ.get(FOLDER)
     if not folder:
         return
-    line = _encode({"kind": kind, "rank": rank(), **fields}).encode() + b"\n"
-    # With the supervisor gone, this process is about to be killed; an error here would only mislead.
+    line = _line(kind, fields)
+    # With the agent gone, this process is about to be killed; an error here would only mislead.
     with _channel.lock, suppress(OSError):
         if _channel.socket is None:
             _channel.socket = socket.socket(socket.AF_UNIX)
             _channel.socket.connect(os.path.join(folder, "socket"))
         _channel.socket.sendall(line)
+
+
+def ask(kind: str, **fields: Any) -> dict[str, Any]:
+    """Send a request on a connection of its own, and wait for the answer. It is empty if no one can give one."""
+    with socket.socket(socket.AF_UNIX) as agent, suppress(OSError):
+        agent.settimeout(None)  # the script may have set a default
+        agent.connect(os.path.join(os.environ[FOLDER], "socket"))
+        agent.sendall(_line(kind, fields))
+        with agent.makefile("rb") as answer:
+            return dict(json.loads(answer.readline() or "{}"))
+    return {}
+
+
+def _line(kind: str, fields: dict[str, Any]) -> bytes:
+    return _encode({"kind": kind, "rank": rank(), **fields}).encode() + b"\n"
 
 
 def stop_requested() -> bool:

@@ -1,7 +1,4 @@
-"""Checkpoint folders that are either complete or ignored.
-
-Each writer syncs the folder and leaves a mark. The one that sees all the marks writes `complete.json`.
-"""
+"""Checkpoint folders that are either complete or ignored. One is complete once it holds `complete.json`."""
 
 from __future__ import annotations
 
@@ -9,7 +6,8 @@ import json
 import os
 import re
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 FORMAT = 1
@@ -18,15 +16,82 @@ NEEDS_RESUME = (
     "output: {output} holds another job's checkpoints. Set `resume: true` to go on from them, or choose another folder."
 )
 _MARKS = ".prefect-trainer"
-_entered: Counter[int] = Counter()
+_saves_alone: Counter[int] = Counter()
 
 
 def job_tag(job_id: str) -> str:
     return job_id.rpartition("-")[2]
 
 
-def _this_run() -> tuple[str, int]:
-    return job_tag(os.environ.get("TRAINER_JOB_ID", "local")), int(os.environ.get("TRAINER_ATTEMPT", "1"))
+def folder_name(job_id: str, attempt: int, step: int, earlier_saves: int) -> str:
+    """`earlier_saves` is how often this attempt has saved the same step before."""
+    again = f"-{earlier_saves + 1}" if earlier_saves else ""
+    return f"step-{step:08d}-{job_tag(job_id)}-attempt-{attempt}{again}"
+
+
+def path_of(output: Path, name: str) -> Path:
+    return output / "checkpoints" / name
+
+
+def complete(output: Path) -> dict[Path, tuple[str, int]]:
+    """The complete checkpoints, oldest first, with the job and attempt that wrote each."""
+    folders = _folders(output)
+    return {path: folders[path] for order, path in sorted((_order(path), path) for path in folders) if order}
+
+
+def any_by_others(output: Path, job_id: str) -> bool:
+    return any(job != job_tag(job_id) for job, _ in complete(output).values())
+
+
+def latest(output: Path) -> Path | None:
+    return next(reversed(complete(output)), None)
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[Path]:
+    """Make the folder, and sync it once the block has ended without error."""
+    (folder / _MARKS).mkdir(parents=True, exist_ok=True)
+    yield folder
+    for parent, _, files in os.walk(folder):
+        for name in (*files, "."):
+            _sync(Path(parent, name))
+
+
+def commit(folder: Path) -> None:
+    """Mark a checkpoint as complete, and as the newest in its output."""
+    marks = folder / _MARKS
+    order = 1 + max((_order(path) for path in _folders(folder.parent.parent) if path != folder), default=0)
+    partial = marks / f"partial-{os.getpid()}"
+    partial.write_text(json.dumps({"format": FORMAT, "order": order}))
+    _sync(partial)
+    partial.replace(marks / "complete.json")
+    _sync(marks)
+    _sync(folder.parent)
+
+
+@contextmanager
+def saving_alone(output: Path, step: int, rank: int, writers: int) -> Iterator[Path]:
+    """Save with no head, as under plain torchrun: each writer leaves a mark, and the one that sees all commits."""
+    _saves_alone[step] += 1
+    with writing(path_of(output, folder_name("local", 1, step, _saves_alone[step] - 1))) as folder:
+        yield folder
+    (folder / _MARKS / f"rank-{rank}").touch()
+    if len(list((folder / _MARKS).glob("rank-*"))) >= writers:
+        commit(folder)
+
+
+def prune(output: Path, job_id: str, attempt: int, keep: int, spare: str | None) -> None:
+    """Remove this job's oldest checkpoints but the one named `spare`, and those that its earlier attempts left torn."""
+    import shutil  # slow to import, and few processes get here
+
+    job = job_tag(job_id)
+    whole = [path for path, run in complete(output).items() if run[0] == job]
+    torn = [path for path, run in _folders(output).items() if run[0] == job and run[1] < attempt and path not in whole]
+    for path in whole[:-keep] + torn:
+        if path.name != spare:
+            with suppress(OSError):  # what cannot be unmarked must stay whole
+                (path / _MARKS / "complete.json").unlink(missing_ok=True)
+                shutil.rmtree(path, ignore_errors=True)
 
 
 def _folders(output: Path) -> dict[Path, tuple[str, int]]:
@@ -41,65 +106,6 @@ def _order(folder: Path) -> int:
         return int(json.loads((folder / _MARKS / "complete.json").read_bytes())["order"])
     except (OSError, ValueError, KeyError, TypeError):
         return 0
-
-
-def complete(output: Path) -> dict[Path, tuple[str, int]]:
-    """The complete checkpoints, oldest first, with the job and attempt that wrote each."""
-    folders = _folders(output)
-    return {path: folders[path] for order, path in sorted((_order(path), path) for path in folders) if order}
-
-
-def any_by_others(output: Path, job_id: str) -> bool:
-    return any(job != job_tag(job_id) for job, _ in complete(output).values())
-
-
-def latest(output: Path, before: tuple[str, int] | None = None) -> Path | None:
-    """The newest complete checkpoint that the run `before` did not write itself."""
-    return next((path for path, run in reversed(complete(output).items()) if run != before), None)
-
-
-def begin(output: Path, step: int) -> Path:
-    job, attempt = _this_run()
-    _entered[step] += 1
-    again = f"-{_entered[step]}" if _entered[step] > 1 else ""
-    folder = output / "checkpoints" / f"step-{step:08d}-{job}-attempt-{attempt}{again}"
-    (folder / _MARKS).mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-def leave(folder: Path, rank: int, writers: int) -> bool:
-    """Mark one writer as finished. True if that completed the checkpoint."""
-    marks = folder / _MARKS
-    for parent, _, files in os.walk(folder):
-        for name in (*files, "."):
-            _sync(Path(parent, name))
-    (marks / f"rank-{rank}").touch()
-    if len(list(marks.glob("rank-*"))) < writers:
-        return False
-    order = 1 + max((_order(path) for path in _folders(folder.parent.parent) if path != folder), default=0)
-    partial = marks / f"partial-{rank}"
-    partial.write_text(json.dumps({"format": FORMAT, "order": order}))
-    _sync(partial)
-    partial.replace(marks / "complete.json")
-    _sync(marks)
-    _sync(folder.parent)
-    return True
-
-
-def prune(output: Path) -> None:
-    """Remove this job's oldest checkpoints, and those that its earlier attempts left torn."""
-    import shutil  # slow to import, and few processes get here
-
-    keep = os.environ.get("TRAINER_KEEP_CHECKPOINTS", "all")
-    if keep == "all":
-        return
-    job, attempt = _this_run()
-    whole = [path for path, run in complete(output).items() if run[0] == job]
-    torn = [path for path, run in _folders(output).items() if run[0] == job and run[1] < attempt and path not in whole]
-    for path in whole[: -int(keep)] + torn:
-        if str(path) != os.environ.get("TRAINER_CHECKPOINT"):
-            (path / _MARKS / "complete.json").unlink(missing_ok=True)
-            shutil.rmtree(path, ignore_errors=True)
 
 
 def _sync(path: Path) -> None:

@@ -1,40 +1,73 @@
-"""Who is who in a job: nodes in order, and the ranks on each."""
+"""Who is who in a job: nodes in order, the ranks on each, and once they have met, where each is."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from prefect_trainer.node.protocol import NodeSpec
+from prefect_trainer.node.spec import Group, NodeSpec
 
 
-class Node(NamedTuple):
+@dataclass(frozen=True)
+class Node:
     number: int
-    role: str
+    group: Group
     role_rank: int
-    host: str
     ranks: range
-    service: bool
 
     @property
     def name(self) -> str:
-        return f"{self.role}-{self.role_rank}"
+        return f"{self.group.role}-{self.role_rank}"
 
 
-class Topology:
+@dataclass(frozen=True)
+class Member:
+    """What a node tells the head when it joins. `port` is free for the job's own use."""
+
+    host: str
+    port: int
+    gpus: list[str]
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def list_nodes(groups: list[Group]) -> list[Node]:
     """Services come last, so the ranks that train count from 0 without a gap."""
+    nodes: list[Node] = []
+    first = 0
+    for group in groups:
+        count = group.processes if group.per_process else 1
+        for index in range(group.nodes):
+            nodes.append(Node(len(nodes), group, index, range(first, first + count)))
+            first += count
+    return nodes
 
-    def __init__(self, spec: NodeSpec, role_rank: int) -> None:
-        self.spec = spec
-        self.nodes: list[Node] = []
-        first = 0
-        for group in spec["groups"]:
-            count = group["processes"] if group["per_process"] else 1
-            for index in range(group["nodes"]):
-                host = spec["hosts"].format(role=group["role"], index=index)
-                ranks = range(first, first + count)
-                self.nodes.append(Node(len(self.nodes), group["role"], index, host, ranks, group["service"]))
-                first += count
-        self.group = next(group for group in spec["groups"] if group["role"] == spec["role"])
-        self.me = next(node for node in self.nodes if (node.role, node.role_rank) == (spec["role"], role_rank))
-        self.workers = [node for node in self.nodes if not node.service]
-        self.world_size = self.workers[-1].ranks.stop
+
+@dataclass(frozen=True)
+class World:
+    """One round, as one node sees it. `members` is in the order of `nodes`."""
+
+    spec: NodeSpec
+    nodes: list[Node]
+    me: Node
+    members: list[Member]
+
+    @property
+    def head(self) -> Member:
+        return self.members[0]
+
+    @property
+    def workers(self) -> list[Node]:
+        return [node for node in self.nodes if not node.group.service]
+
+    @property
+    def size(self) -> int:
+        return self.workers[-1].ranks.stop
+
+    def addresses(self) -> dict[str, list[str]]:
+        """By role."""
+        by_role: dict[str, list[str]] = {}
+        for node in self.nodes:
+            by_role.setdefault(node.group.role, []).append(self.members[node.number].address)
+        return by_role

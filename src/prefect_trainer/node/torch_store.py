@@ -1,4 +1,7 @@
-"""A process that finds no torch store backs off for half a second or more; knocking until it listens is quicker."""
+"""Waiting for torch's store. A process that finds none backs off for half a second or more; we try every 20 ms.
+
+This is our one use of a private API of torch.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from importlib import util
 from typing import Any
 
 _MODULE = "torch.distributed.rendezvous"
+VERSIONS = range(15)  # the minor versions of torch 2 whose `_create_c10d_store` we know
 _PATIENCE = 10  # after this, torch's own retries and time-out take over
 
 
@@ -23,7 +27,7 @@ def wait_for_store(host: str, port: int, patience: float = float("inf")) -> None
 
 
 class KnockFirst:
-    """On `sys.meta_path`, it makes `init_process_group` wait so. A torch without that function is left alone."""
+    """On `sys.meta_path`, it makes `init_process_group` wait so. Any other version of torch is left alone."""
 
     def find_spec(self, name: str, *_: object) -> Any:
         if name != _MODULE:
@@ -35,11 +39,16 @@ class KnockFirst:
 
             def execute_and_wrap(module: Any) -> None:
                 execute(module)
-                if module.__name__ == _MODULE and hasattr(module, "_create_c10d_store"):
+                if module.__name__ == _MODULE and hasattr(module, "_create_c10d_store") and _is_known_version():
                     module._create_c10d_store = _knocking(module._create_c10d_store)
 
             spec.loader.exec_module = execute_and_wrap
         return spec
+
+
+def _is_known_version() -> bool:
+    version = str(getattr(sys.modules["torch"], "__version__", ""))
+    return version.startswith(tuple(f"2.{minor}." for minor in VERSIONS))
 
 
 def _knocking(create: Any) -> Any:

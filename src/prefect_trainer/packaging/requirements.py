@@ -17,7 +17,10 @@ def requirement_lines(packages: list[str], index_urls: list[str]) -> list[str]:
         return []
     if index_urls and any(re.match(r"-i\b|--index-url|--no-index", line) for line in lines):
         raise InvalidJob("index_urls: `packages` names an index too, which pip would use instead. Keep one of them.")
-    indexes = [f"--{'extra-' * bool(place)}index-url {url}" for place, url in enumerate(index_urls)]
+    indexes = [
+        *(f"--index-url {url}" for url in index_urls[:1]),
+        *(f"--extra-index-url {url}" for url in index_urls[1:]),
+    ]
     # pip passes over a plain HTTP index unless its host is named like this.
     hosts = [urlsplit(url).netloc.rpartition("@")[2] for url in index_urls if url.startswith("http://")]
     lines = [*indexes, *(f"--trusted-host {host}" for host in dict.fromkeys(hosts)), *lines]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from prefect_trainer.node.workdir import OUR_FOLDER
+from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
 from prefect_trainer.packaging import git
 from prefect_trainer.packaging.ignoring import Rules, ignored, parse_rules
 from prefect_trainer.spec.errors import InvalidJob

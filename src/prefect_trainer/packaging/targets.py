@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,15 @@ _CALL = [PYTHON, "-c", "from prefect_trainer.node.call import main; main()"]
 
 
 @dataclass
-class Recipe:
+class Program:
     """How a role's processes are started. `paths` go on `sys.path`, and start from the working directory."""
 
     argv: list[str]
     paths: list[str] = field(default_factory=lambda: ["."])
     function: str | dict[str, Any] | None = None
     payloads: dict[str, bytes] = field(default_factory=dict)
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    wrapper: list[str] = field(default_factory=list)
 
 
 def default_code(role: Role, job: Job) -> tuple[Path, str] | None:
@@ -51,35 +53,39 @@ def default_code(role: Role, job: Job) -> tuple[Path, str] | None:
     return default_code_folder((None if role.module else _root_on_path(name)) or Path.cwd()), ""
 
 
-def recipe(role: Role, job: Job, root: Path | None, files: dict[str, File]) -> Recipe:
-    """A script that the snapshot left out is added to `files`."""
+def program(role: Role, job: Job, root: Path | None, files: dict[str, File]) -> Program:
+    """How to run a role. A script that the snapshot left out is added to `files`."""
+    return replace(_target(role, job, root, files), kwargs=role.kwargs, wrapper=job.wrapper)
+
+
+def _target(role: Role, job: Job, root: Path | None, files: dict[str, File]) -> Program:
     if role.command:
-        return Recipe(role.command)
+        return Program(role.command)
     if role.module:
-        return Recipe([PYTHON, "-m", role.module, *role.args], _paths(files))
+        return Program([PYTHON, "-m", role.module, *role.args], _paths(files))
     if role.script:
         script, import_root = _place("script", role.script, job, root, files)
-        return Recipe([PYTHON, f"./{script}" if script.startswith("-") else script, *role.args], [import_root, "."])
+        return Program([PYTHON, f"./{script}" if script.startswith("-") else script, *role.args], [import_root, "."])
     if isinstance(role.function, str):
         file, _, name = role.function.rpartition(":")
         if not file.endswith(".py"):
-            return Recipe(_CALL, _paths(files), role.function)
+            return Program(_CALL, _paths(files), role.function)
         placed, import_root = _place("function", file, job, root, files)
         if placed in files and not re.search(rb"\b%s\b|import \*" % name.split(".")[0].encode(), files[placed].content):
             raise InvalidJob(f"function: {file} has no {name!r}")
         module = os.path.relpath(placed, import_root).removesuffix(".py").replace("/", ".")
-        return Recipe(_CALL, [import_root, "."], f"{module}:{name}")
+        return Program(_CALL, [import_root, "."], f"{module}:{name}")
     assert role.function
     return _by_value(role.function, root, files)
 
 
-def _by_value(function: Callable[..., Any], root: Path | None, files: dict[str, File]) -> Recipe:
+def _by_value(function: Callable[..., Any], root: Path | None, files: dict[str, File]) -> Program:
     module, origin = functions.origin(function)
     paths = _paths(files)
     if origin and root and (import_root := _import_root(origin, module)).is_relative_to(root):
         paths.insert(0, import_root.relative_to(root).as_posix())
     facts, payloads = functions.pack(function)
-    return Recipe(_CALL, paths, facts, payloads)
+    return Program(_CALL, paths, facts, payloads)
 
 
 def _paths(files: dict[str, File]) -> list[str]:

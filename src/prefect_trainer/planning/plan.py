@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import hashlib
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
-from prefect_trainer.node.workdir import OUR_FOLDER
 from prefect_trainer.packaging.snapshot import CodeFacts
 from prefect_trainer.spec.job import Job, Resources
 from prefect_trainer.spec.mounts import Mount, parse_mount
@@ -30,8 +29,6 @@ class Group(BaseModel):
 
 
 class Plan(BaseModel):
-    model_config = ConfigDict(ser_json_inf_nan="constants")
-
     id: str
     name: str
     job: Job  # with a callable replaced by its name
@@ -41,21 +38,6 @@ class Plan(BaseModel):
     inputs: dict[str, str]
     mounts: list[Mount]
     code: CodeFacts
-    output: str  # as users are told it
-    local_output: Path  # the same, unless the output is in a cluster
-
-    @property
-    def folder(self) -> Path:
-        """Holds the record, the logs and the bundle."""
-        return self.local_output / OUR_FOLDER / self.id
-
-    @property
-    def bundle(self) -> Path:
-        return self.folder / "node"
-
-    @property
-    def work(self) -> Path:
-        return self.local_output / "work"
 
     def mounts_over(self, defaults: list[str]) -> list[Mount]:
         """The job's own win over the backend's."""
@@ -63,3 +45,14 @@ class Plan(BaseModel):
 
     def node_names(self) -> list[str]:
         return [name for group in self.groups for name in group.node_names()]
+
+    def packages_key(self, base: str) -> str:
+        """A name for what pip would install over `base`. No secret is part of it, so a new token costs no install."""
+        text = "\n".join(self.requirements)
+        variables = {
+            (name, value)
+            for group in self.groups
+            for name, value in group.env.items()
+            if name.startswith("PIP_") or f"${{{name}}}" in text
+        }
+        return hashlib.sha256(repr((1, base, text, sorted(variables))).encode()).hexdigest()[:24]

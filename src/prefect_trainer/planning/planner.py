@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.local.home import home
-from prefect_trainer.node.environment import TENSORFLOW_TASKS
-from prefect_trainer.node.workdir import OUR_FOLDER
+from prefect_trainer.node import launchers
 from prefect_trainer.packaging import snapshot, targets
 from prefect_trainer.packaging.requirements import requirement_lines
 from prefect_trainer.packaging.snapshot import CodeFacts, File
-from prefect_trainer.packaging.targets import Recipe
+from prefect_trainer.packaging.targets import Program
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.recipes import finetune
 from prefect_trainer.recipes.finetune.checks import check as check_finetune
@@ -26,12 +24,11 @@ from prefect_trainer.spec.runtime import Runtime
 
 @dataclass
 class Blueprint:
-    """A plan, with the files that `staging` writes for it."""
+    """A plan, with the files that are staged for it."""
 
     plan: Plan
     code: dict[str, File]
-    recipes: dict[str, Recipe]
-    kwargs: dict[str, dict[str, Any]]
+    programs: dict[str, Program]
     warnings: list[str]
 
 
@@ -66,36 +63,35 @@ def with_defaults(job: Job, runtime: Runtime) -> Job:
     return filled
 
 
-def make_blueprint(job: Job, runtime: Runtime, job_id: str, output: str, local_output: Path) -> Blueprint:
+def make_blueprint(job: Job, runtime: Runtime, job_id: str, not_code: set[Path]) -> Blueprint:
+    """`not_code` are folders that are never shipped."""
     if runtime.unsupported:
         raise InvalidJob(f"runtime: {runtime.name} cannot be launched: {runtime.unsupported}. Choose another runtime.")
     roles, inputs = _roles(job, runtime), job.inputs
-    if runtime.launcher == "tensorflow":
-        _check_tensorflow(job, roles)
-    for role in roles.values():
+    for name, role in roles.items():
+        shape = (name if job.roles else None, role.nodes, role.processes_per_node or 1, role.service)
+        if objection := launchers.get(runtime.launcher).objection(*shape):
+            raise InvalidJob(objection)
         if role.function == finetune.FUNCTION:
             role.kwargs, added = check_finetune(job, role.kwargs)
             inputs = inputs | added
-    outputs = {home(), local_output, *(local_output / name for name in ("work", "checkpoints", OUR_FOLDER))}
-    root, facts, code = _code(job, list(roles.values()), outputs)
+    root, facts, code = _code(job, list(roles.values()), not_code)
     code |= {os.path.normpath(name): File(text.encode(), text.startswith("#!")) for name, text in job.files.items()}
-    recipes = {name: targets.recipe(role, job, root, code) for name, role in roles.items()}
+    programs = {name: targets.program(role, job, root, code) for name, role in roles.items()}
     facts.digest = snapshot.digest(code)
     plan = Plan(
         id=job_id,
         name=job_name(job),
         job=Job(**job.model_dump(mode="json") | {"kwargs": job.kwargs}),
         launcher=runtime.launcher,
-        groups=[_group(name, role, runtime, recipes[name]) for name, role in roles.items()],
+        groups=[_group(name, role, runtime, programs[name]) for name, role in roles.items()],
         requirements=requirement_lines([*runtime.packages, *job.packages], job.index_urls),
         inputs=_inputs(inputs, code),
         mounts=[parse_mount(text).anchored() for text in job.mounts],
         code=facts,
-        output=output,
-        local_output=local_output,
     )
     warnings = [f"runtime: {runtime.name}: {warning}" for warning in runtime.warnings]
-    return Blueprint(plan, code, recipes, {name: role.kwargs for name, role in roles.items()}, warnings)
+    return Blueprint(plan, code, programs, warnings)
 
 
 def _default(field: str) -> object:
@@ -105,12 +101,10 @@ def _default(field: str) -> object:
 def _roles(job: Job, runtime: Runtime) -> dict[str, Role]:
     """Each role with what it inherits. The first node is the head: the chief if there is one, and never a service."""
     roles = job.roles or {"node": Role(nodes=job.nodes)}
-    if runtime.launcher == "tensorflow" and {"chief", "ps"} <= roles.keys():
-        # With parameter servers, they and the workers serve the chief for ever.
-        serving = {"ps", "worker"} & roles.keys()
-        roles = roles | {name: roles[name].model_copy(update={"service": True}) for name in serving}
-    elif runtime.launcher == "tensorflow" and {"worker", "ps"} <= roles.keys():
-        roles = roles | {"ps": roles["ps"].model_copy(update={"service": True})}
+    services = launchers.get(runtime.launcher).services(roles)
+    roles = {
+        name: role.model_copy(update={"service": True}) if name in services else role for name, role in roles.items()
+    }
     if all(role.service for role in roles.values()):
         raise InvalidJob("roles: every role is a service, so the job would never end")
     filled = {}
@@ -145,28 +139,17 @@ def _has_target(role: Job | Role) -> bool:
     return any(getattr(role, target) for target in TARGETS)
 
 
-def _check_tensorflow(job: Job, roles: dict[str, Role]) -> None:
-    for name, role in roles.items():
-        if job.roles and name not in TENSORFLOW_TASKS and not role.service:
-            raise InvalidJob(f"roles.{name}: TensorFlow's roles are {', '.join(TENSORFLOW_TASKS)}; others are services")
-        if name == "chief" and role.nodes > 1:
-            raise InvalidJob("roles.chief.nodes: TensorFlow has one chief. Add workers instead.")
-        if (role.processes_per_node or 1) > 1:
-            raise InvalidJob("processes_per_node: TensorFlow runs one process on each node. Raise nodes instead.")
-
-
-def _group(name: str, role: Role, runtime: Runtime, recipe: Recipe) -> Group:
+def _group(name: str, role: Role, runtime: Runtime, program: Program) -> Group:
     return Group(
         role=name,
         nodes=role.nodes,
-        # One TensorFlow or JAX process drives all of its node's GPUs.
-        processes=role.processes_per_node or (1 if runtime.launcher in ("tensorflow", "jax") else None),
+        processes=role.processes_per_node or launchers.get(runtime.launcher).processes_per_node,
         per_process=not role.command,
         service=role.service,
         image=role.image,
         resources=role.resources,
         env=role.env,
-        argv=recipe.argv,
+        argv=program.argv,
     )
 
 

@@ -18,11 +18,10 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import ArtifactCreate
 from prefect.runtime import flow_run
 
-from prefect_trainer.lifecycle import history
-from prefect_trainer.lifecycle import record as records
 from prefect_trainer.reporting import markdown, series, summary
 from prefect_trainer.reporting.pace import Pace
 from prefect_trainer.spec.result import ENDED, JobResult
+from prefect_trainer.storage import history, records
 
 
 class TooSlow(Exception):
@@ -54,7 +53,7 @@ class Board:
 
     def show_summary(self, result: JobResult) -> None:
         record = records.find(result.id)
-        curves = series.collect(history.reports(record.plan.folder)) if record else {}
+        curves = series.collect(history.reports(record.folder)) if record else {}
         self._put("summary", "markdown", summary.summary(result, record, curves), f"{result.id}: {result.status}")
 
     def show_nodes(self, result: JobResult) -> None:

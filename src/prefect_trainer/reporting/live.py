@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import httpx
 
-from prefect_trainer.lifecycle import record as records
 from prefect_trainer.reporting.artifacts import Board
+from prefect_trainer.storage import records
 
 PROGRESS_EVERY = 3
 SUMMARY_EVERY = 30

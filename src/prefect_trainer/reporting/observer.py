@@ -9,18 +9,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 from prefect.logging import get_run_logger
 
-from prefect_trainer.lifecycle.record import Record
+from prefect_trainer.node.frames import Report
 from prefect_trainer.reporting import artifacts
 from prefect_trainer.reporting.events import Announcer
 from prefect_trainer.reporting.live import LiveArtifacts
 from prefect_trainer.reporting.log_share import LogShare, records_of
 from prefect_trainer.reporting.runs import watching_for_cancel
 from prefect_trainer.spec.result import ENDED, Event
-from prefect_trainer.supervision.observer import Observer, labelled
+from prefect_trainer.storage.logs import labelled
+from prefect_trainer.storage.records import Record
+from prefect_trainer.supervision.observer import Observer
 
 
 @dataclass
@@ -38,7 +39,7 @@ _open: set[FlowObserver] = set()
 class FlowObserver(Observer):
     def __init__(self, record: Record | None, cancelled: threading.Event) -> None:
         super().__init__(get_run_logger())
-        self._job, self._cancelled = record and record.handle(), cancelled
+        self._job, self._cancelled = record and record.job_handle(), cancelled
         self._announcer = Announcer(self._job) if self._job else None
         self._live: LiveArtifacts | None = None
         self._lock = threading.RLock()
@@ -58,7 +59,7 @@ class FlowObserver(Observer):
             other.output(source, text)
         self._batch(labelled(f"[{source}] ", text))
 
-    def reports(self, reports: list[dict[str, Any]]) -> None:
+    def reports(self, reports: list[Report]) -> None:
         for other in self._others:
             other.reports(reports)
         if self._job:

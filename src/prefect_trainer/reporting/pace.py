@@ -6,6 +6,7 @@ import math
 from collections import deque
 from typing import Any, TypeGuard
 
+from prefect_trainer.node.frames import Report
 from prefect_trainer.reporting.figures import metrics_text, span_text
 
 
@@ -25,18 +26,18 @@ class Pace:
         self._marks: deque[tuple[float, float]] = deque(maxlen=120)  # time and step, at most one a second
         self._time = 0.0
 
-    def take(self, reports: list[dict[str, Any]]) -> None:
+    def take(self, reports: list[Report]) -> None:
         for report in reports:
-            if self._rank is not None and report["rank"] > self._rank:
+            if self._rank is not None and report.rank > self._rank:
                 continue
-            self._rank, step = report["rank"], report["step"]
-            self.metrics |= report["metrics"]
-            if is_number(report["total"]) and report["total"] > 0:
-                self.total = report["total"]
+            self._rank, step = report.rank, report.step
+            self.metrics |= report.metrics
+            if is_number(report.total) and report.total > 0:
+                self.total = report.total
             if is_number(step):
                 if self.step is not None and step < self.step:
                     self._marks.clear()
-                self.step, self._time = step, report["time"]
+                self.step, self._time = step, report.time
                 if not self._marks or self._time - self._marks[-1][0] >= 1:
                     self._marks.append((self._time, step))
 

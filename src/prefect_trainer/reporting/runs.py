@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
@@ -17,9 +16,10 @@ from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from prefect_trainer.lifecycle.prune import RunState, Workspace
-from prefect_trainer.lifecycle.record import Origin
+from prefect_trainer.storage.records import Origin
 
 CANCEL_POLL = 3
 API_PATIENCE = 600
@@ -90,12 +90,12 @@ def watching_for_cancel(origin: Origin | None) -> Iterator[threading.Event]:
 
 def patiently(work: Callable[[], T]) -> T:
     """Ride out an API that is away: a job must not fail only because Prefect is being restarted."""
-    deadline = time.monotonic() + API_PATIENCE
-    while True:
-        try:
-            return work()
-        except httpx.HTTPError as error:
-            refused = isinstance(error, httpx.HTTPStatusError) and error.response.status_code not in _AWAY
-            if refused or time.monotonic() > deadline:
-                raise
-        time.sleep(1)
+    return Retrying(
+        retry=retry_if_exception(_is_outage), stop=stop_after_delay(API_PATIENCE), wait=wait_fixed(1), reraise=True
+    )(work)
+
+
+def _is_outage(error: BaseException) -> bool:
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.status_code in _AWAY
+    return isinstance(error, httpx.HTTPError)

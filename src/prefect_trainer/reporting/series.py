@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from prefect_trainer.node.frames import Report
 from prefect_trainer.reporting.pace import is_number
 
 MOST_METRICS = 12
@@ -49,18 +50,18 @@ class Series:
         return sorted({*self._ends, *(point for bucket in self._buckets for point in bucket)})
 
 
-def collect(reports: Iterable[dict[str, Any]]) -> dict[str, Series]:
+def collect(reports: Iterable[Report]) -> dict[str, Series]:
     """The first numeric metrics to be reported, each as the lowest rank that has it tells it."""
     found: dict[str, Series] = {}
     for report in reports:
-        for name, value in report["metrics"].items():
+        for name, value in report.metrics.items():
             series = found.get(name)
             if not isinstance(value, int | float) or (series is None and len(found) == MOST_METRICS):
                 continue
-            if series is None or report["rank"] < series.rank:
-                series = found[name] = Series(report["rank"])
-            if report["rank"] == series.rank:
-                series.add(report["attempt"], report["step"], value)
+            if series is None or report.rank < series.rank:
+                series = found[name] = Series(report.rank)
+            if report.rank == series.rank:
+                series.add(report.attempt, report.step, value)
     return found
 
 

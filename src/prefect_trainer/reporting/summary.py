@@ -9,12 +9,12 @@ from typing import Any
 
 import yaml
 
-from prefect_trainer.lifecycle.record import Record
 from prefect_trainer.reporting import curves
 from prefect_trainer.reporting import markdown as md
 from prefect_trainer.reporting.figures import shortened, time_taken, value_text
 from prefect_trainer.reporting.series import Series
 from prefect_trainer.spec.result import Attempt, Failure, JobResult
+from prefect_trainer.storage.records import Record
 
 MOST_ROWS = 50
 MOST_NODE_ROWS = 1000
@@ -70,7 +70,7 @@ def _cause(failure: Failure) -> Iterator[str]:
 def _facts(result: JobResult, record: Record | None) -> Iterator[str]:
     if record:
         nodes = len(record.plan.node_names())
-        yield f"{nodes} node{'s' * (nodes != 1)} on {record.backend.get('engine', record.backend_kind)}"
+        yield f"{nodes} {'node' if nodes == 1 else 'nodes'} on {record.backend.get('engine', record.backend_kind)}"
     if result.attempts:
         yield time_taken(result.attempts)
 

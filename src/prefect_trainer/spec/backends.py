@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ipaddress
 import re
-from importlib import import_module
 from typing import Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
@@ -21,14 +20,19 @@ _ULIMITS = "core cpu data fsize locks memlock msgqueue nice nofile nproc rss rtp
 class BackendSettings(BaseModel):
     kind: ClassVar[str]
     secret_fields: ClassVar[tuple[str, ...]] = ()  # never written to a record
+    address_fields: ClassVar[tuple[str, ...]] = ()  # those that tell one engine of this kind from another
 
     output_root: Text | None = Field(
         None, description="Holds the output of jobs that name none. By default `runs` in $PREFECT_TRAINER_HOME."
     )
 
     def public(self) -> dict[str, Any]:
-        fields = settings_of(self.kind).model_fields.keys() - set(self.secret_fields)
-        return self.model_dump(mode="json", include=fields)
+        """The settings without their secrets, and without what a block adds to them."""
+        return self.model_dump(mode="json", include=type(self).model_fields.keys() - set(self.secret_fields))
+
+    @property
+    def engine_name(self) -> str:
+        return self.kind
 
 
 class ProcessSettings(BackendSettings):
@@ -42,6 +46,7 @@ class ProcessSettings(BackendSettings):
 class ContainerSettings(BackendSettings):
     kind: ClassVar[str] = "container"
     secret_fields: ClassVar[tuple[str, ...]] = ("registry_username", "registry_password")
+    address_fields: ClassVar[tuple[str, ...]] = ("engine", "host")
 
     engine: Literal["auto", "docker", "podman"] = Field("auto", description="`auto` takes the first that answers.")
     host: str | None = Field(None, description="A unix://, tcp:// or ssh:// address. By default as the engine's CLI.")
@@ -66,6 +71,10 @@ class ContainerSettings(BackendSettings):
     extra_options: JsonValues = Field(
         default_factory=dict, description="More arguments of the client's `containers.create`, such as `cap_add`."
     )
+
+    @property
+    def engine_name(self) -> str:
+        return self.kind if self.engine == "auto" else self.engine
 
     @field_validator("host")
     @classmethod
@@ -106,9 +115,3 @@ class ContainerSettings(BackendSettings):
         if bool(self.registry_username) != bool(self.registry_password):
             raise ValueError("registry_username and registry_password go together")
         return self
-
-
-def settings_of(kind: str) -> type[BackendSettings]:
-    if kind == "kubernetes":
-        import_module("prefect_trainer.spec.kubernetes")  # it imports this module
-    return next(model for model in BackendSettings.__subclasses__() if model.kind == kind)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from prefect_trainer.node.errors import SetupError as SetupError
+from prefect_trainer.node.errors import TrainerError as TrainerError
+
 if TYPE_CHECKING:
     from prefect_trainer.spec.result import JobResult
-
-
-class TrainerError(Exception):
-    """An error whose message is all that the user needs."""
 
 
 class InvalidJob(TrainerError, ValueError):
@@ -26,14 +25,6 @@ class EngineError(TrainerError):
 
 class EngineUnavailable(EngineError):
     """The engine does not answer."""
-
-
-class SetupError(TrainerError):
-    """Something that the nodes need could not be had. A passing fault is worth another attempt."""
-
-    def __init__(self, message: str, *, passing: bool = False) -> None:
-        super().__init__(message)
-        self.passing = passing
 
 
 class JobFailed(TrainerError):

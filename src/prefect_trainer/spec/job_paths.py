@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.mounts import parse_mount
+from prefect_trainer.spec.mounts import anchored
 
 if TYPE_CHECKING:
     from prefect_trainer.spec.job import Job, Role
@@ -50,7 +50,7 @@ def anchor(job: Job, folder: Path) -> None:
     job.output = job.output and absolute(job.output)
     job.inputs = {name: absolute(source) for name, source in job.inputs.items()}
     job.packages = [absolute(file) if (file := requirements_file(item)) else item for item in job.packages]
-    job.mounts = [parse_mount(text).anchored(folder).text() for text in job.mounts]
+    job.mounts = anchored(job.mounts, folder)
     job.__pydantic_fields_set__ = given
 
 

@@ -30,6 +30,7 @@ def label_fault(key: str, value: str) -> str | None:
 
 class KubernetesSettings(BackendSettings):
     kind: ClassVar[str] = "kubernetes"
+    address_fields: ClassVar[tuple[str, ...]] = ("kubeconfig", "context", "namespace")
 
     namespace: Text | None = Field(None, description="By default the context's, or in a pod that pod's own.")
     context: Text | None = Field(None, description="A context of the kubeconfig. By default the current one.")

@@ -67,6 +67,10 @@ def parse_mount(text: str) -> Mount:
     )
 
 
+def anchored(mounts: list[str], folder: Path = Path()) -> list[str]:
+    return [parse_mount(text).anchored(folder).text() for text in mounts]
+
+
 def _long_form(text: str) -> dict[str, str]:
     # A comma parts two options only before a known word or a `key=`, so a path may hold one.
     pairs = (part.strip().partition("=") for part in re.split(r",(?=\s*(?:[a-z-]+=|[a-z-]+\s*(?:,|$)))", text))

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
+from prefect_trainer.node import launchers
 from prefect_trainer.spec.fields import Argv, JsonValues, Texts
 from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.model import Strict, Variable, suggest
 from prefect_trainer.spec.units import Duration, Text, seconds
 
-Launcher = Literal["torchrun", "torch-direct", "plain", "tensorflow", "jax", "xgboost", "mpi"]
+DEFAULT_LAUNCHER = "torchrun"
+if TYPE_CHECKING:
+    Launcher = str
+else:
+    Launcher = Literal[(DEFAULT_LAUNCHER, *launchers.names())]
 
 
 class Runtime(Strict):
     """A name for a launcher and an image."""
 
     name: Text = Field(description="What jobs put in `runtime`.")
-    launcher: Launcher = Field("torchrun", description="How the processes of a job find each other.")
+    launcher: Launcher = Field(DEFAULT_LAUNCHER, description="How the processes of a job find each other.")
     image: Text | None = Field(None, description="The image for jobs that name none.")
     description: Text = Field("", description="Shown in the list of runtimes.")
     command: Argv = Field(default_factory=list, description="Runs on each node if the job names nothing to run.")
@@ -49,8 +54,8 @@ class Runtime(Strict):
     def _consistent(self) -> Runtime:
         if self.command and self.function:
             raise ValueError("command and function: give only one")
-        if self.launcher == "mpi":
-            self.unsupported = self.unsupported or "it needs MPI"
+        if reason := launchers.get(self.launcher).unsupported:
+            self.unsupported = self.unsupported or reason
         return self
 
 

@@ -5,11 +5,15 @@ from __future__ import annotations
 import re
 import signal
 from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from typing import Literal, NamedTuple
 
-from prefect_trainer.node.protocol import Fault, follows_a_peer
+from prefect_trainer.node.frames import Exit, Fault
 from prefect_trainer.planning.plan import Group, Plan
+from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.result import Failure
-from prefect_trainer.supervision.state import NodeEnd, NodeProgress, WatchState
+from prefect_trainer.storage.progress import NodeEnd, NodeProgress, WatchState
 
 _CUDA_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory|torch\.OutOfMemoryError|RESOURCE_EXHAUSTED: Out of mem")
 _REMEDIES = (
@@ -24,10 +28,46 @@ _REMEDIES = (
     (r"terminate called without an active exception", "Call torch.distributed.destroy_process_group() before exiting."),
 )
 _FROM_OUTSIDE = (128 + signal.SIGKILL, 128 + signal.SIGTERM, 255, 0, None)
-# Lower is more likely to be the cause.
-_SETUP, _MEMORY, _VANISHED, _OWN, _LIMIT, _LOST_PEER, _UNEXPLAINED = range(7)
 
-_Suspect = tuple[int, float, Failure]
+
+class _Evidence(IntEnum):
+    """The earlier, the more likely to be the cause. docs/failures.md gives this order."""
+
+    DEADLINE = auto()  # past it a job has timed out, whatever became of it during its grace period
+    SETUP = auto()
+    MEMORY = auto()
+    VANISHED = auto()
+    OWN_ERROR = auto()
+    LIMIT = auto()
+    SILENT = auto()
+    LOST_PEER = auto()
+
+
+class _Suspect(NamedTuple):
+    evidence: _Evidence
+    time: float
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How an attempt ended. `transient` is of a `setup` failure that another attempt may not meet."""
+
+    status: Literal["succeeded", "failed", "cancelled"]
+    failure: Failure | None = None
+    transient: bool = False
+
+
+CANCELLED = Ending("cancelled")
+
+
+def conclude(plan: Plan, state: WatchState, stop_requested: bool) -> Ending:
+    failure = diagnose(plan, state)
+    if failure is None:
+        return Ending("succeeded")
+    if stop_requested and failure.kind == "interrupted":  # one that had failed by itself before the stop has failed
+        return CANCELLED
+    return Ending("failed", failure, any(report.transient for report in _reports(state)))
 
 
 def diagnose(plan: Plan, state: WatchState) -> Failure | None:
@@ -35,80 +75,98 @@ def diagnose(plan: Plan, state: WatchState) -> Failure | None:
     nodes = [(group, state.nodes[name]) for group in plan.groups for name in group.node_names()]
     if all(node.end and node.end.outcome == "succeeded" for group, node in nodes if not group.service):
         return None
-    suspects = [
-        suspect for number, (group, node) in enumerate(nodes) for suspect in _suspects(plan, state, group, number, node)
-    ]
-    if state.verdict:
-        suspects.append((_LIMIT, 0, _limit(plan, state, state.verdict)))
-    fallback = (_UNEXPLAINED + 1, 0, Failure(kind="interrupted", message="the nodes were stopped from outside"))
-    # Past its deadline a job has timed out, whatever became of it during its grace period.
-    timed_out = [suspect for suspect in suspects if suspect[2].kind == "timeout"]
-    return min(timed_out or suspects, key=lambda suspect: suspect[:2], default=fallback)[2]
+    suspects: list[_Suspect] = []
+    lost = {report.lost for report in _reports(state)}
+    for number, (group, node) in enumerate(nodes):
+        if node.end and node.end.exit_report:
+            suspects += _from_report(plan.job, group, number, node, node.end.exit_report)
+        elif not node.killed:
+            suspects.append(_without_report(group, number, node, node.end or NodeEnd()))
+        elif node.frame and not node.leaving:
+            failure = Failure(kind="interrupted", node=number, message="it stopped answering")
+            suspects.append(
+                _Suspect(_Evidence.VANISHED if number in lost else _Evidence.SILENT, node.time or 0, failure)
+            )
+    if state.verdict and any(node.killed for _, node in nodes):  # else the nodes ended by themselves after all
+        suspects.append(_limit(plan.job, state.verdict, state.waiting_for))
+    if not suspects:
+        return Failure(kind="interrupted", message="the nodes were stopped from outside")
+    cause = min(suspects, key=lambda suspect: (suspect.evidence, suspect.time)).failure
+    if cause.kind == "stalled":
+        cause.traceback = "".join(_stacks(name, node) for name, node in state.nodes.items())
+    return cause
 
 
-def _suspects(plan: Plan, state: WatchState, group: Group, number: int, node: NodeProgress) -> Iterator[_Suspect]:
-    end = node.end or NodeEnd()
-    if not end.said:
-        if not node.killed:
-            yield _without_last_words(group, number, node, end)
-        return
-    said, outcome = end.said, end.outcome
-    for fault in said["faults"]:
-        yield _from_fault(group, number, fault)
-    if outcome == "setup":
-        yield _SETUP, said["time"], Failure(kind="setup", node=number, message=said["message"])
-    elif outcome in ("timeout", "stalled"):
-        yield _LIMIT, 0, _limit(plan, state, outcome)
-    elif outcome == "stopped" and said["signalled"] and not node.killed:  # Kubernetes kills with a SIGTERM first
-        yield _VANISHED, said["time"], Failure(kind="interrupted", node=number, message="it was stopped from outside")
-    elif outcome == "lost":
-        yield _UNEXPLAINED, said["time"], Failure(kind="interrupted", node=number, message=said["message"])
+def past_deadline(job: Job) -> Failure:
+    return Failure(kind="timeout", message=f"the job passed its timeout of {job.timeout}")
 
 
-def _without_last_words(group: Group, number: int, node: NodeProgress, end: NodeEnd) -> _Suspect:
-    failure = Failure(kind="interrupted", node=number, message="", exit_code=end.exit_code, last_lines=node.last_strays)
+def _reports(state: WatchState) -> list[Exit]:
+    return [node.end.exit_report for node in state.nodes.values() if node.end and node.end.exit_report]
+
+
+def _from_report(job: Job, group: Group, number: int, node: NodeProgress, report: Exit) -> Iterator[_Suspect]:
+    yield from (_from_fault(group, number, fault) for fault in report.faults)
+    when = node.time or 0
+    if report.outcome == "setup":
+        yield _Suspect(_Evidence.SETUP, when, Failure(kind="setup", node=number, message=report.message))
+    elif report.outcome in ("timeout", "stalled"):
+        yield _limit(job, report.outcome)
+    elif report.outcome == "stopped" and report.signalled and not node.killed:  # Kubernetes kills with a SIGTERM first
+        failure = Failure(kind="interrupted", node=number, message="it was stopped from outside")
+        yield _Suspect(_Evidence.VANISHED, when, failure)
+    elif report.outcome == "lost":
+        failure = Failure(
+            kind="interrupted", node=number if report.lost is None else report.lost, message=report.message
+        )
+        yield _Suspect(_Evidence.SILENT, number, failure)  # both ends of a cut say so, and the head's word counts
+
+
+def _without_report(group: Group, number: int, node: NodeProgress, end: NodeEnd) -> _Suspect:
+    failure = Failure(
+        kind="interrupted", node=number, message="", exit_code=end.exit_code, last_lines=node.last_unframed
+    )
     if end.out_of_memory:
-        return _MEMORY, 0, _out_of_memory(failure, group)
+        return _Suspect(_Evidence.MEMORY, 0, _out_of_memory(failure, group))
     if end.never_started or (not node.frame and end.exit_code not in _FROM_OUTSIDE):
         cause = end.reason or f"exit code {end.exit_code}; it needs Python 3.9 or newer"
-        return _SETUP, 0, failure.model_copy(update={"kind": "setup", "message": f"it could not start: {cause}"})
+        failure.kind, failure.message = "setup", f"it could not start: {cause}"
+        return _Suspect(_Evidence.SETUP, 0, failure)
     failure.message = f"it vanished: {end.reason or f'it was killed (exit code {end.exit_code})'}"
     if end.exit_code == 1 and not end.reason:
         failure.kind, failure.message = "error", "its supervisor failed"
-    return _VANISHED, node.time or 0, failure
+    return _Suspect(_Evidence.VANISHED, node.time or 0, failure)
 
 
 def _from_fault(group: Group, number: int, fault: Fault) -> _Suspect:
-    status = fault["status"]
-    name = _signal_name(-status) if status < 0 else None
-    who = "" if fault["rank"] is not None else "the launcher "
-    ending = f"{who}was killed by {name}" if name else f"{who}exited with code {status}"
+    name = _signal_name(-fault.status) if fault.status < 0 else None
+    ending = f"was killed by {name}" if name else f"exited with code {fault.status}"
+    if fault.rank is None:
+        ending = f"the launcher {ending}"
+    parts = [fault.message] if fault.message and fault.status == 1 else [ending, fault.message]
     failure = Failure(
         kind="error",
         node=number,
-        rank=fault["rank"],
-        exit_code=status if status >= 0 else 128 - status,
+        rank=fault.rank,
+        exit_code=128 - fault.status if name else fault.status,
         signal=name,
-        message=fault["message"]
-        if fault["message"] and status == 1
-        else ": ".join(filter(None, (ending, fault["message"]))),
-        traceback=fault["traceback"] or None,
-        last_lines=fault["last_lines"],
+        message=": ".join(filter(None, parts))[:4000],
+        traceback=fault.traceback or None,
+        last_lines=fault.last_lines,
     )
-    failure.message = failure.message[:4000]
-    if fault["out_of_memory"]:
-        return _MEMORY, fault["time"], _out_of_memory(failure, group)
-    if fault["rank"] is None and name in ("SIGKILL", "SIGTERM"):
-        return _VANISHED, fault["time"], failure.model_copy(update={"kind": "interrupted"})
+    if fault.out_of_memory:
+        return _Suspect(_Evidence.MEMORY, fault.time, _out_of_memory(failure, group))
+    if fault.rank is None and name in ("SIGKILL", "SIGTERM"):
+        return _Suspect(_Evidence.VANISHED, fault.time, failure.model_copy(update={"kind": "interrupted"}))
     # What it printed earlier says nothing about an exception that it raised later.
-    evidence = f"{failure.message}\n{fault['traceback'] or chr(10).join(fault['last_lines'])}"
+    evidence = "\n".join([failure.message, *([fault.traceback] if fault.traceback else fault.last_lines)])
     failure.remedy = next((remedy for pattern, remedy in _REMEDIES if re.search(pattern, evidence)), None)
     if _CUDA_MEMORY.search(evidence):
         failure.kind = "out_of_memory"
-    if follows_a_peer(fault):
+    if fault.follows_a_peer():
         failure.remedy = "Another rank left early: every rank must make the same collective calls."
-        return _LOST_PEER, fault["time"], failure
-    return _OWN, fault["time"], failure
+        return _Suspect(_Evidence.LOST_PEER, fault.time, failure)
+    return _Suspect(_Evidence.OWN_ERROR, fault.time, failure)
 
 
 def _out_of_memory(failure: Failure, group: Group) -> Failure:
@@ -122,18 +180,19 @@ def _out_of_memory(failure: Failure, group: Group) -> Failure:
     )
 
 
-def _limit(plan: Plan, state: WatchState, which: str) -> Failure:
-    job = plan.job
+def _limit(job: Job, which: str, waiting_for: str = "") -> _Suspect:
     if which == "timeout":
-        return Failure(kind="timeout", message=f"the job passed its timeout of {job.timeout}")
-    if which == "setup":
-        reason = f": {state.waiting_for}" if state.waiting_for else ""
-        return Failure(
-            kind="setup", message=f"the nodes did not start within start_timeout ({job.start_timeout}){reason}"
-        )
-    ends = {name: node.end.said if node.end else None for name, node in state.nodes.items()}
-    stacks = "".join(f"{name}\n{said['stacks']}" if said else f"{name} did not answer\n" for name, said in ends.items())
-    return Failure(kind="stalled", message=f"no node gave output or a report for {job.stall_timeout}", traceback=stacks)
+        return _Suspect(_Evidence.DEADLINE, 0, past_deadline(job))
+    if which == "stalled":
+        failure = Failure(kind="stalled", message=f"no node gave output or a report for {job.stall_timeout}")
+    else:
+        parts = (f"the nodes did not start within start_timeout ({job.start_timeout})", waiting_for)
+        failure = Failure(kind="setup", message=": ".join(filter(None, parts)))
+    return _Suspect(_Evidence.LIMIT, 0, failure)
+
+
+def _stacks(name: str, node: NodeProgress) -> str:
+    return f"{name}\n{node.end.exit_report.stacks}" if node.end and node.end.exit_report else f"{name} did not answer\n"
 
 
 def _signal_name(number: int) -> str:

@@ -1,180 +1,209 @@
-"""Watches one attempt until every node has ended.
+"""The monitor of one attempt, a state machine that is over when every node has ended.
 
 The nodes enforce deadline, grace period and stall time-out themselves. The monitor steps in only where they cannot,
-a little later: a node may be frozen, or may never have started.
+a little later: a node may be frozen, or may never have started. It counts only the time in which it was listening and
+had read all that there was, so a watcher that comes late or was suspended judges no one.
 """
 
 from __future__ import annotations
 
 import logging
-import queue
-import time
-from collections.abc import Callable
-from contextlib import suppress
+import math
+from dataclasses import dataclass
+from enum import Enum
 
-from prefect_trainer.engines.base import Engine, NodeState
+from prefect_trainer.engines.base import NodeState
+from prefect_trainer.node.agent.head import STALL_MARGIN
 from prefect_trainer.planning.plan import Plan
-from prefect_trainer.spec.errors import EngineError
 from prefect_trainer.spec.units import seconds
-from prefect_trainer.supervision.journal import Journal
-from prefect_trainer.supervision.observer import Observer
-from prefect_trainer.supervision.reader import Frames, News, Reader, Silence
-from prefect_trainer.supervision.state import NodeEnd, NodeProgress, WatchState
+from prefect_trainer.storage.progress import NodeEnd, WatchState
+from prefect_trainer.supervision import account
+from prefect_trainer.supervision.stream import Item
 
-TICK = 0.25
 TIME_TO_FOLLOW = 3  # for a failed node's peers to end by themselves
 SLACK = 8  # beyond a limit that the nodes enforce
 TIME_TO_DIE = 15  # for killed nodes to be seen gone
+REDRAW = 60  # a progress bar that is redrawn in place is heard only this often
+LONGEST_TICK = 2  # after a longer one, we were not listening
+WARN_EVERY = 60
+
+
+class Phase(Enum):
+    WATCHING = "the nodes have no reason to end"
+    ENDING = "they have one, and some time to end by themselves"
+    KILLED = "the engine has killed those that were left"
+    OVER = "every node has ended"
+
+
+@dataclass(frozen=True)
+class Heard:
+    node: str
+    items: list[Item]
+
+
+@dataclass(frozen=True)
+class Polled:
+    """A node's stream has ended with no last frame. `state` is None for a node that no longer exists."""
+
+    node: str
+    state: NodeState | None
+
+
+@dataclass(frozen=True)
+class EngineAway:
+    error: str
+
+
+@dataclass(frozen=True)
+class Tick:
+    stop_requested: bool = False
+    backlog: bool = False  # there is output that we have yet to read
+
+
+@dataclass(frozen=True)
+class Killed:
+    """The answer to `Do.KILL`: the nodes that were still alive."""
+
+    nodes: list[str]
+
+
+class Do(Enum):
+    ASK_TO_STOP = "send each node a SIGTERM"
+    KILL = "kill the nodes, and come back with `Killed`"
+
+
+@dataclass(frozen=True)
+class Note:
+    level: int
+    text: str
+
+
+Event = Heard | Polled | EngineAway | Tick | Killed
+Action = Do | Note | account.Entry
 
 
 class Monitor:
-    def __init__(
-        self,
-        engine: Engine,
-        plan: Plan,
-        attempt: int,
-        state: WatchState,
-        journal: Journal,
-        observer: Observer,
-        save: Callable[[], None],
-        stop_requested: Callable[[], bool],
-    ) -> None:
-        self._engine, self._plan, self._attempt, self._state = engine, plan, attempt, state
-        self._journal, self._observer, self._save, self._stop_requested = journal, observer, save, stop_requested
-        self._news: queue.Queue[News] = queue.Queue(32)  # bounded, so that a flood of output waits in the engine
-        self._grace = seconds(plan.job.grace_period)
-        self._waiting: dict[str, NodeState] = {}
-        self._began = self._heard = self._ticked = time.monotonic()
-        self._kill_at: float | None = None
-        self._killed_at: float | None = None
-        self._asked_at = self._warned_at = float("-inf")
-        self._unsaved = False
+    def __init__(self, plan: Plan, attempt: int, state: WatchState, now: float) -> None:
+        """`now` is the time of day, as is the state's deadline."""
+        self._job, self._attempt, self._state = plan.job, attempt, state
+        self._workers = [name for group in plan.groups if not group.service for name in group.node_names()]
+        self._grace, self._start_limit = seconds(self._job.grace_period), seconds(self._job.start_timeout)
+        self._stall_limit = seconds(self._job.stall_timeout) * STALL_MARGIN if self._job.stall_timeout else math.inf
+        self._live = {name for name, node in state.nodes.items() if not node.end}
+        self._waiting: dict[str, NodeState] = {}  # the nodes that the engine has yet to start
+        self.phase = Phase.WATCHING if self._live else Phase.OVER
+        self._ticked = now
+        self._warned_at = self._engine_away_at = -math.inf
+        self._listened = 0.0  # our own clock, on which the rest are times
+        self._heard_at = 0.0
+        self._asked_at = -math.inf
+        self._overdue_since = self._phase_ends = math.inf
 
-    def run(self, patience: float | None = None) -> bool:
-        """False if the nodes still run after `patience` seconds."""
-        nodes = self._state.nodes
-        readers = [
-            Reader(self._engine, self._plan.id, self._attempt, name, progress, self._news)
-            for name, progress in nodes.items()
-            if not progress.end
-        ]
-        try:
-            for reader in readers:
-                reader.start()
-            self._tick()
-            while not all(progress.end for progress in nodes.values()):
-                if patience is not None and time.monotonic() - self._began > patience:
-                    self._save()
-                    return False
-                with suppress(queue.Empty):
-                    self._take(*self._news.get(timeout=TICK))
-                if time.monotonic() - self._ticked >= TICK:
-                    self._tick()
-        finally:
-            for reader in readers:
-                reader.closed.set()
-        if all(progress.end and progress.end.outcome == "succeeded" for progress in nodes.values()):
-            self._journal.warn_of_half_entered_checkpoints(finished=True)
-        return True
+    def step(self, event: Event, now: float) -> list[Action]:
+        actions: list[Action] = []
+        match event:
+            case Heard(node, items):
+                self._heard_at = self._listened
+                self._waiting.pop(node, None)
+                actions += (entry for item in items for entry in account.apply(self._state, self._attempt, node, item))
+                if self._state.nodes[node].end:
+                    self._live.discard(node)
+            case Polled(node, state) if node in self._live:
+                self._take_state(node, state)
+            case EngineAway(error):
+                actions += self._note_outage(error, now)
+            case Tick():
+                actions += self._tick(event, now)
+            case Killed(nodes):
+                self._take_kill(nodes)
+        if not self._live:
+            self.phase = Phase.OVER
+        return actions
 
-    def _take(self, node: str, news: Frames | Silence | BaseException) -> None:
-        progress = self._state.nodes[node]
-        if isinstance(news, EngineError):
-            self._heard = time.monotonic()  # the nodes may be talking, unheard
-            if time.monotonic() - self._warned_at > 60:
-                self._warned_at = time.monotonic()
-                self._observer.note(logging.WARNING, f"{news}. The job is left running; trying again.")
-            return
-        if isinstance(news, BaseException):
-            raise news
+    def _take_state(self, node: str, state: NodeState | None) -> None:
         self._waiting.pop(node, None)
-        if isinstance(news, Frames):
-            self._heard, self._unsaved = time.monotonic(), True
-            for number, item in news.items:
-                self._journal.frame(node, number, item) if number else self._journal.stray(node, item)
-        elif news.state is None:
-            progress.end = NodeEnd(reason="it was removed")
-        elif news.state.phase in ("exited", "broken"):
-            state, broken = news.state, news.state.phase == "broken"
-            progress.end = NodeEnd(
-                exit_code=state.exit_code, out_of_memory=state.out_of_memory, never_started=broken, reason=state.reason
-            )
-        elif news.state.phase != "running":
-            self._waiting[node] = news.state
+        if state is None:
+            self._end(node, NodeEnd(reason="it was removed"))
+        elif state.is_over:
+            facts = {"exit_code": state.exit_code, "out_of_memory": state.out_of_memory, "reason": state.reason}
+            self._end(node, NodeEnd(**facts, never_started=state.phase == "broken"))
+        elif state.phase != "running":
+            self._waiting[node] = state
 
-    def _tick(self) -> None:
-        now, state = time.monotonic(), self._state
-        elapsed, self._ticked = now - self._ticked, now
-        self._note_waiting(elapsed)
-        self._observer.tick()
-        self._journal.warn_of_half_entered_checkpoints(finished=False)
-        live = [progress for progress in state.nodes.values() if not progress.end]
-        stop = self._stop_requested()
+    def _end(self, node: str, end: NodeEnd) -> None:
+        self._state.nodes[node].end = end
+        self._live.discard(node)
+
+    def _note_outage(self, error: str, now: float) -> list[Action]:
+        self._engine_away_at = now
+        if now - self._warned_at <= WARN_EVERY:
+            return []
+        self._warned_at = now
+        return [Note(logging.WARNING, f"{error}. The job is left running; trying again.")]
+
+    def _tick(self, tick: Tick, now: float) -> list[Action]:
+        elapsed, self._ticked = max(now - self._ticked, 0), now
+        is_deaf = now - self._engine_away_at < LONGEST_TICK and not tick.stop_requested
+        listened = 0 if tick.backlog or is_deaf else min(elapsed, LONGEST_TICK)
+        self._listened += listened
+        actions = self._note_waiting(elapsed, listened)
         # Asked until they answer: a container's first process ignores signals until it has set its handlers.
-        if stop and now - self._asked_at > 1 and not all(progress.stopping for progress in live):
-            self._asked_at = now
-            with suppress(EngineError):
-                self._engine.ask_to_stop(self._plan.id)
-        if (delay := self._time_to_end(stop)) is not None:
-            self._kill_at = min(self._kill_at or now + delay, now + delay)
-        if self._kill_at is not None and now >= self._kill_at:
-            self._kill()
-        if self._unsaved:
-            self._unsaved = False
-            self._save()
+        unaware = tick.stop_requested and not all(self._state.nodes[name].stopping for name in self._live)
+        if unaware and self._listened - self._asked_at > 1:
+            self._asked_at = self._listened
+            actions.append(Do.ASK_TO_STOP)
+        if self.phase is Phase.KILLED:
+            self._give_up_on_killed()
+        elif (delay := self._time_to_end(tick.stop_requested, now)) is not None:
+            self.phase, self._phase_ends = Phase.ENDING, min(self._phase_ends, self._listened + delay)
+        if self.phase is Phase.ENDING and self._listened >= self._phase_ends:
+            actions.append(Do.KILL)
+        return actions
 
-    def _note_waiting(self, elapsed: float) -> None:
+    def _note_waiting(self, elapsed: float, listened: float) -> list[Action]:
+        """Time in a queue counts toward no limit."""
         state = self._state
-        queued = any(node.phase == "queued" for node in self._waiting.values())
-        if queued:
-            self._began += elapsed
-            state.deadline = state.deadline and state.deadline + elapsed
-        reasons = sorted({node.reason for node in self._waiting.values()} - {""})
-        waiting_for = "; ".join(reasons[:3])
-        if waiting_for and waiting_for != state.waiting_for:
-            self._observer.note(logging.INFO, f"Waiting: {waiting_for}")
-        self._unsaved |= queued != state.queued
-        state.queued, state.waiting_for = queued, waiting_for or state.waiting_for
+        state.queued = any(node.phase == "queued" for node in self._waiting.values())
+        if state.queued:
+            self._start_limit += listened
+            if state.deadline:
+                state.deadline += elapsed
+        reasons = "; ".join(sorted({node.reason for node in self._waiting.values()} - {""})[:3])
+        if not reasons or reasons == state.waiting_for:
+            return []
+        state.waiting_for = reasons
+        return [Note(logging.INFO, f"Waiting: {reasons}")]
 
-    def _time_to_end(self, stop: bool) -> float | None:
-        """How much longer the nodes may take, now that they have a reason to end."""
-        state, job, now = self._state, self._plan.job, time.monotonic()
-        if stop and self._waiting:
+    def _time_to_end(self, stop_requested: bool, now: float) -> float | None:
+        """How much longer the nodes may take, if they have a reason to end."""
+        state, slack = self._state, 0 if self._waiting else SLACK
+        if stop_requested and self._waiting:
             return 0
-        if stop or any(progress.stopping for progress in self._workers()):
+        if stop_requested or any(state.nodes[name].stopping for name in self._workers):
             return self._grace + SLACK
-        if any(progress.end and progress.end.outcome != "succeeded" for progress in state.nodes.values()):
+        if any(node.end and node.end.outcome != "succeeded" for node in state.nodes.values()):
             return TIME_TO_FOLLOW if state.started else 0.5
-        if state.deadline and time.time() > state.deadline + (SLACK if state.started else 0):
+        if state.deadline and now > state.deadline:
+            self._overdue_since = min(self._overdue_since, self._listened)
+        if self._listened >= self._overdue_since + slack:
             state.verdict = "timeout"
             return self._grace if state.started else 0
-        if not state.started and now - self._began > seconds(job.start_timeout) + (0 if self._waiting else SLACK):
+        if not state.started and self._listened > self._start_limit + slack:
             state.verdict = "setup"
             return 0
-        # A redrawn progress bar is heard only once a minute.
-        if state.started and job.stall_timeout and now - self._heard > seconds(job.stall_timeout) * 1.1 + SLACK + 60:
+        if state.started and self._listened - self._heard_at > self._stall_limit + SLACK + REDRAW:
             state.verdict = "stalled"
             return 0
         return None
 
-    def _workers(self) -> list[NodeProgress]:
-        names = (name for group in self._plan.groups if not group.service for name in group.node_names())
-        return [self._state.nodes[name] for name in names]
+    def _take_kill(self, nodes: list[str]) -> None:
+        for name in nodes:
+            self._state.nodes[name].killed = True
+        self.phase, self._heard_at = Phase.KILLED, self._listened
+        self._give_up_on_killed()
 
-    def _kill(self) -> None:
-        nodes = self._state.nodes
-        if self._killed_at is None:
-            try:
-                states = self._engine.nodes(self._plan.id, self._attempt)
-                for name, state in states.items():
-                    nodes[name].killed |= state.phase not in ("exited", "broken")
-                self._engine.kill(self._plan.id)
-            except EngineError:
-                if not self._stop_requested():
-                    return  # tried again at the next tick
-                raise
-            self._killed_at = time.monotonic()
-        for name, progress in nodes.items():
-            gave_up = time.monotonic() - max(self._killed_at, self._heard) > TIME_TO_DIE
-            if not progress.end and (gave_up or name in self._waiting):
-                progress.killed, progress.end = True, NodeEnd()
+    def _give_up_on_killed(self) -> None:
+        out_of_time = self._listened - self._heard_at > TIME_TO_DIE
+        for name in [name for name in self._live if out_of_time or name in self._waiting]:
+            self._state.nodes[name].killed = True
+            self._end(name, NodeEnd())

@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+from prefect_trainer.node.frames import Report
 from prefect_trainer.spec.result import Event
+from prefect_trainer.storage.logs import labelled
 
 
 class Observer:
@@ -22,8 +24,8 @@ class Observer:
         if self.logger.isEnabledFor(logging.INFO):
             self.logger.info("%s", labelled(f"[{source}] ", text))
 
-    def reports(self, reports: list[dict[str, Any]]) -> None:
-        """What ranks gave to `node.report`: `rank`, `time`, `step`, `total` and `metrics`."""
+    def reports(self, reports: list[Report]) -> None:
+        """What ranks gave to `node.report`."""
 
     def event(self, event: Event) -> None:
         self.note(logging.WARNING if event.verb in ("failed", "stalled", "retried") else logging.INFO, event.message)
@@ -33,7 +35,3 @@ class Observer:
 
     def wants_stop(self) -> bool:
         return False
-
-
-def labelled(label: str, text: str) -> str:
-    return label + text.replace("\n", "\n" + label)

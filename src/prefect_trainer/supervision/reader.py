@@ -1,46 +1,59 @@
-"""Follows one node's output on a thread, through dropped connections, with no line lost or repeated."""
+"""Threads that follow the nodes' output, through dropped connections, and the poll that they share."""
 
 from __future__ import annotations
 
 import queue
 import threading
+import time
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
 
-from prefect_trainer.engines.base import Engine, NodeState
-from prefect_trainer.node.protocol import read_frame
+from prefect_trainer.engines.base import AnyEngine, NodeState
 from prefect_trainer.spec.errors import EngineError
-from prefect_trainer.supervision.state import NodeProgress
+from prefect_trainer.storage.records import Handle
+from prefect_trainer.supervision.monitor import EngineAway, Event, Heard, Polled
+from prefect_trainer.supervision.stream import Cursor
 
 _CLOCK_SLACK = 2  # the engine stamps a line a little after the node does, and `since` is in whole seconds
 
-
-@dataclass
-class Frames:
-    """Each item has its number and is a frame, or has none and is a stray line."""
-
-    items: list[tuple[int | None, Any]]
+News = queue.Queue[Event | BaseException]
 
 
-@dataclass
-class Silence:
-    """The stream ended with no last frame. `state` is None for a node that no longer exists."""
+class Poller:
+    """One poll answers every reader that has asked by then, so it costs the same for 2 nodes as for 200."""
 
-    state: NodeState | None
+    def __init__(self, engine: AnyEngine, handle: Handle) -> None:
+        self._engine, self._handle = engine, handle
+        self._lock = threading.Lock()
+        self._answer: dict[str, NodeState] | EngineError = {}
+        self._began = self._next = 0.0
 
+    def state(self, node: str) -> NodeState | None:
+        asked = time.monotonic()
+        with self._lock:
+            if self._began < asked:
+                time.sleep(max(self._next - time.monotonic(), 0))
+                self._poll()
+            if isinstance(self._answer, EngineError):
+                raise self._answer.with_traceback(None)
+            return self._answer.get(node)
 
-News = tuple[str, Frames | Silence | BaseException]
+    def _poll(self) -> None:
+        self._began = time.monotonic()
+        try:
+            self._answer = self._engine.poll(self._handle)
+        except EngineError as error:
+            self._answer = error
+        took = time.monotonic() - self._began  # a large job, or a busy engine, is asked less often
+        self._next = time.monotonic() + min(max(self._engine.poll_interval, 2 * took), 5)
 
 
 class Reader(threading.Thread):
     def __init__(
-        self, engine: Engine, job_id: str, attempt: int, node: str, start: NodeProgress, news: queue.Queue[News]
+        self, engine: AnyEngine, handle: Handle, node: str, cursor: Cursor, poller: Poller, news: News
     ) -> None:
-        super().__init__(daemon=True, name=f"follow {job_id} {node}")
-        self._engine, self._job_id, self._attempt, self._node, self._news = engine, job_id, attempt, node, news
-        self._position = (start.frame, start.strays)
-        self._time = start.time
+        super().__init__(daemon=True, name=f"follow {handle.job} {node}")
+        self._engine, self._handle, self._node = engine, handle, node
+        self._cursor, self._poller, self._news = cursor, poller, news
         self.closed = threading.Event()
 
     def run(self) -> None:
@@ -50,55 +63,40 @@ class Reader(threading.Thread):
             self._tell(error)
 
     def _follow(self) -> None:
-        ended, pause = False, 0.02
+        phase, pause = None, 0.02
         while not self.closed.is_set():
-            position, fault = self._position, None
+            position = self._cursor.position
+            with suppress(EngineError):  # the poll says what has become of the node
+                self._read()
+            if self._cursor.has_ended:
+                return
             try:
-                if self._read():
-                    return
+                state = self._poller.state(self._node)
             except EngineError as error:
-                fault = error
-            try:
-                state = self._engine.nodes(self._job_id, self._attempt).get(self._node)
-            except EngineError as error:
-                self._tell(error)
+                self._tell(EngineAway(str(error)))
                 self.closed.wait(0.5)
                 continue
-            if state and state.phase == "exited" and not ended:
-                ended = True  # read once more: the stream may have dropped before the node's last words
-                continue
-            self._tell(Silence(state))
-            if state is None or state.phase in ("exited", "broken"):
+            before, phase = phase, state and state.phase
+            if phase in ("running", "exited") and phase != before:
+                pause = 0.02
+                if phase == "exited":
+                    continue  # read once more: the stream may have dropped before the node's last words
+            self._tell(Polled(self._node, state))
+            if state is None or state.is_over:
                 return
-            pause = 0.02 if position != self._position and not fault else min(pause * 2, 0.5)
             self.closed.wait(pause)
+            pause = 0.02 if position != self._cursor.position else min(pause * 2, 0.5)
 
-    def _read(self) -> bool:
-        """True once the node's last frame has come."""
-        since = self._time and self._time - _CLOCK_SLACK
-        here, partial = (0, 0), bytearray()
-        for chunk in self._engine.follow(self._job_id, self._attempt, self._node, since):
-            if self.closed.is_set():
-                return True
-            partial += chunk
-            if b"\n" not in chunk:
-                continue
-            *lines, partial = partial.split(b"\n")
-            items: list[tuple[int | None, Any]] = []
-            for line in lines:
-                number, item = read_frame(bytes(line)) or (None, line.decode(errors="replace").rstrip("\r"))
-                here = (here[0], here[1] + 1) if number is None else (number, 0)
-                if here > self._position:
-                    self._position = here
-                    items.append((number, item))
-                    self._time = item["time"] if isinstance(item, dict) else self._time
-            if items:
-                self._tell(Frames(items))
-            if any(number and item["kind"] == "exit" for number, item in items):
-                return True
-        return False
+    def _read(self) -> None:
+        cursor = self._cursor
+        cursor.reopen()
+        for chunk in self._engine.follow(self._handle, self._node, cursor.time - _CLOCK_SLACK if cursor.time else None):
+            if items := cursor.feed(chunk):
+                self._tell(Heard(self._node, items))
+            if cursor.has_ended or self.closed.is_set():
+                return
 
-    def _tell(self, news: Frames | Silence | BaseException) -> None:
+    def _tell(self, news: Event | BaseException) -> None:
         while not self.closed.is_set():
             with suppress(queue.Full):
-                return self._news.put((self._node, news), timeout=0.5)
+                return self._news.put(news, timeout=0.5)

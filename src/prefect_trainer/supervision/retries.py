@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.result import Failure
 from prefect_trainer.spec.units import seconds
@@ -10,9 +12,14 @@ SETUP_RETRIES = 3
 LONGEST_DELAY = 300
 
 
-def next_retry(job: Job, failure: Failure, passing: bool, spent: dict[str, int]) -> tuple[str, float] | None:
-    """The budget that the retry spends and the seconds to wait, or None if the job has failed for good."""
-    if failure.kind == "timeout" or (failure.kind == "setup" and not passing):
+class Retry(NamedTuple):
+    budget: str  # the one that it spends
+    delay: float
+
+
+def next_retry(job: Job, failure: Failure, transient: bool, spent: dict[str, int]) -> Retry | None:
+    """None if the job has failed for good."""
+    if failure.kind == "timeout" or (failure.kind == "setup" and not transient):
         return None
     if failure.kind == "setup":
         budget, allowed = "setup", SETUP_RETRIES
@@ -24,6 +31,8 @@ def next_retry(job: Job, failure: Failure, passing: bool, spent: dict[str, int])
     if used >= allowed:
         return None
     if job.retry_delay:
-        return budget, seconds(job.retry_delay)
-    # Nothing suggests that a first lost node will be lost again, so that retry does not wait.
-    return budget, min(2 ** min(used, 10) - (failure.kind == "interrupted"), LONGEST_DELAY)
+        return Retry(budget, seconds(job.retry_delay))
+    delay = 2 ** min(used, 10)
+    if failure.kind == "interrupted":  # nothing suggests that a first lost node will be lost again
+        delay -= 1
+    return Retry(budget, min(delay, LONGEST_DELAY))

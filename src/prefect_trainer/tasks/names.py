@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from prefect_trainer.lifecycle import record as records
 from prefect_trainer.planning.planner import job_name
 from prefect_trainer.reporting.figures import shortened
 from prefect_trainer.spec.errors import TrainerError
 from prefect_trainer.spec.job import as_job
 from prefect_trainer.spec.result import JobHandle, JobResult
+from prefect_trainer.storage import records
 
 
 def name_of(job: Any) -> str:

@@ -16,7 +16,6 @@ from prefect.logging import get_run_logger
 from prefect_trainer import resolve
 from prefect_trainer.client import JobLike
 from prefect_trainer.lifecycle import attempts, finish, launch, prepare
-from prefect_trainer.lifecycle import record as records
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.reporting import artifacts, runs
 from prefect_trainer.reporting.observer import observing
@@ -24,6 +23,7 @@ from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.job import as_job
 from prefect_trainer.spec.result import JobHandle, JobResult
 from prefect_trainer.spec.runtime import CatalogSettings
+from prefect_trainer.storage import records
 from prefect_trainer.tasks.names import task_name
 
 Backend = BackendSettings | str | None

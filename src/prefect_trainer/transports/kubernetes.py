@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import json
 import os
-import random
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +16,7 @@ from urllib.parse import urlencode
 
 import urllib3
 import yaml
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable, InvalidJob
 
@@ -33,6 +32,12 @@ class Refused(EngineError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"Kubernetes refused: {message}")
         self.status = status
+
+
+class _Busy(EngineUnavailable):
+    def __init__(self, message: str, retry_after: int) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 class Api:
@@ -81,38 +86,51 @@ class Api:
             response.release_conn()
 
     def _send(self, method: str, path: str, body: Object | None, query: dict[str, str], stream: bool) -> Any:
-        for tried in range(TRIES):
-            wait = 0.1 * 2**tried * (1 + random.SystemRandom().random())
-            try:
-                response = self._pool.request(
-                    method,
-                    f"{self.server}{path}?{urlencode(query)}",
-                    body=None if body is None else json.dumps(body).encode(),
-                    headers=self._headers(method),
-                    timeout=urllib3.Timeout(connect=min(TIMEOUT, 10), read=TIMEOUT),
-                    retries=False,
-                    preload_content=not stream,
-                )
-            except urllib3.exceptions.HTTPError as error:
-                if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                    raise EngineError(f"Kubernetes at {self.server} is not trusted: {error}") from None
-                cause = str(error)
-                if tried:  # one more try covers a connection that had gone stale; callers ride out an outage
-                    break
-            else:
-                if response.status < 300:
-                    return response
-                cause = _message(response)
-                if response.status == 409 and method == "POST" and tried and body and "name" in body["metadata"]:
-                    # The try whose answer was lost had made it.
-                    return self._send("GET", f"{path}/{body['metadata']['name']}", None, {}, stream=False)
-                if response.status != 429 and response.status < 500:
-                    raise Refused(response.status, cause)
-                asked = response.headers.get("Retry-After", "")
-                wait = max(wait, min(int(asked), 10)) if asked.isdecimal() else wait
-            if tried < TRIES - 1:
-                time.sleep(wait)
-        raise EngineUnavailable(f"Kubernetes at {self.server} does not answer: {cause}")
+        def pause(state: RetryCallState) -> float:
+            error = state.outcome.exception() if state.outcome else None
+            return max(wait_random_exponential(0.2, min=0.1)(state), getattr(error, "retry_after", 0))
+
+        # One more try covers a connection that had gone stale; callers ride out an outage.
+        busy, stale = retry_if_exception_type(_Busy), retry_if_exception_type(EngineUnavailable)
+        for attempt in Retrying(
+            retry=lambda state: busy(state) or (stale(state) and state.attempt_number == 1),
+            stop=stop_after_attempt(TRIES),
+            wait=pause,
+            reraise=True,
+        ):
+            with attempt:
+                try:
+                    return self._send_once(method, path, body, query, stream)
+                except Refused as error:
+                    name = body["metadata"].get("name") if body and error.status == 409 and method == "POST" else None
+                    if not name or attempt.retry_state.attempt_number == 1:
+                        raise
+                    return self._send_once(
+                        "GET", f"{path}/{name}", None, {}, False
+                    )  # a try whose answer was lost made it
+
+    def _send_once(self, method: str, path: str, body: Object | None, query: dict[str, str], stream: bool) -> Any:
+        try:
+            response = self._pool.request(
+                method,
+                f"{self.server}{path}?{urlencode(query)}",
+                body=None if body is None else json.dumps(body).encode(),
+                headers=self._headers(method),
+                timeout=urllib3.Timeout(connect=min(TIMEOUT, 10), read=TIMEOUT),
+                retries=False,
+                preload_content=not stream,
+            )
+        except urllib3.exceptions.HTTPError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise EngineError(f"Kubernetes at {self.server} is not trusted: {error}") from None
+            raise EngineUnavailable(f"Kubernetes at {self.server} does not answer: {error}") from None
+        if response.status == 429 or response.status >= 500:
+            asked = response.headers.get("Retry-After", "")
+            message = f"Kubernetes at {self.server} does not answer: {_message(response)}"
+            raise _Busy(message, min(int(asked), 10) if asked.isdecimal() else 0)
+        if response.status >= 300:
+            raise Refused(response.status, _message(response))
+        return response
 
     def _headers(self, method: str) -> dict[str, str]:
         # Asked for each time, as that is what renews an expiring token.

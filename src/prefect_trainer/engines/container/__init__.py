@@ -1,9 +1,14 @@
 """Nodes as Docker or Podman containers."""
 
-from prefect_trainer.engines.container.engine import ContainerEngine
+from prefect_trainer.engines.registry import Registration
 from prefect_trainer.spec.backends import ContainerSettings
-from prefect_trainer.transports.containers.detection import find_api
 
-
-def connect(settings: ContainerSettings) -> ContainerEngine:
-    return ContainerEngine(find_api(settings), settings)
+ENGINE = Registration(
+    ContainerSettings,
+    connect=f"{__name__}.engine:ContainerEngine",
+    names={"container": {}, "docker": {"engine": "docker"}, "podman": {"engine": "podman"}},
+    block="prefect_trainer.blocks:ContainerBackend",
+    runs_images=True,
+    usual=("docker", "podman"),
+    order=2,
+)

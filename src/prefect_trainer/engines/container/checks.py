@@ -7,12 +7,13 @@ import re
 import sys
 from pathlib import PurePosixPath
 
-from prefect_trainer.engines.container import storage
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.mounts import Mount
-from prefect_trainer.transports.containers.api import BUILT_IN_NETWORKS, Api
+from prefect_trainer.storage.mounted import WORK
+from prefect_trainer.transports.containers.api import Api
+from prefect_trainer.transports.containers.specs import BUILT_IN_NETWORKS
 
 # These would break the gang or the way that we read its output, or have a field that is checked.
 _RESERVED_OPTIONS = frozenset(
@@ -58,8 +59,8 @@ def _check_group(api: Api, settings: ContainerSettings, group: Group) -> None:
 def _check_mount(api: Api, settings: ContainerSettings, plan: Plan, mount: Mount) -> None:
     if mount.type not in ("bind", "volume", "device", "tmpfs"):
         raise InvalidJob(f"mounts: type={mount.type} exists only on Kubernetes")
-    ours = ("/trainer", *(f"{storage.WORK}/{name}" for name in plan.inputs))
-    if mount.dst == storage.WORK or any(map(PurePosixPath(mount.dst).is_relative_to, ours)):
+    ours = ("/trainer", *(f"{WORK}/{name}" for name in plan.inputs))
+    if mount.dst == WORK or any(map(PurePosixPath(mount.dst).is_relative_to, ours)):
         raise InvalidJob(f"mounts: {mount.dst} is where the job's own files are. Choose another destination.")
     if mount.type == "device" and mount.readonly and (api.facts.rootless or settings.privileged):
         raise InvalidJob(f"mounts: {mount.src} cannot be read-only in a rootless or privileged container")

@@ -11,15 +11,17 @@ import hashlib
 import json
 import re
 import time
+from typing import Any
 
 from prefect_trainer.engines import gpus
-from prefect_trainer.engines.base import Launch
+from prefect_trainer.engines.base import Gpus, Launch, Waiting
 from prefect_trainer.local.home import home, write_whole
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.transports.containers.api import Api, Container, Refused
+from prefect_trainer.transports.containers.api import Api, Refused
 from prefect_trainer.transports.containers.helpers import helper_spec, owner_lives, run_once
+from prefect_trainer.transports.containers.specs import Container
 
 INVENTORY_LIFE = 600
 ROUNDS = 40
@@ -46,14 +48,14 @@ def inventory(api: Api, image: str, oci_runtime: str | None, labels: dict[str, s
     return found
 
 
-def refuse_if_too_many(api: Api, launch: Launch, image: str, oci_runtime: str | None) -> None:
+def refuse_if_too_many(api: Api, launch: Launch[Any], image: str, oci_runtime: str | None) -> None:
     """Call as soon as there is an image to ask with, so that nothing is downloaded for a job that cannot run."""
     if gpus.wants_gpus(launch.plan):
         present = inventory(api, image, oci_runtime, launch.labels)
         gpus.assign(launch.plan, present, present)
 
 
-def claim(api: Api, launch: Launch, image: str, present: list[str]) -> str | None:
+def claim(api: Api, launch: Launch[Any], image: str, present: list[str]) -> Gpus | Waiting:
     job, lost = launch.plan.id, 0
     while True:
         holders, claims = _survey(api, job)
@@ -61,14 +63,14 @@ def claim(api: Api, launch: Launch, image: str, present: list[str]) -> str | Non
         # What the job holds from an earlier attempt comes first.
         usable = mine + [gpu for gpu in present if gpu not in holders and gpu not in mine]
         # A name can be taken by a container that the engine does not list. Then we wait, holding nothing.
-        launch.gpus = (lost < ROUNDS and gpus.assign(launch.plan, present, usable)) or {}
-        chosen = sorted({gpu for node in launch.gpus.values() for gpu in node})
+        assigned = gpus.assign(launch.plan, present, usable) if lost < ROUNDS else None
+        chosen = sorted({gpu for node in (assigned or {}).values() for gpu in node})
         for gpu in set(mine) - set(chosen):
             api.remove(claims[gpu].id)
-        if not chosen:
+        if not assigned:
             return gpus.waiting_for(holders, present)
         if set(chosen) <= set(mine):
-            return None
+            return assigned
         # In one order for all, so that of two jobs that want the same GPUs one gets them all.
         for gpu in chosen:
             if gpu not in mine and not _take(api, gpu, image, launch.labels):
@@ -77,11 +79,11 @@ def claim(api: Api, launch: Launch, image: str, present: list[str]) -> str | Non
                 break
 
 
-def verify(api: Api, launch: Launch) -> None:
+def verify(api: Api, launch: Launch[Any]) -> None:
     """Call once the nodes exist and before they start."""
     holders, claims = _survey(api, launch.plan.id)
     if any(gpu in holders or gpu not in claims for node in launch.gpus.values() for gpu in node):
-        raise SetupError("resources.gpus: the job's claim on its GPUs was removed", passing=True)
+        raise SetupError("resources.gpus: the job's claim on its GPUs was removed", transient=True)
 
 
 def _survey(api: Api, job: str) -> tuple[dict[str, str], dict[str, Container]]:

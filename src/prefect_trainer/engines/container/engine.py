@@ -2,104 +2,129 @@
 
 from __future__ import annotations
 
+import random
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from prefect_trainer.engines import gpus
-from prefect_trainer.engines.base import Engine, Launch, NodeState
-from prefect_trainer.engines.container import checks, claims, entrypoints, networks, packages, storage, volumes
-from prefect_trainer.engines.container.images import Image, get_image, local_image
-from prefect_trainer.engines.container.nodes import Nodes, node_user
+from prefect_trainer.engines.base import Engine, Finding, Gpus, Launch, NodeState, ProvisionAgain, Waiting
+from prefect_trainer.engines.container import checks, claims, entrypoints, health, networks, packages
+from prefect_trainer.engines.container.images import get_image, local_image
+from prefect_trainer.engines.container.nodes import ContainerProvision, RoleSetup, container_spec, node_user
 from prefect_trainer.engines.inputs import check_inputs, fetch_inputs
 from prefect_trainer.local.waiting import Progress, in_parallel
-from prefect_trainer.planning.plan import Plan
+from prefect_trainer.node.spec import LINK_PORT
+from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.spec.mounts import parse_mount
-from prefect_trainer.transports.containers.api import Api, Container, ContainerSpec, Refused
+from prefect_trainer.spec.mounts import anchored
+from prefect_trainer.storage.bind import for_containers
+from prefect_trainer.storage.mounted import MountedWorkspace, Needs
+from prefect_trainer.storage.records import Handle, Record
+from prefect_trainer.transports.containers.api import Refused
+from prefect_trainer.transports.containers.detection import find_api
+from prefect_trainer.transports.containers.helpers import ownership
+from prefect_trainer.transports.containers.specs import Container, ContainerSpec, Image
+
+ContainerLaunch = Launch[MountedWorkspace]
 
 
-class ContainerEngine(Engine):
+class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec]):
     settings: ContainerSettings
 
-    def __init__(self, api: Api, settings: ContainerSettings) -> None:
-        self.api, self.name = api, api.name
-        mounts = [parse_mount(text).anchored().text() for text in settings.mounts]
-        self.settings = settings.model_copy(update={"engine": api.name, "host": api.address, "mounts": mounts})
-        self._images: dict[str, Image] = {}  # by role
+    def __init__(self, settings: ContainerSettings) -> None:
+        self.api = find_api(settings)
+        self.name = self.api.name
+        found = {"engine": self.name, "host": self.api.address, "mounts": anchored(settings.mounts)}
+        self.settings = settings.model_copy(update=found)
 
-    def check(self, plan: Plan) -> list[str]:
+    def workspace(self, record: Record) -> MountedWorkspace:
+        return for_containers(record, self.api)
+
+    def check(self, launch: ContainerLaunch) -> list[str]:
+        plan = launch.plan
         checks.check(self.api, self.settings, plan, plan.mounts_over(self.settings.mounts))
         if self.settings.extra_options:
-            self.render(Launch(plan, 1, plan.job.labels | {Label.JOB: plan.id}))
+            self.preview(launch)
         check_inputs(plan)
         if self.settings.privileged and gpus.wants_gpus(plan):
             return ["A privileged node can reach every GPU; only CUDA_VISIBLE_DEVICES keeps it to its own."]
         return []
 
-    def render(self, launch: Launch) -> list[dict[str, Any]]:
+    def preview(self, launch: ContainerLaunch) -> list[dict[str, Any]]:
         """What is settled only at launch stands in angle brackets."""
-        plan, images, shared = launch.plan, {}, storage.may_share_files(self.api)
-        for group in plan.groups:
-            image = local_image(self.api, str(group.image)) or Image(f"<{group.image}, once pulled>")
-            known = entrypoints.as_known(image, node_user(self.api, self.settings, image, shared))
-            untried = [f"<{' '.join(image.entrypoint)}, if it runs what it is given>", *image.python]
-            image = images[group.role] = known or replace(image, python=untried)
-            if plan.requirements:
-                name = packages.image_name(image, plan)
-                image.id = built["Id"] if (built := self.api.image(name)) else f"<{name}, once built>"
-            asked = group.resources.gpus
-            count = asked if isinstance(asked, int) else max(1, len(asked) // group.nodes) if asked != "all" else 1
-            launch.gpus |= {name: [f"<GPU {n} of {name}>" for n in range(count)] for name in group.node_names()}
-        launch.inputs = {name: Path(f"<{s}>" if "://" in s else s) for name, s in plan.inputs.items()}
-        specs = Nodes(self.api, self.settings, launch, images, shared).specs
+        plan = launch.plan
+        images = {str(group.image): self._expected_image(str(group.image), launch) for group in plan.groups}
+        inputs = {name: Path(f"<{source}>" if "://" in source else source) for name, source in plan.inputs.items()}
+        expected = {name: _expected_gpus(group, name) for group in plan.groups for name in group.node_names()}
+        specs = self.render(replace(launch, gpus=expected), self._provision(launch, images, inputs))
         return [
             *networks.render(self.api, self.settings, plan, launch.labels),
-            *({"volume": request["Name"], "request": request} for request in volumes.requests(launch) if not shared),
+            *launch.workspace.requests(inputs),
             *({"container": spec.name, "request": self.api.container_request(spec)} for spec in specs),
         ]
 
     def create_network(self, plan: Plan, labels: dict[str, str]) -> None:
         networks.create(self.api, self.settings, plan, labels)
 
-    def provision(self, launch: Launch, progress: Progress) -> None:
-        by_name: dict[str, Image] = {}
-        for group in launch.plan.groups:
-            name = str(group.image)
-            if name not in by_name:
-                image = self._image(name, launch, progress)
-                if launch.plan.requirements:
-                    env, network = self.settings.env | launch.env(group), self.settings.network or launch.plan.id
-                    with self._naming_the_field(launch):
-                        image = packages.with_packages(self.api, image, launch, env, network, progress)
-                by_name[name] = image
-            self._images[group.role] = by_name[name]
-        launch.inputs = fetch_inputs(launch, progress)
-        launch.memo["image"] = self._images[launch.plan.groups[0].role].id
+    def provision(self, launch: ContainerLaunch, progress: Progress) -> ContainerProvision:
+        plan, bases, images = launch.plan, {}, {}
+        with self._naming_the_field(plan):
+            for group in plan.groups:
+                if (name := str(group.image)) in images:
+                    continue
+                images[name] = bases[name] = self._image(name, launch, progress)
+                if plan.requirements:
+                    env, network = self.settings.env | launch.env(group), self.settings.network or plan.id
+                    images[name] = packages.with_packages(self.api, bases[name], launch, env, network, progress)
+            inputs = fetch_inputs(launch, progress)
+            provision = self._provision(launch, images, inputs)
+            users = {role.user: role.image for role in provision.roles.values()}
+            launch.workspace.share(Needs(inputs, plan.mounts_over(self.settings.mounts), users), progress)
+        return replace(
+            provision,
+            image_digests={name: image.digest for name, image in bases.items()},
+            image_ids={name: image.id for name, image in bases.items()},
+        )
 
-    def claim_gpus(self, launch: Launch, progress: Progress) -> str | None:
+    def claim_gpus(self, launch: ContainerLaunch, provision: ContainerProvision) -> Gpus | Waiting:
         if not gpus.wants_gpus(launch.plan):
-            return None
-        present = claims.inventory(self.api, launch.memo["image"], self.settings.oci_runtime, launch.labels)
-        return claims.claim(self.api, launch, launch.memo["image"], present)
+            return {}
+        present = claims.inventory(self.api, provision.first_image, self.settings.oci_runtime, launch.labels)
+        return claims.claim(self.api, launch, provision.first_image, present)
 
-    def start(self, launch: Launch, progress: Progress) -> None:
-        storage.check_work(launch.plan)
-        with self._naming_the_field(launch):
-            if not (self._shares_files(launch) and self._start_on_our_files(launch)):
-                self._start_on_volumes(launch, progress)
+    def render(self, launch: ContainerLaunch, provision: ContainerProvision) -> list[ContainerSpec]:
+        return [
+            container_spec(self.settings, self.api.facts, launch, provision, group, index)
+            for group in launch.plan.groups
+            for index in range(group.nodes)
+        ]
 
-    def nodes(self, job_id: str, attempt: int | None = None) -> dict[str, NodeState]:
-        found = self._containers(job_id, f"{Label.ATTEMPT}={attempt}" if attempt else Label.NODE)
+    def submit(self, launch: ContainerLaunch, requests: list[ContainerSpec], progress: Progress) -> Handle:
+        with self._naming_the_field(launch.plan):
+            try:
+                ids = self._start(launch, requests)
+            except Refused as error:
+                theirs = launch.plan.mounts_over(self.settings.mounts)
+                ours = (mount.src for mount in requests[0].mounts if mount not in theirs)
+                if not (any(_names(error, source) for source in ours) and launch.workspace.fall_back()):
+                    raise
+                self.remove_nodes(launch.plan.id)
+                raise ProvisionAgain from None
+        nodes = dict(zip(launch.plan.node_names(), ids, strict=True))
+        return Handle(job=launch.plan.id, attempt=launch.attempt, ids=nodes)
+
+    def poll(self, handle: Handle) -> dict[str, NodeState]:
+        found = self._containers(handle.job, f"{Label.ATTEMPT}={handle.attempt}" if handle.attempt else Label.NODE)
         return {item.labels[Label.NODE]: state for item in found if (state := self._state(item))}
 
-    def follow(self, job_id: str, attempt: int, node: str, since: float | None) -> Iterator[bytes]:
-        return self.api.logs(f"{job_id}-a{attempt}-{node}", since=since)
+    def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
+        return self.api.logs(handle.ids[node], since=since)
 
     def ask_to_stop(self, job_id: str) -> None:
         self._signal(job_id, "SIGTERM")
@@ -109,13 +134,6 @@ class ContainerEngine(Engine):
 
     def remove_nodes(self, job_id: str) -> None:
         in_parallel(self.api.remove, [item.id for item in self._containers(job_id, Label.NODE)])
-
-    def collect(self, plan: Plan, memo: dict[str, Any]) -> list[str]:
-        if memo.get("volumes") == "filled":
-            return volumes.copy_back(self.api, plan, memo["image"])
-        return storage.take_back(
-            self.api, plan, {user: Image(**image) for user, image in memo.get("other_users", {}).items()}
-        )
 
     def remove(self, job_id: str, *, keep_nodes: bool = False, keep_output: bool = False) -> None:
         found = self._containers(job_id)
@@ -135,6 +153,10 @@ class ContainerEngine(Engine):
             found.setdefault(labels[Label.JOB], {}).update(labels)
         return found
 
+    def examine(self, has_gpus: bool) -> Iterator[Finding]:
+        self.jobs()  # a socket may answer for its version, and no further
+        return health.examine(self.api, has_gpus)
+
     def _containers(self, job_id: str, *labels: str) -> list[Container]:
         return self.api.containers(f"{Label.JOB}={job_id}", *labels)
 
@@ -148,62 +170,55 @@ class ContainerEngine(Engine):
         running = [item.id for item in self._containers(job_id, Label.NODE) if item.state in claims.ACTIVE]
         in_parallel(lambda container: self.api.signal(container, name), running)
 
-    def _shares_files(self, launch: Launch) -> bool:
-        return "volumes" not in launch.memo and storage.may_share_files(self.api)
-
-    def _image(self, name: str, launch: Launch, progress: Progress) -> Image:
+    def _image(self, name: str, launch: ContainerLaunch, progress: Progress) -> Image:
         """Later attempts go on with the image of the first."""
-        pinned = launch.memo.setdefault("pinned", {})
-        image = local_image(self.api, pinned[name]) if name in pinned else None
+        image = local_image(self.api, launch.image_ids[name]) if name in launch.image_ids else None
         image = image or get_image(self.api, name, self.settings, progress)
-        pinned[name], launch.images[name] = image.id, image.digest
         claims.refuse_if_too_many(self.api, launch, image.id, self.settings.oci_runtime)
-        user = node_user(self.api, self.settings, image, self._shares_files(launch))
+        user = node_user(self.settings, image, launch.workspace)
         return entrypoints.learn(self.api, image, user, launch.labels, progress)
 
-    def _start_on_our_files(self, launch: Launch) -> bool:
-        """False if the engine cannot see them: it is in a virtual machine, or we are in a container."""
-        nodes = Nodes(self.api, self.settings, launch, self._images, shared=True)
-        storage.make_mount_points(launch.plan, nodes.mounts)
-        if others := nodes.other_users():
-            launch.memo["other_users"] = {user: asdict(image) for user, image in others.items()}
-            storage.lend(launch.plan)
-        try:
-            self._start(launch, nodes.specs)
-        except Refused as error:
-            if not any(_names(error, mount.src) for mount in nodes.our_mounts):
-                raise
-            self.remove_nodes(launch.plan.id)
-            launch.memo.pop("other_users", None)
-            storage.take_back(self.api, launch.plan, {})
-            return False
-        return True
+    def _expected_image(self, name: str, launch: ContainerLaunch) -> Image:
+        image = local_image(self.api, name) or Image(f"<{name}, once pulled>")
+        untried = [f"<{' '.join(image.entrypoint)}, if it runs what it is given>", *image.python]
+        known = entrypoints.as_known(image, node_user(self.settings, image, launch.workspace))
+        image = known or replace(image, python=untried)
+        if launch.plan.requirements:
+            tag = packages.image_name(image, launch.plan)
+            image.id = built["Id"] if (built := self.api.image(tag)) else f"<{tag}, once built>"
+        return image
 
-    def _start_on_volumes(self, launch: Launch, progress: Progress) -> None:
-        nodes = Nodes(self.api, self.settings, launch, self._images, shared=False)
-        if launch.memo.get("volumes") != "filled":
-            progress.note(f"{self.name} does not share this machine's files, so the output is copied there and back")
-            launch.memo["volumes"] = "filling"
-            volumes.fill(
-                self.api, launch, self._images[launch.plan.groups[0].role], bool(nodes.other_users()), progress
-            )
-            launch.memo["volumes"] = "filled"
-        self._start(launch, nodes.specs)
+    def _provision(
+        self, launch: ContainerLaunch, images: dict[str, Image], inputs: dict[str, Path]
+    ) -> ContainerProvision:
+        workspace, roles = launch.workspace, {}
+        mounts = workspace.mounts(inputs) + launch.plan.mounts_over(self.settings.mounts)
+        for group in launch.plan.groups:
+            user = node_user(self.settings, images[str(group.image)], workspace)
+            roles[group.role] = RoleSetup(images[str(group.image)], user, workspace.groups(user, mounts))
+        # On the host's network jobs share ports. These lie below the range that the system hands out.
+        port = random.SystemRandom().randrange(20000, 29000) if self.settings.network == "host" else LINK_PORT
+        return ContainerProvision(
+            roles=roles, mounts=mounts, inputs=workspace.input_paths(inputs), port=port, ownership=ownership()
+        )
 
-    def _start(self, launch: Launch, specs: list[ContainerSpec]) -> None:
-        if any(launch.gpus.values()):
-            created = in_parallel(self.api.create, specs)
-            claims.verify(self.api, launch)
-            in_parallel(self.api.start, created)
-        else:
-            in_parallel(lambda spec: self.api.start(self.api.create(spec)), specs)
+    def _start(self, launch: ContainerLaunch, specs: list[ContainerSpec]) -> list[str]:
+        def start(container: str) -> str:
+            self.api.start(container)
+            return container
+
+        if not any(launch.gpus.values()):
+            return in_parallel(lambda spec: start(self.api.create(spec)), specs)
+        created = in_parallel(self.api.create, specs)
+        claims.verify(self.api, launch)
+        return in_parallel(start, created)
 
     @contextmanager
-    def _naming_the_field(self, launch: Launch) -> Iterator[None]:
+    def _naming_the_field(self, plan: Plan) -> Iterator[None]:
         try:
             yield
         except Refused as error:
-            mounts = launch.plan.mounts_over(self.settings.mounts)
+            mounts = plan.mounts_over(self.settings.mounts)
             if "python3" in str(error) and not any(_names(error, mount.src) for mount in mounts):
                 advice = "The image needs python3, 3.9 or newer, on its PATH. If only root can run it, set `user`."
                 raise SetupError(f"image: {error}. {advice}") from None
@@ -214,6 +229,12 @@ class ContainerEngine(Engine):
             if field := next((field for field, value in values if _names(error, value)), None):
                 raise SetupError(f"{field}: {error}") from None
             raise
+
+
+def _expected_gpus(group: Group, node: str) -> list[str]:
+    asked = group.resources.gpus
+    count = len(asked) // group.nodes if isinstance(asked, list) else 1 if asked == "all" else asked
+    return [f"<GPU {number} of {node}>" for number in range(count)]
 
 
 def _names(error: Refused, value: str) -> bool:

@@ -15,12 +15,12 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from prefect_trainer.engines.container.images import Image
-from prefect_trainer.engines.container.storage import WORK
 from prefect_trainer.local.home import home, write_whole
 from prefect_trainer.local.waiting import Progress, in_background
+from prefect_trainer.storage.mounted import WORK
 from prefect_trainer.transports.containers.api import Api, Refused
 from prefect_trainer.transports.containers.helpers import helper_spec
+from prefect_trainer.transports.containers.specs import Image
 
 PATIENCE = 30
 _DOUBT = 24 * 3600  # an entry point that gave no answer may only have been slow, so it is asked again

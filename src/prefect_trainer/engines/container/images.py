@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 import requests
@@ -21,22 +20,10 @@ from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.transports.containers import logins
 from prefect_trainer.transports.containers.api import Api, Refused
+from prefect_trainer.transports.containers.specs import Image
 
 PROGRESS_EVERY = 3
-_PASSING = re.compile(r"timeout|timed out|reset by peer|\bEOF\b|toomanyrequests|\b(429|50[0234]) ", re.IGNORECASE)
-
-
-@dataclass
-class Image:
-    """Nodes are made from its id, so that all of them run the same image even if its name is moved meanwhile."""
-
-    id: str
-    digest: str = ""
-    user: str = ""
-    entrypoint: list[str] = field(default_factory=list)
-    workdir: str = ""
-    python: list[str] = field(default_factory=lambda: ["python3"])  # behind the entry point, if that sets it up
-    env: dict[str, str] = field(default_factory=dict)
+_TRANSIENT = re.compile(r"timeout|timed out|reset by peer|\bEOF\b|toomanyrequests|\b(429|50[0234]) ", re.IGNORECASE)
 
 
 def local_image(api: Api, name: str) -> Image | None:
@@ -56,8 +43,8 @@ def get_image(api: Api, name: str, settings: ContainerSettings, progress: Progre
             _pull(api, name, settings, progress)
         except (Refused, DockerException) as error:
             if not image:
-                passing = bool(_PASSING.search(str(error)))
-                raise SetupError(_pull_failure(name, str(error), settings), passing=passing) from None
+                transient = bool(_TRANSIENT.search(str(error)))
+                raise SetupError(_pull_failure(name, str(error), settings), transient=transient) from None
             progress.warn(f"Could not pull {name}, so the local copy is used: {error}")
         image = local_image(api, name)
     if not image:

@@ -9,12 +9,14 @@ from ipaddress import IPv4Network, ip_network
 from itertools import islice
 from typing import Any
 
-from prefect_trainer.local.home import home, locked
+from prefect_trainer.local.home import home
+from prefect_trainer.local.locks import locked
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.transports.containers.api import BUILT_IN_NETWORKS, Api, Refused
+from prefect_trainer.transports.containers.api import Api, Refused
+from prefect_trainer.transports.containers.specs import BUILT_IN_NETWORKS
 
 _SHARED_SIZE = 250  # addresses in a named network that we have to create
 _RESERVED = 4  # network, gateway, broadcast, and one for a helper

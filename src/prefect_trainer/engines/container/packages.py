@@ -3,48 +3,40 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import io
-import json
 import tarfile
 import time
 from collections import deque
+from typing import Any
 
 from prefect_trainer.engines.base import Launch
-from prefect_trainer.engines.container.images import Image
-from prefect_trainer.engines.pip import cache_key, pip_env, pip_failure
 from prefect_trainer.local import owners
 from prefect_trainer.local.waiting import Progress, patiently
-from prefect_trainer.node.installs import PIP_INSTALL
+from prefect_trainer.node.bootstrap import installer, packages
+from prefect_trainer.node.bootstrap.programs import LAST_LINES
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.transports.containers.api import LONG, Api, Container, Refused
+from prefect_trainer.transports.containers.api import LONG, Api, Refused
 from prefect_trainer.transports.containers.helpers import helper_spec, owner_lives
+from prefect_trainer.transports.containers.specs import Container, Image
 
 REPOSITORY = "localhost/prefect-trainer-packages"
-# Variables come in a file that is gone before the commit: a container's own would be saved in the image.
-_INSTALL = """
-import json, os, subprocess, sys, tempfile
-with open("/install.json") as file:
-    order = json.load(file)
-os.remove("/install.json")
-env = {**os.environ, "PIP_BREAK_SYSTEM_PACKAGES": "1", "PIP_NO_CACHE_DIR": "1", "PIP_ROOT_USER_ACTION": "ignore"}
-with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
-    print(order["requirements"], file=file, flush=True)
-    sys.exit(subprocess.call([sys.executable, *order["pip"], file.name], env={**env, **order["env"]}))
-"""
+_ORDER = "install.json"  # variables come in this file, as a container's own would be saved in the image
 
 
 def image_name(base: Image, plan: Plan) -> str:
-    return f"{REPOSITORY}:{cache_key(base.id, plan)}"
+    return f"{REPOSITORY}:{plan.packages_key(base.id)}"
 
 
 def with_packages(
-    api: Api, base: Image, launch: Launch, env: dict[str, str], network: str, progress: Progress
+    api: Api, base: Image, launch: Launch[Any], env: dict[str, str], network: str, progress: Progress
 ) -> Image:
     """The installing container's name is the lock, so jobs that race wait for one install."""
-    tag = cache_key(base.id, launch.plan)
+    tag = launch.plan.packages_key(base.id)
     labels = {Label.JOB: launch.plan.id}  # no others: the image keeps them, and would hand them to later jobs' nodes
-    spec = helper_spec(base.id, [*base.python, "-c", _INSTALL], labels, f"prefect-trainer-install-{tag}")
+    argv = [*base.python, "-c", inspect.getsource(installer), f"/{_ORDER}"]
+    spec = helper_spec(base.id, argv, labels, f"prefect-trainer-install-{tag}")
     spec.network, spec.env = network, base.env
     while not (built := api.image(f"{REPOSITORY}:{tag}")):
         try:
@@ -73,22 +65,21 @@ def _wait_for_other(api: Api, name: str, job_id: str, progress: Progress) -> Non
     time.sleep(0.3)
 
 
-def _is_abandoned(installer: Container) -> bool:
-    alive = owners.is_alive(installer.labels[Label.OWNER])
-    return alive is False or (installer.state != "running" and not owner_lives(installer))
+def _is_abandoned(container: Container) -> bool:
+    alive = owners.is_alive(container.labels[Label.OWNER])
+    return alive is False or (container.state != "running" and not owner_lives(container))
 
 
 def _install(api: Api, container: str, requirements: list[str], env: dict[str, str], progress: Progress) -> None:
     progress.note("Installing packages, once for this image and list")
-    env = pip_env(requirements, env)
-    order = json.dumps({"requirements": "\n".join(requirements), "pip": PIP_INSTALL, "env": env}).encode()
-    archive, entry = io.BytesIO(), tarfile.TarInfo("install.json")
+    order = packages.order(requirements, None, {"PIP_NO_CACHE_DIR": "1"} | env)
+    archive, entry = io.BytesIO(), tarfile.TarInfo(_ORDER)
     entry.size = len(order)
     with tarfile.open(fileobj=archive, mode="w") as tar:
         tar.addfile(entry, io.BytesIO(order))
     api.upload(container, "/", archive, tar.offset)
     api.start(container)
-    lines: deque[str] = deque(maxlen=30)
+    lines: deque[str] = deque(maxlen=LAST_LINES)
 
     def follow() -> int:
         for chunk in api.logs(container, timeout=LONG):
@@ -97,5 +88,5 @@ def _install(api: Api, container: str, requirements: list[str], env: dict[str, s
                 progress.note(f"pip: {line}")
         return api.wait(container)
 
-    if patiently(follow, progress):
-        raise pip_failure(list(lines))
+    if exit_code := patiently(follow, progress):
+        raise packages.failure("packages", exit_code, list(lines))

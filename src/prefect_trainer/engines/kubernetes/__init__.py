@@ -1,9 +1,14 @@
 """Nodes as the pods of Indexed Jobs, with no operator."""
 
-from prefect_trainer.engines.kubernetes.engine import KubernetesEngine
+from prefect_trainer.engines.registry import Registration
 from prefect_trainer.spec.kubernetes import KubernetesSettings
-from prefect_trainer.transports.kubernetes import log_in
 
-
-def connect(settings: KubernetesSettings) -> KubernetesEngine:
-    return KubernetesEngine(log_in(settings.kubeconfig, settings.context, settings.namespace), settings)
+ENGINE = Registration(
+    KubernetesSettings,
+    connect=f"{__name__}.engine:KubernetesEngine",
+    names={"kubernetes": {}},
+    block="prefect_trainer.blocks:KubernetesBackend",
+    runs_images=True,
+    local_output=False,
+    order=3,
+)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import re
 from pathlib import PurePosixPath
 
-from prefect_trainer.engines.kubernetes import archive, storage
-from prefect_trainer.node import fetch
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.kubernetes import OBJECT_NAME, KubernetesSettings, label_fault
 from prefect_trainer.spec.mounts import Mount
+from prefect_trainer.storage.mounted import WORK
 
 
 def check(settings: KubernetesSettings, plan: Plan) -> None:
@@ -22,21 +21,6 @@ def check(settings: KubernetesSettings, plan: Plan) -> None:
     for key, value in plan.job.labels.items():
         if fault := label_fault(key, value):
             raise InvalidJob(f"labels: {fault}")
-    _check_inputs(plan)
-
-
-def _check_inputs(plan: Plan) -> None:
-    for name, source in plan.inputs.items():
-        if "://" in source and (fault := fetch.malformed(source)):
-            raise InvalidJob(f"inputs.{name}: {fault}")
-    size = 0
-    for name, root in archive.local_inputs(plan).items():
-        for path in archive.tree(root):
-            if (size := size + path.stat().st_size) > archive.MAX_LOCAL_INPUTS:
-                raise InvalidJob(
-                    f"inputs.{name}: local inputs travel with the code, up to {archive.MAX_LOCAL_INPUTS >> 20}Mi in "
-                    "all. Use hf:// or s3://, or put the files on a claim and name it in `mounts`."
-                )
 
 
 def _check_group(settings: KubernetesSettings, group: Group, mounts: list[Mount]) -> None:
@@ -62,5 +46,5 @@ def _check_mount(settings: KubernetesSettings, mount: Mount) -> None:
         raise InvalidJob("mounts: Kubernetes does not relabel a host path. Set seLinuxOptions in `pod_patch`.")
     if mount.type in ("claim", "configmap", "secret") and not OBJECT_NAME.fullmatch(mount.src):
         raise InvalidJob(f"mounts: {mount.src!r} is not the name of a {mount.type}")
-    if mount.dst == storage.WORK or PurePosixPath(mount.dst).is_relative_to("/trainer"):
+    if mount.dst == WORK or PurePosixPath(mount.dst).is_relative_to("/trainer"):
         raise InvalidJob(f"mounts: {mount.dst} is where the job's own files are. Choose another destination.")

@@ -2,104 +2,114 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.engines.base import Engine, Launch, NodeState
-from prefect_trainer.engines.kubernetes import archive, checks, manifests, records, states, storage
+from prefect_trainer.engines.base import Engine, NodeState
+from prefect_trainer.engines.kubernetes import checks, manifests, records, states
+from prefect_trainer.engines.kubernetes.manifests import PodLaunch, PodProvision
 from prefect_trainer.engines.kubernetes.view import View, selector
-from prefect_trainer.local.home import home
 from prefect_trainer.local.waiting import Progress, in_parallel
-from prefect_trainer.node import pod_entry
-from prefect_trainer.planning.plan import Plan
+from prefect_trainer.node.bootstrap import entry
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.kubernetes import KubernetesSettings
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.spec.mounts import parse_mount
+from prefect_trainer.spec.mounts import anchored
 from prefect_trainer.spec.units import seconds
-from prefect_trainer.transports.kubernetes import Api, Object, Refused
+from prefect_trainer.storage import claim
+from prefect_trainer.storage.claim import ClaimWorkspace
+from prefect_trainer.storage.places import Place
+from prefect_trainer.storage.records import Handle, Record, parse
+from prefect_trainer.transports.kubernetes import Object, Refused, log_in
 
 TIME_TO_GO = 60  # for killed pods, before their machine is taken to be lost
 _NOT_OVER = "status.phase!=Succeeded,status.phase!=Failed"
 
 
-class KubernetesEngine(Engine):
+class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
     name = "kubernetes"
     settings: KubernetesSettings
+    poll_interval = 0.25
 
-    def __init__(self, api: Api, settings: KubernetesSettings) -> None:
+    def __init__(self, settings: KubernetesSettings) -> None:
+        self.api = api = log_in(settings.kubeconfig, settings.context, settings.namespace)
         found = {"kubeconfig": api.kubeconfig, "context": api.context, "namespace": api.namespace}
-        mounts = [parse_mount(text).anchored().text() for text in settings.mounts]
-        self.api, self.settings = api, settings.model_copy(update={**found, "mounts": mounts})
+        self.settings = settings.model_copy(update={**found, "mounts": anchored(settings.mounts)})
         self._views: dict[str, View] = {}
 
-    def place_output(self, output: str | None, default: str) -> tuple[str, Path]:
-        place = storage.place(self.settings, output, default)
-        if place is None:
-            return super().place_output(None, default)
-        # One local folder for each folder in the cluster, so that two jobs from here cannot write to the same.
-        cluster = hashlib.sha256(self.api.server.encode()).hexdigest()[:8]
-        return "pvc://{}/{}".format(*place), home("clusters").joinpath(cluster, self.api.namespace, *place)
+    def place(self, output: str | None, default: str) -> Place:
+        return claim.place(self.api, self.settings, output, default)
 
-    def check(self, plan: Plan) -> list[str]:
-        checks.check(self.settings, plan)
-        trial = Launch(plan, 0, plan.job.labels | {Label.JOB: plan.id})
-        for group in plan.groups:
+    def workspace(self, record: Record) -> ClaimWorkspace:
+        return ClaimWorkspace(record)
+
+    def check(self, launch: PodLaunch) -> list[str]:
+        checks.check(self.settings, launch.plan)
+        launch.workspace.check_inputs()
+        trial = replace(launch, attempt=0)  # a name that no earlier run of this job has taken
+        for group in launch.plan.groups:
             try:
-                accepted = self.api.create(manifests.job(self.settings, trial, group, 1), dryRun="All")
+                accepted = self.api.create(
+                    manifests.job(self.settings, trial, group, self._provision(trial)), dryRun="All"
+                )
             except Refused as error:
                 raise InvalidJob(f"{self._at_fault(error)}: {error}") from None
             if "backoffLimitPerIndex" not in accepted["spec"]:
                 raise InvalidJob(f"backend: the cluster at {self.api.server} is older than Kubernetes 1.29")
-        if storage.is_kept(plan):
+        if launch.workspace.is_kept:
             return []
         return ["The backend has no `storage_claim`, so the job's files are not kept, nor shared among its nodes."]
 
-    def render(self, launch: Launch) -> list[dict[str, Any]]:
+    def preview(self, launch: PodLaunch) -> list[dict[str, Any]]:
         """Large code takes more Secrets than the one shown."""
         timeout = launch.plan.job.timeout
-        launch.time_left = seconds(timeout) if timeout else None
-        secrets = manifests.secrets(launch, [b""], b"")
-        for secret in secrets:
+        objects = self.render(replace(launch, time_left=seconds(timeout) if timeout else None), self._provision(launch))
+        for secret in (each for each in objects if each["kind"] == "Secret"):
             secret["stringData"] = dict.fromkeys(secret.pop("data"), "***")
-        jobs = [manifests.job(self.settings, launch, group, 1) for group in launch.plan.groups]
         where = {"metadata": {"namespace": self.api.namespace}}
         # By way of JSON, so that no two parts are one object, which YAML would write as an alias.
-        return [
-            json.loads(json.dumps(manifests.merged(o, where))) for o in (manifests.service(launch), *secrets, *jobs)
-        ]
+        return [json.loads(json.dumps(manifests.merged(each, where))) for each in objects]
 
-    def provision(self, launch: Launch, progress: Progress) -> None:
-        """Each pod gets its own image, packages and inputs."""
+    def provision(self, launch: PodLaunch, progress: Progress) -> PodProvision:
+        launched_at = None
+        if launch.plan.job.timeout and not self.settings.queue:  # pods count their time from the cluster's clock
+            launched_at = states.moment(
+                self.api.create(manifests.service(launch), dryRun="All")["metadata"]["creationTimestamp"]
+            )
+        return self._provision(launch, launch.workspace.archive(launched_at))
 
-    def start(self, launch: Launch, progress: Progress) -> None:
-        plan = launch.plan
-        service = self.api.create(manifests.service(launch))
-        launched_at = None if self.settings.queue else states.moment(service["metadata"]["creationTimestamp"])
-        parts = archive.parts(plan, self.settings.env | launch.env(plan.groups[0]), launched_at)
+    def render(self, launch: PodLaunch, provision: PodProvision) -> list[Object]:
+        jobs = [manifests.job(self.settings, launch, group, provision) for group in launch.plan.groups]
+        return [manifests.service(launch), *manifests.secrets(launch, provision), *jobs]
+
+    def submit(self, launch: PodLaunch, requests: list[Object], progress: Progress) -> Handle:
+        """Each object is tied to its owners as they come to exist: Secrets to the Service, and that to the Jobs."""
+        service = self.api.create(requests[0])
 
         def create(secret: Object) -> None:
             progress.check()
             self.api.create(manifests.merged(secret, manifests.owned_by([service])))
 
-        in_parallel(create, manifests.secrets(launch, parts, Path(pod_entry.__file__).read_bytes()))
-        jobs = in_parallel(self.api.create, [manifests.job(self.settings, launch, g, len(parts)) for g in plan.groups])
+        in_parallel(create, [each for each in requests if each["kind"] == "Secret"])
+        jobs = in_parallel(self.api.create, [each for each in requests if each["kind"] == "Job"])
         self.api.call("PATCH", self.api.path("services", service["metadata"]["name"]), manifests.owned_by(jobs))
-        records.tie_to(self.api, plan.id, service)
-        self._view(plan.id).forget()
+        records.tie_to(self.api, launch.plan.id, service)
+        return Handle(job=launch.plan.id, attempt=launch.attempt)
 
-    def nodes(self, job_id: str, attempt: int | None = None) -> dict[str, NodeState]:
-        found = self._view(job_id).nodes()
-        return {name: node.state for (number, name), node in found.items() if attempt in (None, number)}
+    def poll(self, handle: Handle) -> dict[str, NodeState]:
+        found = self._view(handle.job).look()
+        return {name: node.state for (attempt, name), node in found.items() if handle.attempt in (None, attempt)}
 
-    def follow(self, job_id: str, attempt: int, node: str, since: float | None) -> Iterator[bytes]:
-        found = self._view(job_id).nodes().get((attempt, node))
+    def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
+        """It yields nothing until a poll has seen the pod run."""
+        found = self._view(handle.job).last.get((handle.attempt or 0, node))
         if not found or not found.pod or not states.has_output(found.pod):
             return
         query = {"container": manifests.CONTAINER, "follow": "true"}
@@ -113,19 +123,16 @@ class KubernetesEngine(Engine):
 
     def ask_to_stop(self, job_id: str) -> None:
         """A pod past its deadline gets a SIGTERM and its grace period. Unlike a deleted one, it keeps its output."""
-        pods = [node.pod for node in self._view(job_id).nodes().values() if node.pod and node.state.phase == "running"]
+        pods = [node.pod for node in self._view(job_id).look().values() if node.pod and node.state.phase == "running"]
         names = [pod["metadata"]["name"] for pod in pods if pod["spec"].get("activeDeadlineSeconds") != 1]
         overdue = {"spec": {"activeDeadlineSeconds": 1}}
         in_parallel(lambda name: self.api.find("PATCH", self.api.path("pods", name), overdue), names)
 
     def kill(self, job_id: str) -> None:
-        view = self._view(job_id)
-        view.forget()
         # These would go on to make pods.
-        for name in {node.job["metadata"]["name"] for node in view.nodes().values() if not node.pod}:
+        for name in {node.job["metadata"]["name"] for node in self._view(job_id).look().values() if not node.pod}:
             self.api.find("DELETE", self.api.path("jobs", name), propagationPolicy="Background")
         self.api.delete_all("pods", selector(job_id, "node"), fieldSelector=_NOT_OVER, gracePeriodSeconds="1")
-        view.forget()
 
     def remove_nodes(self, job_id: str) -> None:
         self.remove(job_id)
@@ -149,12 +156,17 @@ class KubernetesEngine(Engine):
             if manifests.ALL_LABELS in facts.get("annotations", ())
         }
 
-    def store_record(self, job_id: str, text: str) -> None:
-        if json.loads(text)["origin"]:  # only a flow run ever looks for it
-            records.store(self.api, job_id, text)
+    def store_record(self, record: Record) -> None:
+        if record.origin:  # only a flow run ever looks for it
+            records.store(self.api, record.id, record.text())
 
-    def stored_record(self, job_id: str) -> str | None:
-        return records.load(self.api, job_id)
+    def stored_record(self, job_id: str) -> Record | None:
+        text = records.load(self.api, job_id)
+        return parse(text) if text else None
+
+    def _provision(self, launch: PodLaunch, archive: bytes = b"") -> PodProvision:
+        files = {mount.src for mount in launch.plan.mounts_over(self.settings.mounts) if os.path.isfile(mount.src)}
+        return PodProvision(archive=archive, entry=Path(entry.__file__).read_bytes(), host_files=files)
 
     def _view(self, job_id: str) -> View:
         return self._views.setdefault(job_id, View(self.api, job_id))

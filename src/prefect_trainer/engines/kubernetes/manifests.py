@@ -5,16 +5,18 @@ from __future__ import annotations
 import base64
 import json
 import math
+from dataclasses import dataclass
 from typing import Any
 
-from prefect_trainer.engines.base import Launch
-from prefect_trainer.engines.kubernetes import storage
+from prefect_trainer.engines.base import Launch, Provision
 from prefect_trainer.engines.kubernetes.placement import placement
-from prefect_trainer.node import pod_order, protocol
+from prefect_trainer.engines.kubernetes.volumes import SHIPPED, volumes
+from prefect_trainer.node.spec import HEAD, LINK_PORT, ROLE_RANK
 from prefect_trainer.planning.plan import Group
 from prefect_trainer.spec.kubernetes import KubernetesSettings, label_fault
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.units import seconds
+from prefect_trainer.storage.claim import SCRATCH, ClaimWorkspace
 from prefect_trainer.transports.kubernetes import Object
 
 CONTAINER = "node"
@@ -23,16 +25,31 @@ ALL_LABELS = "prefect-trainer.labels"  # an annotation, since a label cannot hol
 INDEX = "batch.kubernetes.io/job-completion-index"
 QUEUE = "kueue.x-k8s.io/queue-name"
 ENTRY = "entry.py"
-LINK_PORT = 29399
-TIME_TO_EXIT = 10  # beyond the grace period, which the supervisor enforces itself
+PART = 1_000_000  # of the archive in one Secret. It leaves room for the entry point in the first one's 1 MiB.
+TIME_TO_EXIT = 10  # beyond the grace period, which the node enforces itself
 _LONGEST = 2**31 - 1
 
 
-def attempt_name(launch: Launch) -> str:
+PodLaunch = Launch[ClaimWorkspace]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PodProvision(Provision):
+    """Each pod gets its own image, packages and inputs, so all that we bring is the archive."""
+
+    archive: bytes
+    entry: bytes
+    host_files: set[str]  # the bind mounts that are files here, and so are taken for files there
+
+    def parts(self) -> list[bytes]:
+        return [self.archive[start : start + PART] for start in range(0, len(self.archive) or 1, PART)]
+
+
+def attempt_name(launch: PodLaunch) -> str:
     return f"{launch.plan.id}-a{launch.attempt}"
 
 
-def service(launch: Launch) -> Object:
+def service(launch: PodLaunch) -> Object:
     return {
         "apiVersion": "v1",
         "kind": "Service",
@@ -45,10 +62,11 @@ def service(launch: Launch) -> Object:
     }
 
 
-def secrets(launch: Launch, parts: list[bytes], entry: bytes) -> list[Object]:
+def secrets(launch: PodLaunch, provision: PodProvision) -> list[Object]:
+    parts = provision.parts()
     contents = {name: {f"part-{n:04}": parts[n]} for n, name in enumerate(_code_secrets(launch, len(parts)))}
-    next(iter(contents.values()))[ENTRY] = entry
-    hidden = launch.copied_env | launch.secrets
+    next(iter(contents.values()))[ENTRY] = provision.entry
+    hidden = launch.variables.copied | launch.variables.secrets
     if hidden:
         values = {key: hidden[name].encode(errors="surrogateescape") for name, key in _secret_keys(launch).items()}
         contents[f"{attempt_name(launch)}-env"] = values
@@ -64,11 +82,11 @@ def secrets(launch: Launch, parts: list[bytes], entry: bytes) -> list[Object]:
     ]
 
 
-def job(settings: KubernetesSettings, launch: Launch, group: Group, parts: int) -> Object:
+def job(settings: KubernetesSettings, launch: PodLaunch, group: Group, provision: PodProvision) -> Object:
     marks = _marks(launch, "node")
     marks["labels"][ROLE] = group.role
     marks["annotations"] = settings.annotations | marks["annotations"]
-    template = merged({"metadata": marks, "spec": _pod(settings, launch, group, parts)}, settings.pod_patch)
+    template = merged({"metadata": marks, "spec": _pod(settings, launch, group, provision)}, settings.pod_patch)
     spec = {
         "completionMode": "Indexed",
         "completions": group.nodes,
@@ -117,7 +135,7 @@ def _identity(item: object) -> str:
     return str(item.get("mountPath") or item.get("name") or "") if isinstance(item, dict) else ""
 
 
-def _marks(launch: Launch, part: str) -> Object:
+def _marks(launch: PodLaunch, part: str) -> Object:
     labels = {key: value for key, value in launch.labels.items() if not label_fault(key, value)}
     return {
         "labels": labels | {Label.PART: part, Label.ATTEMPT: str(launch.attempt)},
@@ -125,21 +143,22 @@ def _marks(launch: Launch, part: str) -> Object:
     }
 
 
-def _code_secrets(launch: Launch, parts: int) -> list[str]:
+def _code_secrets(launch: PodLaunch, parts: int) -> list[str]:
     return [f"{attempt_name(launch)}-code-{number}" for number in range(parts)]
 
 
-def _secret_keys(launch: Launch) -> dict[str, str]:
+def _secret_keys(launch: PodLaunch) -> dict[str, str]:
     """Not every name of a variable can be a Secret's key."""
-    return {name: f"value-{number}" for number, name in enumerate(launch.copied_env | launch.secrets)}
+    return {name: f"value-{number}" for number, name in enumerate(launch.variables.copied | launch.variables.secrets)}
 
 
-def _grace(launch: Launch) -> int:
+def _grace(launch: PodLaunch) -> int:
     return math.ceil(seconds(launch.plan.job.grace_period)) + TIME_TO_EXIT
 
 
-def _pod(settings: KubernetesSettings, launch: Launch, group: Group, parts: int) -> Object:
-    volumes, mounts = storage.volumes(settings, launch.plan, group, _code_secrets(launch, parts))
+def _pod(settings: KubernetesSettings, launch: PodLaunch, group: Group, provision: PodProvision) -> Object:
+    shipped, theirs = _code_secrets(launch, len(provision.parts())), launch.plan.mounts_over(settings.mounts)
+    sources, mounts = volumes(launch.workspace, group, shipped, theirs, provision.host_files)
     asked = group.resources
     amounts = {"cpu": asked.cpus and f"{round(asked.cpus * 1000)}m", "memory": asked.memory}
     limits = {name: str(amount) for name, amount in (amounts | {settings.gpu_resource: asked.gpus}).items() if amount}
@@ -147,12 +166,8 @@ def _pod(settings: KubernetesSettings, launch: Launch, group: Group, parts: int)
         "name": CONTAINER,
         "image": group.image,
         "imagePullPolicy": settings.pull_policy,
-        "args" if settings.use_entrypoint else "command": [
-            "python3",
-            f"{pod_order.SHIPPED}/{ENTRY}",
-            pod_order.SCRATCH,
-        ],
-        "workingDir": storage.WORK,
+        "args" if settings.use_entrypoint else "command": ["python3", f"{SHIPPED}/{ENTRY}", SCRATCH],
+        "workingDir": launch.workspace.work,
         "env": _env(settings, launch, group),
         "resources": limits and {"limits": limits, "requests": limits},
         "volumeMounts": mounts,
@@ -170,25 +185,21 @@ def _pod(settings: KubernetesSettings, launch: Launch, group: Group, parts: int)
         "enableServiceLinks": False,
         "automountServiceAccountToken": bool(settings.service_account),
         "containers": [{key: value for key, value in container.items() if value}],
-        "volumes": volumes,
+        "volumes": sources,
     } | {key: value for key, value in optional.items() if value}
 
 
-def _env(settings: KubernetesSettings, launch: Launch, group: Group) -> list[Object]:
+def _env(settings: KubernetesSettings, launch: PodLaunch, group: Group) -> list[Object]:
     name = attempt_name(launch)
-    hosts = f"{name}-{{role}}-{{index}}.{name}"
-    ours = launch.node_env(group, 0, hosts=hosts, port=LINK_PORT, output=storage.OUTPUT, work=storage.WORK, inputs={})
-    if settings.placement == "spread":
-        ours[protocol.SPEC] = json.dumps(json.loads(ours[protocol.SPEC]) | {"neighbours": 1})
-    if not storage.is_kept(launch.plan):
-        ours["TRAINER_OUTPUT_KEPT"] = "false"
+    ours = launch.node_env(group, 0, alone=settings.placement == "spread")
+    ours[HEAD] = f"{name}-{launch.plan.groups[0].role}-0.{name}:{LINK_PORT}"
     # CUDA images ask for every GPU by default, and get them where NVIDIA's runtime is the machine's default.
     defaults = {} if group.resources.gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}
     plain = defaults | settings.env | group.env | ours
     # Kubernetes expands $(NAME) and $$ in a value.
     env: dict[str, Object] = {key: {"value": value.replace("$", "$$")} for key, value in plain.items()}
     for variable, key in _secret_keys(launch).items():
-        if variable not in ours and (variable in launch.secrets or variable not in group.env):
+        if variable not in ours and (variable in launch.variables.secrets or variable not in group.env):
             env[variable] = {"valueFrom": {"secretKeyRef": {"name": f"{name}-env", "key": key}}}
-    env[protocol.ROLE_RANK] = {"valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX}']"}}}
+    env[ROLE_RANK] = {"valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX}']"}}}
     return [{"name": variable, **source} for variable, source in env.items()]

@@ -11,7 +11,7 @@ from prefect_trainer.transports.kubernetes import Object
 
 OVERDUE = 60  # past the time when a deleted pod had to be gone
 _PULL_FAILED = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-_PASSING_PULL = re.compile(r"timeout|timed out|reset by peer|\bEOF\b|toomanyrequests|QPS|\b(429|50[0234]) ", re.I)
+_TRANSIENT_PULL = re.compile(r"timeout|timed out|reset by peer|\bEOF\b|toomanyrequests|QPS|\b(429|50[0234]) ", re.I)
 _ABSENT = re.compile(r'(persistentvolumeclaim|configmap|secret) "[^"]+" not found|hostPath type check failed')
 
 
@@ -38,12 +38,14 @@ def of_pod(pod: Object, warning: str, now: float) -> NodeState:
     conditions = {each["type"]: each for each in status.get("conditions", ())}
     disruption = conditions.get("DisruptionTarget", {})
     deleted = pod["metadata"].get("deletionTimestamp")
-    outside = _said(disruption if disruption.get("status") == "True" else status)
+    outside = _explanation(disruption if disruption.get("status") == "True" else status)
     outside = outside or ("its pod was deleted" if deleted else "")
     if ended := state.get("terminated"):
         if ended.get("reason") in ("StartError", "ContainerCannotRun"):
-            advice = ". The image needs python3, 3.9 or newer, on its PATH." * ("python3" in ended.get("message", ""))
-            return NodeState("broken", reason=_said(ended) + advice)
+            reason = _explanation(ended)
+            if "python3" in reason:
+                reason += ". The image needs python3, 3.9 or newer, on its PATH."
+            return NodeState("broken", reason=reason)
         return NodeState("exited", None if outside else ended["exitCode"], ended.get("reason") == "OOMKilled", outside)
     if is_over(pod):
         return NodeState("exited", reason=outside)
@@ -80,17 +82,17 @@ def _waiting(pod: Object, waiting: Object, warning: str) -> NodeState:
     if reason in _PULL_FAILED:
         cause = waiting.get("message", "") if reason != "ImagePullBackOff" else warning
         image = container(pod).get("image")
-        if not cause or _PASSING_PULL.search(cause):
+        if not cause or _TRANSIENT_PULL.search(cause):
             return NodeState("starting", reason=f"the image {image} is not pulled yet: {cause or reason}")
         return NodeState("broken", reason=f"image: {image} could not be had: {cause}. Check it, and `pull_secrets`.")
     if reason == "CreateContainerConfigError" and "cache" not in waiting.get("message", ""):
-        return NodeState("broken", reason=_said(waiting))
+        return NodeState("broken", reason=_explanation(waiting))
     if _ABSENT.search(warning):
         return NodeState("broken", reason=warning)
-    return NodeState("starting", reason=_said(waiting) if waiting.get("message") else warning)
+    return NodeState("starting", reason=_explanation(waiting) if waiting.get("message") else warning)
 
 
-def _said(facts: Object) -> str:
+def _explanation(facts: Object) -> str:
     return ": ".join(filter(None, (facts.get("reason"), facts.get("message"))))
 
 

@@ -1,19 +1,16 @@
-"""One job as the cluster has it. Every reader shares one look, so a poll costs the same for 2 nodes as for 200."""
+"""One job as the cluster has it. A look costs the same for 2 nodes as for 200."""
 
 from __future__ import annotations
 
-import threading
 import time
 from dataclasses import dataclass
 
 from prefect_trainer.engines.base import NodeState
 from prefect_trainer.engines.kubernetes import states
 from prefect_trainer.engines.kubernetes.manifests import INDEX, ROLE
-from prefect_trainer.spec.errors import EngineError
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.transports.kubernetes import Api, Object
 
-FRESH_FOR = 0.25
 EVENTS_FRESH_FOR = 2
 
 
@@ -34,30 +31,12 @@ def selector(job_id: str, part: str) -> str:
 class View:
     def __init__(self, api: Api, job_id: str) -> None:
         self._api, self._selector = api, selector(job_id, "node")
-        self._lock = threading.Lock()
-        self._seen: Nodes | EngineError = {}
-        self._stale_at = self._events_stale_at = 0.0
+        self._events_stale_at = 0.0
         self._warnings: dict[str, str] = {}
         self._first_pods: dict[tuple[str, int], str] = {}
+        self.last: Nodes = {}
 
-    def nodes(self) -> Nodes:
-        with self._lock:
-            if (began := time.monotonic()) >= self._stale_at:
-                try:
-                    self._seen = self._look()
-                except EngineError as error:
-                    self._seen = error
-                # A large job, or a busy server, is asked less often.
-                self._stale_at = time.monotonic() + min(max(FRESH_FOR, 2 * (time.monotonic() - began)), 5)
-            if isinstance(self._seen, EngineError):
-                raise self._seen.with_traceback(None)
-            return self._seen
-
-    def forget(self) -> None:
-        with self._lock:
-            self._stale_at = 0
-
-    def _look(self) -> Nodes:
+    def look(self) -> Nodes:
         # Jobs first: what they say of ended pods is then never newer than the pods.
         jobs = self._api.items("jobs", labelSelector=self._selector)
         pods = self._api.items("pods", labelSelector=self._selector) if jobs else []
@@ -65,6 +44,7 @@ class View:
         if time.monotonic() >= self._events_stale_at and any(n.state.phase == "starting" for n in nodes.values()):
             self._read_warnings()
             nodes = self._join(jobs, pods)
+        self.last = nodes
         return nodes
 
     def _read_warnings(self) -> None:

@@ -1,5 +1,13 @@
 """Nodes as local processes."""
 
-from prefect_trainer.engines.process.engine import ProcessEngine as connect
+from prefect_trainer.engines.registry import Registration
+from prefect_trainer.spec.backends import ProcessSettings
 
-__all__ = ["connect"]
+ENGINE = Registration(
+    ProcessSettings,
+    connect=f"{__name__}.engine:ProcessEngine",
+    names={"process": {}},
+    block="prefect_trainer.blocks:ProcessBackend",
+    usual=("process",),
+    order=1,
+)

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from prefect_trainer.engines import gpus
-from prefect_trainer.engines.base import Launch
-from prefect_trainer.node import machine
+from prefect_trainer.engines.base import Gpus, Waiting
+from prefect_trainer.node.agent import machine
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import InvalidJob, SetupError
 
@@ -47,28 +47,15 @@ def check(plan: Plan) -> None:
         raise InvalidJob(f"{error}{narrowed}") from None
 
 
-def suppose_all_free(launch: Launch) -> None:
-    if gpus.wants_gpus(launch.plan):
-        there = present()
-        launch.gpus = gpus.assign(launch.plan, there, there) or {}
-
-
-def claim(launch: Launch) -> str | None:
-    if not gpus.wants_gpus(launch.plan):
-        return None
-    # nvidia-smi can take seconds, so a job that waits asks it once for each launch.
-    if launch.memo.get("gpus", {}).get("launch") != launch.token:
-        launch.memo["gpus"] = {"launch": launch.token, "present": present()}
-    there = launch.memo["gpus"]["present"]
-    gpus.assign(launch.plan, there, there)
+def claim(plan: Plan, there: list[str]) -> Gpus | Waiting:
+    gpus.assign(plan, there, there)
     try:
-        return _claim(launch, there)
+        return _claim(plan, there)
     except OSError as error:
         raise SetupError(f"resources.gpus: GPUs are claimed in {FOLDER}, which cannot be used: {error}") from None
 
 
-def _claim(launch: Launch, there: list[str]) -> str | None:
-    plan = launch.plan
+def _claim(plan: Plan, there: list[str]) -> Gpus | Waiting:
     with suppress(FileExistsError):
         FOLDER.mkdir()
         FOLDER.chmod(0o1777)
@@ -84,8 +71,8 @@ def _claim(launch: Launch, there: list[str]) -> str | None:
             except BlockingIOError:
                 holders[gpu] = os.read(descriptor, 200).decode(errors="replace")
                 os.close(descriptor)
-        launch.gpus = gpus.assign(plan, there, [gpu for gpu in there if gpu in held]) or {}
-        chosen = {gpu for node in launch.gpus.values() for gpu in node}
+        assigned = gpus.assign(plan, there, [gpu for gpu in there if gpu in held]) or {}
+        chosen = {gpu for node in assigned.values() for gpu in node}
         for gpu in set(held) - chosen:
             os.close(held.pop(gpu))
         for descriptor in held.values():
@@ -93,7 +80,7 @@ def _claim(launch: Launch, there: list[str]) -> str | None:
             os.pwrite(descriptor, plan.id.encode(), 0)
     finally:
         os.close(turn)
-    return None if chosen else gpus.waiting_for(holders, there)
+    return assigned if chosen else gpus.waiting_for(holders, there)
 
 
 def descriptors(job_id: str, uuids: list[str]) -> list[int]:

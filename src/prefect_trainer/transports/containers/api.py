@@ -5,25 +5,23 @@ from __future__ import annotations
 import json
 import os
 import struct
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
 from typing import IO, Any
 from urllib.parse import quote
 
 import requests
 import urllib3
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, stop_after_delay, wait_exponential
 
-from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable
-from prefect_trainer.spec.mounts import Mount
+from prefect_trainer.transports.containers.specs import Container, ContainerSpec, Facts
 
 TIMEOUT = 120
 QUIET_STREAM = 60  # a stream that says nothing for this long is opened again, in case it is dead
 LONG = 3600
-BUILT_IN_NETWORKS = ("host", "none")
+REFUSALS = 6  # of a removal that is not under way
 
 
 class Refused(EngineError):
@@ -34,48 +32,6 @@ class Refused(EngineError):
     @property
     def name_taken(self) -> bool:
         return self.status == 409 or any(words in str(self) for words in ("already in use", "already exists"))
-
-
-@dataclass
-class ContainerSpec:
-    """A container in neither engine's terms. Only nodes get the backend's `settings`."""
-
-    name: str
-    image: str
-    argv: list[str]
-    labels: dict[str, str]
-    env: dict[str, str] = field(default_factory=dict)
-    user: str = "0:0"
-    groups: list[str] = field(default_factory=list)
-    workdir: str = "/"
-    network: str = "none"
-    aliases: list[str] = field(default_factory=list)
-    mounts: list[Mount] = field(default_factory=list)
-    gpus: list[str] = field(default_factory=list)  # UUIDs, or "all"
-    cpus: float | None = None
-    memory: int | None = None
-    shm: int | None = None
-    oci_runtime: str | None = None
-    settings: ContainerSettings | None = None
-
-
-@dataclass(frozen=True)
-class Container:
-    id: str
-    name: str
-    state: str
-    labels: dict[str, str]
-
-
-@dataclass(frozen=True)
-class Facts:
-    rootless: bool
-    remapped: bool
-    selinux: bool
-    memory: int
-    cpus: int
-    limits: tuple[str, ...]  # those of "cpus" and "memory" that are enforced
-    cdi: bool
 
 
 class Api(ABC):
@@ -198,19 +154,24 @@ class Api(ABC):
     def remove(self, container: str) -> None:
         """Returns when it is gone, even if someone else is removing it: until then it holds its network."""
         params = {"force": "true", "v": "true", "volumes": "true", "timeout": 0}
-        deadline, tries = time.monotonic() + TIMEOUT, 0
-        while True:
-            try:
-                self.call("DELETE", f"/containers/{container}", params=params)
-                return
-            except Refused as error:
-                if error.status == 404 or not (state := self.state(container)):
-                    return
-                under_way = "already in progress" in str(error) or state["Status"] in ("removing", "stopping")
-                tries += not under_way  # Podman fails to kill one that is exiting at that moment
-                if tries > 5 or time.monotonic() > deadline:
-                    raise
-            time.sleep(0.05 * 2**tries)
+        refusals = 0
+
+        def may_yet_go(error: BaseException) -> bool:
+            nonlocal refusals
+            refusals += "already in progress" not in str(error)  # Podman fails to kill one that is exiting just then
+            return isinstance(error, Refused) and refusals <= REFUSALS
+
+        pauses = wait_exponential(0.05, max=1)
+        for attempt in Retrying(
+            retry=retry_if_exception(may_yet_go), stop=stop_after_delay(TIMEOUT), wait=pauses, reraise=True
+        ):
+            with attempt:
+                try:
+                    self.call("DELETE", f"/containers/{container}", params=params)
+                except Refused as error:
+                    if error.status != 404 and (state := self.state(container)):
+                        refusals -= state["Status"] in ("removing", "stopping")
+                        raise
 
     def delete(self, path: str) -> None:
         try:
@@ -222,7 +183,10 @@ class Api(ABC):
     def logs(
         self, container: str, *, since: float | None = None, timeout: float = QUIET_STREAM, follow: bool = True
     ) -> Iterator[bytes]:
-        """Both streams. Each piece comes behind an 8-byte header that ends with its length."""
+        """Both streams. Each piece comes behind an 8-byte header that ends with its length.
+
+        docker-py's reader will not do: it turns the time-out off, so a dead connection hangs, and yields line by line.
+        """
         params = {"follow": str(follow).lower(), "stdout": "true", "stderr": "true"}
         params |= {"since": str(int(since))} if since else {}
         buffer = b""
@@ -251,35 +215,12 @@ class Api(ABC):
         archive.truncate(size)
         headers = {"Content-Type": "application/x-tar"}
         path = f"/containers/{container}/archive"
-        for tries_left in (2, 1, 0):
-            archive.seek(0)
-            try:
+        broken_pipe = retry_if_exception(lambda error: isinstance(error, Refused) and "broken pipe" in str(error))
+        for attempt in Retrying(retry=broken_pipe, stop=stop_after_attempt(3), reraise=True):
+            with attempt:
+                archive.seek(0)
                 self.call("PUT", path, params={"path": folder}, data=archive, headers=headers, timeout=LONG)
-                return
-            except Refused as error:
-                if not tries_left or "broken pipe" not in str(error):
-                    raise
 
     def download(self, container: str, folder: str) -> Iterator[bytes]:
         """Names start inside the folder. Without the dot, the engines differ in that."""
         return self.stream("GET", f"/containers/{container}/archive", params={"path": f"{folder}/."}, timeout=LONG)
-
-
-def ulimits(settings: ContainerSettings) -> list[tuple[str, int, int]]:
-    return [(name, int(text.split(":")[0]), int(text.split(":")[-1])) for name, text in settings.ulimits.items()]
-
-
-def merged(ours: Any, extra: Any, path: str = "") -> Any:
-    """Our request with `extra_options` laid over it: lists and mappings grow, and a clash is refused."""
-    if isinstance(ours, dict) and isinstance(extra, dict):
-        return ours | {key: merged(ours.get(key), value, key) for key, value in extra.items()}
-    if isinstance(ours, list) and isinstance(extra, list) and path.lower() != "entrypoint":
-        return ours + extra
-    if ours and ours != extra:
-        raise ValueError(f"{path} is set by the job or another setting of the backend")
-    return extra
-
-
-def health_check(settings: ContainerSettings) -> dict[str, Any] | None:
-    timing = {"Interval": 10 * 10**9, "Timeout": 30 * 10**9, "Retries": 3}  # in nanoseconds
-    return {"Test": ["CMD", *settings.healthcheck], **timing} if settings.healthcheck else None

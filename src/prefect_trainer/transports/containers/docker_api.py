@@ -8,17 +8,16 @@ from typing import Any
 import docker
 import requests
 from docker.constants import MINIMUM_DOCKER_API_VERSION
-from docker.models.containers import _create_container_args  # type: ignore[attr-defined]
 from docker.types import ContainerConfig
 from docker.utils import parse_repository_tag
 
+from prefect_trainer.local import private_apis
 from prefect_trainer.spec.errors import EngineUnavailable, InvalidJob
 from prefect_trainer.spec.mounts import Mount
 from prefect_trainer.transports import ssh
-from prefect_trainer.transports.containers.api import (
+from prefect_trainer.transports.containers.api import LONG, Api
+from prefect_trainer.transports.containers.specs import (
     BUILT_IN_NETWORKS,
-    LONG,
-    Api,
     ContainerSpec,
     Facts,
     health_check,
@@ -104,7 +103,7 @@ class DockerApi(Api):
         """What `containers.create` would send, without sending it."""
         version = self._version
         given = {name: value for name, value in options.items() if value not in (None, [])}
-        arguments = _create_container_args({"image": image, "command": None, "version": version, **given})
+        arguments = private_apis.docker_create_arguments({"image": image, "command": None, "version": version, **given})
         config = ContainerConfig(version, **arguments, detach=True)
         return {key: value for key, value in config.items() if value is not None}
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from prefect_trainer.local import owners
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.transports.containers.api import Api, Container, ContainerSpec
+from prefect_trainer.transports.containers.api import Api
+from prefect_trainer.transports.containers.specs import Container, ContainerSpec, Image
 
 SINCE = "prefect-trainer.since"
 LEASE = 300  # how long a holder on another machine is believed without a running container
@@ -16,6 +19,12 @@ LEASE = 300  # how long a holder on another machine is believed without a runnin
 def helper_spec(image: str, argv: list[str], labels: dict[str, str], name: str | None = None) -> ContainerSpec:
     name = name or f"prefect-trainer-helper-{uuid.uuid4().hex[:12]}"
     return ContainerSpec(name, image, argv, labels | ownership() | {Label.PART: "helper"})
+
+
+def python_helper(image: Image, code: str, arguments: list[str], labels: dict[str, str]) -> ContainerSpec:
+    spec = helper_spec(image.id, [*image.python, "-I", "-c", code, *arguments], labels)
+    spec.workdir, spec.env = image.workdir, image.env
+    return spec
 
 
 def ownership() -> dict[str, str]:
@@ -27,12 +36,19 @@ def owner_lives(container: Container) -> bool:
     return time.time() - int(container.labels[SINCE]) < LEASE if alive is None else alive
 
 
-def run_once(api: Api, spec: ContainerSpec, quiet_for: float = 600) -> tuple[int, str]:
-    """The exit code and the output. Raises `EngineUnavailable` if it takes too long."""
+@contextmanager
+def created(api: Api, spec: ContainerSpec) -> Iterator[str]:
+    """A container's id, for the length of the block."""
     container = api.create(spec)
     try:
+        yield container
+    finally:
+        api.remove(container)
+
+
+def run_once(api: Api, spec: ContainerSpec, quiet_for: float = 600) -> tuple[int, str]:
+    """The exit code and the output. Raises `EngineUnavailable` if it takes too long."""
+    with created(api, spec) as container:
         api.start(container)
         code = api.wait(container, quiet_for)
         return code, b"".join(api.logs(container, follow=False)).decode(errors="replace")
-    finally:
-        api.remove(container)

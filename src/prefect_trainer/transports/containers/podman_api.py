@@ -13,23 +13,22 @@ from urllib.parse import quote
 
 import requests
 from podman.api import APIClient
-from podman.domain.containers_create import CreateMixin
 
+from prefect_trainer.local import private_apis
 from prefect_trainer.local.home import home, write_whole
 from prefect_trainer.spec.errors import InvalidJob, SetupError
 from prefect_trainer.spec.mounts import Mount
 from prefect_trainer.transports import ssh
-from prefect_trainer.transports.containers.api import (
+from prefect_trainer.transports.containers.api import LONG, Api
+from prefect_trainer.transports.containers.logins import registry_of
+from prefect_trainer.transports.containers.specs import (
     BUILT_IN_NETWORKS,
-    LONG,
-    Api,
     ContainerSpec,
     Facts,
     health_check,
     merged,
     ulimits,
 )
-from prefect_trainer.transports.containers.logins import registry_of
 
 _CPU_PERIOD = 100_000
 _INFO_LIFE = 3600
@@ -142,7 +141,7 @@ class PodmanApi(Api):
                 if not all(re.match("label[=:]", option) for option in value):
                     raise ValueError("only label= options reach Podman; see seccomp_profile_path and no_new_privileges")
                 value = [option[len("label=") :] for option in value]
-            translated = _pruned(CreateMixin._render_payload({name: value}))
+            translated = _pruned(private_apis.podman_create_payload({name: value}))
             if not translated or _IGNORED.fullmatch(name):
                 raise ValueError("it would be dropped on the way to Podman")
             if "resource_limits" in translated and not self.facts.limits:

@@ -1,0 +1,95 @@
+"""The engines that there are: each package beside this file, and each entry point of `prefect_trainer.engines`."""
+
+from __future__ import annotations
+
+import logging
+import pkgutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from prefect_trainer.engines.base import AnyEngine
+from prefect_trainer.spec.backends import BackendSettings
+from prefect_trainer.spec.errors import EngineUnavailable
+from prefect_trainer.spec.job import Job
+from prefect_trainer.storage.records import Record
+
+ENTRY_POINTS = "prefect_trainer.engines"
+
+
+@dataclass(frozen=True)
+class Registration:
+    """What is known of an engine without importing its client. `connect` and `block` are `module:name`."""
+
+    settings: type[BackendSettings]
+    connect: str  # takes the settings, and gives an `Engine`
+    names: Mapping[str, Mapping[str, Any]]  # what may be typed for a backend, with the settings that each stands for
+    block: str | None = None  # the Prefect block that holds the settings
+    runs_images: bool = False
+    local_output: bool = True  # outputs are folders of the launching machine
+    usual: tuple[str, ...] = ()  # the names that `doctor` tries when it is given none
+    order: int = 100  # in lists and forms. A job with no backend gets the first engine that suits it.
+
+
+def registrations() -> Iterator[Registration]:
+    """Ours come first, so that finding one of them costs no search through the installed packages."""
+    yield from _built_in()
+    yield from _added()
+
+
+def of_kind(kind: str) -> Registration:
+    for registration in registrations():
+        if registration.settings.kind == kind:
+            return registration
+    raise EngineUnavailable(f"No installed package provides the engine {kind!r}.")
+
+
+def names() -> list[str]:
+    return [name for registration in registrations() for name in registration.names]
+
+
+def by_name(name: str) -> BackendSettings | None:
+    return next((each.settings(**each.names[name]) for each in registrations() if name in each.names), None)
+
+
+def default_for(job: Job) -> BackendSettings:
+    needs_images = bool(job.mounts) or job._names_an_image()
+    return next(each.settings() for each in registrations() if each.runs_images == needs_images)
+
+
+def blocks() -> list[type]:
+    return [pkgutil.resolve_name(each.block) for each in registrations() if each.block]
+
+
+def settings_of(record: Record, given: BackendSettings | None = None) -> BackendSettings:
+    """The backend that a job was prepared for, with the secrets of the one given."""
+    model = of_kind(record.backend_kind).settings
+    hidden = {name: getattr(given, name) for name in model.secret_fields} if isinstance(given, model) else {}
+    return model(**record.backend | hidden)
+
+
+def connect(settings: BackendSettings) -> AnyEngine:
+    engine: AnyEngine = pkgutil.resolve_name(of_kind(settings.kind).connect)(settings)
+    return engine
+
+
+@cache
+def _built_in() -> list[Registration]:
+    packages = (module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.ispkg)
+    return sorted((import_module(f"{__package__}.{name}").ENGINE for name in packages), key=lambda each: each.order)
+
+
+@cache
+def _added() -> list[Registration]:
+    from importlib.metadata import entry_points
+
+    found = []
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            found.append(entry.load())
+        except Exception as error:  # whatever is wrong with another package, the other engines work
+            logging.getLogger("prefect_trainer").warning("The engine %s is left out: %r", entry.value, error)
+    return sorted(found, key=lambda each: each.order)

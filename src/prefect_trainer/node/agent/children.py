@@ -1,0 +1,117 @@
+"""The processes that an agent starts: their output, and how they ended."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from prefect_trainer.node.agent import machine
+from prefect_trainer.node.agent.loop import Loop
+from prefect_trainer.node.frames import Fault
+from prefect_trainer.node.text import Lines
+
+_F_SETPIPE_SZ = 1031
+_PIPE_SIZE = 1 << 20
+
+
+class Child:
+    """A rank, or with `rank` None the launcher's helper. Each has its own pipes, so that lines never mix."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        rank: int | None,
+        argv: list[str],
+        env: dict[str, str],
+        folder: str | Path,
+        on_output: Callable[[Child, str, list[str]], None],
+    ) -> None:
+        self.rank = rank
+        self.status: int | None = None
+        self.python_pid: int | None = None  # differs from pid under a wrapper
+        self.error: tuple[str, str] | None = None  # message and traceback
+        self.failed_at: float | None = None
+        self.returned = False
+        self.value: Any = None
+        self.last_lines: deque[str] = deque(maxlen=20)
+        self._loop, self._on_output = loop, on_output
+        self._process = subprocess.Popen(
+            argv,
+            env=env,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self.pid = self._process.pid
+        self._streams = {"stdout": Lines(), "stderr": Lines()}
+        for name in self._streams:
+            pipe = getattr(self._process, name)
+            if sys.platform == "linux":
+                with suppress(OSError):  # refused once the user's pipes are over their quota
+                    fcntl.fcntl(pipe, _F_SETPIPE_SZ, _PIPE_SIZE)
+            loop.watch(pipe, partial(self._read, name, pipe))
+
+    def exited(self, wait_status: int, by_us: bool) -> None:
+        """Settle its status. `by_us`: we have asked it to end, or killed it."""
+        self.status = self._process.returncode = os.waitstatus_to_exitcode(wait_status)
+        aborted = self.status == -signal.SIGABRT  # as Gloo and JAX sometimes do while the interpreter shuts down
+        if self.failed_at and self.error and (aborted or (by_us and self.status == -signal.SIGKILL)):
+            self.status = 1  # it had raised before that
+        elif self.returned and aborted:
+            self.status = 0  # the work was done
+        if self.status and not by_us:
+            self.mark_failed()
+
+    def mark_failed(self) -> None:
+        self.failed_at = self.failed_at or time.time()
+
+    def show_redrawn_lines(self) -> None:
+        for name, lines in self._streams.items():
+            if due := lines.due():
+                self._on_output(self, name, due)
+
+    def flush(self) -> None:
+        for name, lines in self._streams.items():
+            self._on_output(self, name, lines.close())
+
+    def kill(self) -> None:
+        machine.send_signal(-self.pid, signal.SIGKILL)
+
+    def fault(self, oom_killer_ran: bool) -> Fault:
+        message, traceback = self.error or ("", "")
+        status = 1 if self.status is None else self.status  # it raised, and was not given the time to exit
+        killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL) or "Killed" in message or "SIGKILL" in message
+        when, last_lines = self.failed_at or time.time(), list(self.last_lines)
+        return Fault(self.rank, when, status, message, traceback, last_lines, out_of_memory=oom_killer_ran and killed)
+
+    def _read(self, name: str, pipe: IO[bytes]) -> None:
+        data = os.read(pipe.fileno(), _PIPE_SIZE)
+        if not data:
+            self._loop.forget(pipe)
+        self._on_output(self, name, self._streams[name].feed(data) if data else self._streams[name].close())
+
+
+def kill_descendants() -> None:
+    """Kill and reap all that is below this process, so that no GPU is still held when we say that we are done."""
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        try:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+        except ChildProcessError:
+            return
+        for pid in machine.descendants():
+            machine.send_signal(pid, signal.SIGKILL)
+        time.sleep(0.005)

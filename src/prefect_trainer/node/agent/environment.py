@@ -1,0 +1,66 @@
+"""The variables that a node's processes get."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from prefect_trainer.node import checkpoints
+from prefect_trainer.node.agent import machine
+from prefect_trainer.node.launchers import Env, Launcher
+from prefect_trainer.node.spec import HEAD, SPEC
+from prefect_trainer.node.topology import World
+
+
+def variable_name(name: str) -> str:
+    return name.upper().replace("-", "_")
+
+
+def expand(text: str, env: Env) -> str:
+    known = {"TRAINER_CHECKPOINT": "", **env}
+    return re.sub(r"\$\{(TRAINER_\w+)\}", lambda match: known.get(match[1], match[0]), text)
+
+
+def node_env(world: World, checkpoint: str | None) -> Env:
+    """What all processes of this node share. The job's own variables, already in ours, win over our defaults."""
+    spec, me, group = world.spec, world.me, world.me.group
+    cpus = spec.cpus or machine.cpu_count() / spec.neighbours
+    defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(max(1, int(cpus / group.processes)))}
+    if max(world.size, group.processes) > 1 and not group.service and not machine.has_accelerator():
+        defaults["ACCELERATE_USE_CPU"] = "true"  # or Accelerate runs unrelated copies, which all succeed
+    env = {**defaults, **os.environ}
+    for name in (SPEC, HEAD, "TRAINER_CHECKPOINT", "TRAINER_OUTPUT_KEPT"):
+        env.pop(name, None)
+    env.update(
+        TRAINER_JOB_ID=spec.job,
+        TRAINER_ATTEMPT=str(spec.attempt),
+        TRAINER_OUTPUT_DIR=spec.output,
+        TRAINER_ROLE=group.role,
+        TRAINER_NODE_RANK=str(me.number),
+        TRAINER_NODES=str(len(world.nodes)),
+        TRAINER_PROCESSES_PER_NODE=str(group.processes),
+        TRAINER_HEAD_HOST=world.head.host,
+        TRAINER_HEAD_PORT=str(world.head.port),
+        TRAINER_PORT=str(world.members[me.number].port),
+        PWD=spec.work,
+    )
+    if checkpoint:
+        env["TRAINER_CHECKPOINT"] = str(checkpoints.path_of(Path(spec.output), checkpoint))
+    if not spec.output_is_kept:
+        env["TRAINER_OUTPUT_KEPT"] = "false"
+    for role, addresses in world.addresses().items():
+        env[f"TRAINER_ADDRESSES_{variable_name(role)}"] = ",".join(addresses)
+    for name, path in spec.inputs.items():
+        env[f"TRAINER_INPUT_{variable_name(name)}"] = path
+    return {**env, **{name: expand(env[name], env) for name in spec.expand if name in env}}
+
+
+def rank_env(world: World, launcher: Launcher, rank: int) -> Env:
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank - world.me.ranks.start),
+        "WORLD_SIZE": str(world.size),
+        "LOCAL_WORLD_SIZE": str(len(world.me.ranks)),
+        **(launcher.rank_env(world, rank) if launcher.takes_part(world.me) else {}),
+    }

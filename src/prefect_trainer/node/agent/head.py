@@ -1,0 +1,159 @@
+"""The gang's head, a state machine beside node 0's supervisor.
+
+It admits the nodes, announces the round, relays what concerns all, notices a stall, and commits checkpoints. So a gang
+starts, saves and stops as one even when no one watches.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+from typing import Union
+
+from prefect_trainer.node.agent import messages as gang
+from prefect_trainer.node.agent.ledger import Ledger
+from prefect_trainer.node.frames import Notice, Saved
+from prefect_trainer.node.spec import NodeSpec
+from prefect_trainer.node.topology import Member, Node
+
+STALL_MARGIN = 1.1  # a node tells of its activity only once in a tenth of `stall_timeout`
+
+
+class Phase(Enum):
+    GATHERING = "waits for nodes to join"
+    RUNNING = "the round is under way"
+    CLOSING = "the gang has a reason to end"
+
+
+@dataclass(frozen=True)
+class Disconnected:
+    node: int
+
+
+@dataclass(frozen=True)
+class Commit:
+    """An action: mark this checkpoint as complete, and come back with `Committed`."""
+
+    name: str
+    step: int
+    node: int  # whose writer waits for the answer
+    request: int
+
+
+@dataclass(frozen=True)
+class Committed:
+    commit: Commit
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Tell:
+    """An action: send a message to one node, or with None to all that have joined."""
+
+    node: int | None
+    message: gang.Message
+
+
+Event = Union[gang.Envelope, Disconnected, Committed, None]  # None: only time has passed
+Action = Union[Tell, Commit, Saved, Notice]
+
+
+class Head:
+    def __init__(self, spec: NodeSpec, nodes: list[Node], checkpoint: str | None, now: float) -> None:
+        self.phase = Phase.GATHERING
+        self.checkpoint = checkpoint  # the newest: the one to resume from, until another is committed
+        self._spec, self._nodes = spec, nodes
+        self._members: dict[int, Member] = {}
+        self._working = {node.number for node in nodes if not node.group.service}
+        self._busy = {node.number for node in nodes}
+        self._ledger = Ledger(spec.job, spec.attempt)
+        self._phase_ends = now + spec.start_timeout
+
+    @property
+    def wakeup(self) -> float:
+        """When to step again if nothing happens."""
+        overdue = self._ledger.next_overdue() if self.phase is Phase.RUNNING else None
+        return min(self._phase_ends, overdue or math.inf)
+
+    def step(self, event: Event, now: float) -> list[Action]:
+        if event is None:
+            return self._on_time(now)
+        if isinstance(event, Disconnected):
+            return self._lose(event.node)
+        if isinstance(event, Committed):
+            return self._committed(event.commit, event.error)
+        if event.attempt != self._spec.attempt:
+            return []
+        if isinstance(event.message, gang.Join):
+            return self._admit(event.sender, event.message.member, now)
+        return self._hear(event.sender, event.message, now) if event.sender in self._members else []
+
+    def _hear(self, sender: int, message: gang.Message, now: float) -> list[Action]:
+        if isinstance(message, gang.Active):
+            self._put_off_stall(now)
+            return []
+        if isinstance(message, gang.Done):
+            return self._done(sender)
+        if isinstance(message, gang.Enter):
+            save = self._ledger.enter(message.rank, message.step, message.writers, now)
+            return [Tell(sender, gang.Answer(message.request, save.name))]
+        if isinstance(message, gang.Leave):
+            if whole := self._ledger.leave(message.rank, message.name):
+                return [Commit(whole.name, whole.step, sender, message.request)]
+            return [Tell(sender, gang.Answer(message.request, message.name))]
+        if isinstance(message, (gang.Stop, gang.Abort)):
+            return self._close(message)
+        return [Tell(None, message)]
+
+    def _admit(self, node: int, member: Member, now: float) -> list[Action]:
+        if self.phase is not Phase.GATHERING:
+            return [Tell(node, gang.Abort())]
+        self._members[node] = member
+        if len(self._members) < len(self._nodes):
+            return [Tell(node, gang.Welcome())]
+        self.phase, self._phase_ends = Phase.RUNNING, math.inf
+        self._put_off_stall(now)
+        members = [self._members[each.number] for each in self._nodes]
+        return [Tell(node, gang.Welcome()), Tell(None, gang.Round(members, self.checkpoint))]
+
+    def _put_off_stall(self, now: float) -> None:
+        if self.phase is Phase.RUNNING and self._spec.stall_timeout:
+            self._phase_ends = now + self._spec.stall_timeout * STALL_MARGIN
+
+    def _on_time(self, now: float) -> list[Action]:
+        if now < self._phase_ends:
+            return [*map(Notice, self._ledger.take_overdue(now))] if self.phase is Phase.RUNNING else []
+        if self.phase is Phase.RUNNING:
+            return self._close(gang.Stall())
+        missing = gang.Missing([node.name for node in self._nodes if node.number not in self._members])
+        return [Tell(0, missing), *self._close(gang.Abort())]
+
+    def _close(self, message: gang.Message) -> list[Action]:
+        """Only the first reason is passed on: in a large gang every node has the same one at the same time."""
+        if self.phase is Phase.CLOSING:
+            return []
+        self.phase, self._phase_ends = Phase.CLOSING, math.inf
+        return [Tell(None, message)]
+
+    def _lose(self, node: int) -> list[Action]:
+        if node not in self._members or node not in self._busy:
+            return []
+        return self._close(gang.Lost(node, self._nodes[node].name)) + self._done(node)
+
+    def _done(self, node: int) -> list[Action]:
+        actions: list[Action] = []
+        if self._working == {node}:
+            if self.phase is Phase.RUNNING:
+                actions += map(Notice, self._ledger.take_overdue(math.inf))
+            actions += self._close(gang.Finish())
+        self._working.discard(node)
+        self._busy.discard(node)
+        return actions if self._busy else [*actions, Tell(0, gang.Dismiss())]
+
+    def _committed(self, commit: Commit, error: str) -> list[Action]:
+        answer = Tell(commit.node, gang.Answer(commit.request, commit.name, error))
+        if error:
+            return [answer]
+        self.checkpoint = commit.name
+        return [Saved(commit.name, commit.step), answer]

@@ -1,0 +1,115 @@
+"""The sockets between each supervisor and the head."""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from prefect_trainer.node.agent.loop import Connection, Fields, Loop, encode
+from prefect_trainer.node.agent.messages import Envelope, Join
+from prefect_trainer.node.spec import LINK_FD
+
+
+class HeadLink:
+    """Node 0's end. A connection counts once it has sent a `Join` with the gang's token."""
+
+    def __init__(
+        self, loop: Loop, port: int, token: str, hear: Callable[[Envelope], None], on_close: Callable[[int], None]
+    ) -> None:
+        self._loop, self._token, self._hear, self._on_close = loop, token, hear, on_close
+        self._nodes: dict[Connection, int] = {}
+        self._connections: dict[int, Connection] = {}
+        self._listener = _listen(port)
+        loop.watch(self._listener, self._accept)
+
+    def send(self, node: int | None, envelope: Envelope) -> None:
+        """To one node, or with None to all."""
+        line = encode(envelope.fields())
+        for number in self._connections if node is None else self._connections.keys() & {node}:
+            self._connections[number].send(line)
+
+    def _accept(self) -> None:
+        Connection(self._loop, _tuned(self._listener.accept()[0]), self._receive, self._closed)
+
+    def _receive(self, connection: Connection, fields: Fields) -> None:
+        envelope = Envelope.parse(fields)
+        if envelope and isinstance(envelope.message, Join) and envelope.message.token == self._token:
+            self._nodes[connection], self._connections[envelope.sender] = envelope.sender, connection
+        if envelope and connection in self._nodes:
+            self._hear(envelope)
+
+    def _closed(self, connection: Connection) -> None:
+        node = self._nodes.pop(connection, None)
+        if node is not None and self._connections.get(node) is connection:
+            del self._connections[node]
+            self._on_close(node)
+
+
+class MemberLink:
+    """Any other node's end. `on_open` is given our own address on the way to the head."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        head: tuple[str, int],
+        on_open: Callable[[str], None],
+        hear: Callable[[Envelope], None],
+        on_close: Callable[[], None],
+    ) -> None:
+        self._loop, self._head, self._on_open, self._hear, self._on_close = loop, head, on_open, hear, on_close
+        self._connection: Connection | None = None
+
+    def connect(self, after: float = 0) -> None:
+        """Keep trying, on a thread: the head may not exist yet, and looking up its name may block."""
+        threading.Thread(target=self._knock, args=(after,), daemon=True).start()
+
+    def send(self, envelope: Envelope) -> None:
+        if self._connection:
+            self._connection.send(encode(envelope.fields()))
+
+    def _knock(self, pause: float) -> None:
+        began = time.monotonic()
+        while True:
+            time.sleep(pause)
+            try:
+                peer = socket.create_connection(self._head, timeout=3)
+                break
+            except OSError:
+                pause = min(0.02 + (time.monotonic() - began) / 20, 1)
+        self._loop.soon(lambda: self._opened(peer))
+
+    def _opened(self, peer: socket.socket) -> None:
+        self._connection = Connection(self._loop, _tuned(peer), self._receive, self._closed)
+        self._on_open(peer.getsockname()[0])
+
+    def _receive(self, _: Connection, fields: Fields) -> None:
+        if envelope := Envelope.parse(fields):
+            self._hear(envelope)
+
+    def _closed(self, _: Connection) -> None:
+        self._connection = None
+        self._on_close()
+
+
+def _listen(port: int) -> socket.socket:
+    if LINK_FD in os.environ:
+        listener = socket.socket(fileno=int(os.environ.pop(LINK_FD)))
+        listener.set_inheritable(False)
+        return listener
+    both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=1024)
+
+
+def _tuned(peer: socket.socket) -> socket.socket:
+    """Turn on keep-alives: a machine that loses power sends no goodbye, and they notice that within a minute."""
+    peer.settimeout(10)
+    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 20), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 4), ("TCP_USER_TIMEOUT", 60_000)):
+        if hasattr(socket, name):
+            peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return peer

@@ -1,0 +1,166 @@
+"""What supervisors and their head say to each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, Union, get_args
+
+from prefect_trainer.node.topology import Member
+
+
+@dataclass(frozen=True)
+class Join:
+    """To the head, as a node's first words."""
+
+    token: str
+    member: Member
+
+
+@dataclass(frozen=True)
+class Welcome:
+    """The node has joined. Until then, whatever took its connection may not have been the head."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """All have joined: the members in the order of their nodes, and the one checkpoint to resume from."""
+
+    members: list[Member]
+    checkpoint: str | None
+
+
+@dataclass(frozen=True)
+class Missing:
+    """To node 0: these had not joined when the time was up."""
+
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class Release:
+    """To all: the launcher's helper is ready for the ranks."""
+
+
+@dataclass(frozen=True)
+class Polls:
+    """To all: some rank asks `should_stop`."""
+
+
+@dataclass(frozen=True)
+class Active:
+    """To the head: a rank has printed or reported."""
+
+
+@dataclass(frozen=True)
+class Stall:
+    """To all: no node has been active for `stall_timeout`."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    """To all: the grace period begins."""
+
+    reason: Literal["stopped", "timeout"]
+
+
+@dataclass(frozen=True)
+class Abort:
+    """To all: a node has failed."""
+
+
+@dataclass(frozen=True)
+class Lost:
+    """To all: a node's connection broke before it was done."""
+
+    node: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Done:
+    """To the head: this node's ranks have ended."""
+
+
+@dataclass(frozen=True)
+class Finish:
+    """To all: the nodes that train are done, so services stop."""
+
+
+@dataclass(frozen=True)
+class Dismiss:
+    """To node 0: every node is done, so the head is needed no longer."""
+
+
+@dataclass(frozen=True)
+class Enter:
+    """To the head: a rank wants a checkpoint's folder. `request` comes back in the `Answer`."""
+
+    request: int
+    rank: int
+    step: int
+    writers: int
+
+
+@dataclass(frozen=True)
+class Leave:
+    """To the head: a rank has written its part of a checkpoint, and synced it."""
+
+    request: int
+    rank: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Answer:
+    """To the node that sent `Enter` or `Leave`. `error` says why the checkpoint could not be committed."""
+
+    request: int
+    name: str
+    error: str = ""
+
+
+Message = Union[
+    Join,
+    Welcome,
+    Round,
+    Missing,
+    Release,
+    Polls,
+    Active,
+    Stall,
+    Stop,
+    Abort,
+    Lost,
+    Done,
+    Finish,
+    Dismiss,
+    Enter,
+    Leave,
+    Answer,
+]
+_KINDS = {kind.__name__: kind for kind in get_args(Message)}
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """A message belongs to one attempt's round, and is ignored in any other."""
+
+    attempt: int
+    sender: int
+    message: Message
+
+    def fields(self) -> dict[str, Any]:
+        return {**vars(self), "kind": type(self.message).__name__}
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Envelope | None:
+        """None for what a stranger on our port has sent."""
+        try:
+            kind, content = _KINDS[fields["kind"]], dict(fields["message"])
+            if kind is Join:
+                content["member"] = Member(**content["member"])
+            elif kind is Round:
+                content["members"] = [Member(**member) for member in content["members"]]
+            return cls(fields["attempt"], fields["sender"], kind(**content))
+        except (KeyError, TypeError, ValueError):
+            return None

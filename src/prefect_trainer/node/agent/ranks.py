@@ -1,0 +1,223 @@
+"""A node's ranks: starting them, hearing from them, and ending them. The agent is the parent of each."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from prefect_trainer.node import channel, hooks, launchers
+from prefect_trainer.node.agent import environment, machine
+from prefect_trainer.node.agent.children import Child, kill_descendants
+from prefect_trainer.node.agent.loop import Connection, Fields, Loop
+from prefect_trainer.node.agent.output import Output
+from prefect_trainer.node.agent.supervisor import CannotStart, Event, Happened, RanksChanged
+from prefect_trainer.node.errors import SetupError
+from prefect_trainer.node.frames import Exit, Fault, FrameWriter, Report
+from prefect_trainer.node.launchers import Env
+from prefect_trainer.node.spec import NodeSpec
+from prefect_trainer.node.text import Masker
+from prefect_trainer.node.topology import Node, World
+
+BUNDLE = Path(__file__).parents[3]
+
+
+class Ranks:
+    def __init__(
+        self,
+        loop: Loop,
+        spec: NodeSpec,
+        me: Node,
+        folder: Path,
+        frames: FrameWriter,
+        notify: Callable[[Event], None],
+        relay: Callable[[Connection, str, Fields], None],
+    ) -> None:
+        """`relay` is given what ranks ask of the head."""
+        self._loop, self._spec, self._me, self._folder = loop, spec, me, folder
+        self._notify, self._relay = notify, relay
+        self._mask = Masker(os.environ.get(name, "") for name in spec.secrets)
+        self._children: list[Child] = []
+        self._output = Output(loop, frames, self._mask, self._children)
+        self._program = json.loads((BUNDLE / "roles" / f"{spec.role}.json").read_bytes())
+        self._oom_kills = machine.oom_kills()
+        self._visible_gpus: list[str] = []
+        self._held: dict[int, Env] = {}  # the variables of ranks that wait for the launcher's helper
+        self._ending = False  # by our doing, so that an exit is no fault any more
+        (folder / "stacks").mkdir()
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(str(folder / "socket"))
+        self._listener.listen(1024)
+        loop.watch(self._listener, lambda: Connection(loop, self._listener.accept()[0], self._receive))
+        loop.on_signal(signal.SIGCHLD, lambda: notify(self.reap()))
+
+    def find_gpus(self) -> list[str]:
+        """Those that were chosen for this node, or where the engine chose, those that it sees."""
+        if self._me.group.has_gpus:
+            self._visible_gpus = machine.visible_gpus()
+        return self._spec.gpus or self._visible_gpus
+
+    def start(self, world: World, checkpoint: str | None) -> None:
+        try:
+            self._check_gpus()
+            launcher = launchers.get(self._spec.launcher)
+            start = launchers.Start() if self._me.group.service else launcher.start(world)
+        except SetupError as error:
+            self._notify(CannotStart(str(error)))
+            return
+        env = environment.node_env(world, checkpoint)
+        paths = [os.path.normpath(os.path.join(self._spec.work, path)) for path in self._program["paths"]]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BUNDLE), *paths, env.get("PYTHONPATH")]))
+        env |= {channel.FOLDER: str(self._folder), "TRAINER_PYTHON": sys.executable}
+        if start.helper is not None:
+            argv = [sys.executable, "-m", type(launcher).__module__]
+            self._children.append(Child(self._loop, None, argv, env | start.helper, self._folder, self._output.log))
+        if start.ranks != "handed over":
+            self._held = {rank: env | environment.rank_env(world, launcher, rank) for rank in self._me.ranks}
+        if start.ranks == "now":
+            self.release()
+
+    def release(self) -> None:
+        while self._held:
+            self._start_rank(self._held.pop(min(self._held)))
+
+    def take_activity(self) -> bool:
+        """Whether a rank has shown life since this was last asked."""
+        active, self._output.active = self._output.active, False
+        return active
+
+    def reap(self) -> RanksChanged:
+        by_pid = {child.pid: child for child in self._children if child.status is None}
+        ended = []
+        with suppress(ChildProcessError):  # none is left
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                if found[0] in by_pid:
+                    ended.append((by_pid[found[0]], found[1]))
+        for child, status in ended:
+            for _ in range(2):  # for its last words, whose connection may still wait to be accepted
+                self._loop.read_ready()
+            child.exited(status, by_us=self._ending)
+            child.flush()
+        return self._state()
+
+    def ask_to_stop(self, only_handlers: bool) -> None:
+        self._ending = True
+        (self._folder / "stop").touch()
+        for child in self._running():
+            pid = child.python_pid or child.pid
+            if not self._me.group.per_process:
+                if not only_handlers:
+                    machine.send_signal(-child.pid, signal.SIGTERM)
+            elif not only_handlers or machine.handles_sigterm(pid):
+                machine.send_signal(pid, signal.SIGTERM)
+        self._notify(self._state())
+
+    def ask_for_stacks(self) -> None:
+        for pid in self._stack_files().keys() & {*machine.descendants(), *(child.pid for child in self._running())}:
+            machine.send_signal(pid, hooks.DUMP_SIGNAL)
+
+    def kill(self, spare_raised: bool) -> None:
+        self._ending = True
+        for child in self._children:
+            if child.status is None and not (spare_raised and child.failed_at):
+                child.kill()
+
+    def close(self, report: Exit) -> None:
+        """End everything, pass on the last of its output, and fill in the ranks' part of the node's last frame."""
+        report.stacks = self._stacks() if report.outcome == "stalled" else ""
+        self.kill(spare_raised=False)
+        kill_descendants()
+        for _ in range(100):  # bounded: a process that we cannot see may hold a pipe
+            if not self._loop.read_ready():
+                break
+        self._output.flush()
+        values = {child.rank: child.value for child in self._children}
+        report.values = [values.get(rank) for rank in self._me.ranks]
+        report.faults, report.metrics = self._faults(), self._output.metrics
+        status = report.faults[0].status if report.faults else int(report.outcome != "succeeded")
+        report.exit_code = status if status >= 0 else 128 - status
+
+    def _running(self) -> list[Child]:
+        return [child for child in self._children if child.rank is not None and child.status is None]
+
+    def _state(self) -> RanksChanged:
+        running = bool(self._running())
+        if self._ending and not self._me.group.per_process:  # a shell may be gone while its program still saves
+            running = running or bool(machine.descendants())
+        started = sum(child.rank is not None for child in self._children)
+        follows = [fault.follows_a_peer() for fault in self._faults()]
+        return RanksChanged(running, started == len(self._me.ranks) and not running, not all(follows), any(follows))
+
+    def _faults(self) -> list[Fault]:
+        failed = [child for child in self._children if child.failed_at]
+        oom_killer_ran = bool(failed) and machine.oom_kills() > self._oom_kills
+        return [child.fault(oom_killer_ran) for child in failed]
+
+    def _stack_files(self) -> dict[int, Path]:
+        return {int(path.name.split("-")[1]): path for path in (self._folder / "stacks").iterdir()}
+
+    def _stacks(self) -> str:
+        dumps = sorted(
+            (int(path.name.split("-")[0]), pid, path.read_text(errors="replace"))
+            for pid, path in self._stack_files().items()
+        )
+        return str(self._mask("".join(f"rank {rank} (pid {pid}):\n{dump}\n" for rank, pid, dump in dumps if dump)))
+
+    def _check_gpus(self) -> None:
+        if missing := sorted(set(self._spec.gpus) - set(self._visible_gpus)):
+            raise SetupError(
+                f"resources.gpus: this node was given {len(self._spec.gpus)} GPUs, but nvidia-smi does not list "
+                f"{', '.join(missing)}. Check the NVIDIA Container Toolkit with `prefect-trainer doctor`."
+            )
+
+    def _start_rank(self, env: Env) -> None:
+        if self._ending:
+            return
+        env = {**env, "TRAINER_RANK": env["RANK"]}
+        argv = [environment.expand(word, env) for word in (*self._program["wrapper"], *self._program["argv"])]
+        if self._me.group.per_process:
+            env[hooks.MAIN] = "1"
+        try:
+            self._children.append(Child(self._loop, int(env["RANK"]), argv, env, self._spec.work, self._output.log))
+        except OSError as error:
+            self._notify(CannotStart(f"cannot run {argv[0]!r}: {error.strerror}"))
+
+    def _receive(self, connection: Connection, fields: Fields) -> None:
+        """What a process sends through `channel`."""
+        kind = fields.pop("kind")
+        self._output.active = True
+        if kind == "stand-in":
+            self._start_rank(fields["env"])
+        elif kind == "ready":
+            self._notify(Happened.HELPER_READY)
+        elif kind == "polls":
+            self._notify(Happened.POLLING)
+        elif kind in ("enter", "leave"):
+            self._relay(connection, kind, fields)
+        else:
+            self._hear_rank(kind, {name: self._mask(value) for name, value in fields.items()})
+
+    def _hear_rank(self, kind: str, fields: Fields) -> None:
+        # Under a `command`, whatever speaks belongs to the node's one child, whichever rank it has.
+        ranks = [child for child in self._children if child.rank is not None]
+        child = next((child for child in ranks if child.rank == fields["rank"]), ranks[0])
+        if kind == "report":
+            self._output.report(Report(**fields))
+        elif kind == "python":
+            child.python_pid = fields["pid"]
+        elif kind == "value":
+            child.value, child.returned = fields["value"], True
+        elif kind == "setup":
+            self._notify(CannotStart(fields["message"]))
+        elif kind == "error":
+            # A subprocess's exception is only evidence. A rank's own fails it at once: it may hang on its way out.
+            if fields["main"] or (child.error is None and not self._me.group.per_process):
+                child.error = (fields["message"], fields["traceback"])
+            if fields["main"] and not self._ending and child.status is None:
+                child.mark_failed()
+                self._notify(self._state())

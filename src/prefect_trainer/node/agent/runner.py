@@ -1,0 +1,205 @@
+"""Runs a node: it turns what happens into events for the state machines, and carries out their actions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from prefect_trainer.node import checkpoints, launchers
+from prefect_trainer.node.agent import head, machine
+from prefect_trainer.node.agent import messages as gang
+from prefect_trainer.node.agent.committer import Committer
+from prefect_trainer.node.agent.link import HeadLink, MemberLink
+from prefect_trainer.node.agent.loop import Connection, Fields, Loop, encode
+from prefect_trainer.node.agent.ranks import Ranks
+from prefect_trainer.node.agent.supervisor import (
+    Action,
+    CannotStart,
+    Connected,
+    Do,
+    Event,
+    Happened,
+    Phase,
+    Send,
+    Supervisor,
+)
+from prefect_trainer.node.frames import FrameWriter, Hello, Leaving
+from prefect_trainer.node.spec import HEAD, ROLE_RANK, NodeSpec
+from prefect_trainer.node.topology import Member, Node, World, list_nodes
+
+KEEPER_DIED = signal.SIGHUP
+BATCH = 0.01  # output gathers for this long, so that a chatty rank costs few frames
+RECONNECT_AFTER = 0.2
+
+
+class HeadRunner:
+    """The head, with its link and its committer. `to_node_zero` stands for the socket that its own node lacks."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        spec: NodeSpec,
+        nodes: list[Node],
+        port: int,
+        frames: FrameWriter,
+        to_node_zero: Callable[[gang.Envelope], None],
+    ) -> None:
+        self._spec, self._frames, self._to_node_zero = spec, frames, to_node_zero
+        self._link = HeadLink(loop, port, spec.token, self.step, lambda node: self.step(head.Disconnected(node)))
+        newest = checkpoints.latest(Path(spec.output))
+        self.machine = head.Head(spec, nodes, newest.name if newest else None, time.monotonic())
+        self.committer = Committer(spec, self.machine.checkpoint, lambda done: loop.soon(partial(self.step, done)))
+
+    def step(self, event: head.Event) -> None:
+        for action in self.machine.step(event, time.monotonic()):
+            if isinstance(action, head.Tell):
+                envelope = gang.Envelope(self._spec.attempt, 0, action.message)
+                self._link.send(action.node, envelope)
+                if action.node in (None, 0):
+                    self._to_node_zero(envelope)
+            elif isinstance(action, head.Commit):
+                self.committer.submit(action)
+            else:
+                self._frames.write(action)
+
+
+class Runner:
+    def __init__(self, spec: NodeSpec, folder: Path) -> None:
+        self._spec, self._nodes = spec, list_nodes(spec.groups)
+        self._me = next(node for node in self._nodes if node.name == f"{spec.role}-{os.environ[ROLE_RANK]}")
+        self._loop = Loop()
+        self._events: deque[Event] = deque()  # they wait here, so that no step begins inside another
+        self._frames = FrameWriter(open(sys.stdout.fileno(), "wb", closefd=False))  # noqa: SIM115
+        self._supervisor = Supervisor(spec, self._me, time.monotonic())
+        self._ranks = Ranks(self._loop, spec, self._me, folder, self._frames, self._events.append, self._relay)
+        self._port_holder, self._port = machine.reserve_port()
+        self._head: HeadRunner | None = None
+        self._link: MemberLink | None = None
+        self._writers: dict[int, Connection] = {}  # the ranks that wait for the head's answer, by request
+        self._requests = itertools.count()
+        self._head_is_gone = False
+        self._rested = 0.0
+
+    def run(self) -> int:
+        """The node's exit code."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self._loop.on_signal(number, partial(self._events.append, Happened.SIGTERM))
+        self._loop.on_signal(KEEPER_DIED, partial(self._events.append, Happened.KEEPER_DIED))
+        self._frames.write(Hello())
+        self._open_link()
+        while self._handle_events():
+            self._frames.flush()
+            self._loop.turn(min(self._supervisor.wakeup, self._head.machine.wakeup if self._head else math.inf))
+            if self._ranks.take_activity():
+                self._events.append(Happened.ACTIVITY)
+                self._rest()
+            self._events.append(Happened.TIME)
+        return self._exit()
+
+    def _open_link(self) -> None:
+        host, _, port = os.environ[HEAD].rpartition(":")
+        gpus = self._ranks.find_gpus()
+
+        def opened(own_host: str) -> None:
+            self._events.append(Connected(Member(own_host, self._port, gpus)))
+
+        if self._me.number:
+            self._link = MemberLink(self._loop, (host, int(port)), opened, self._events.append, self._lose_head)
+            self._link.connect()
+            return
+        try:
+            self._head = HeadRunner(self._loop, self._spec, self._nodes, int(port), self._frames, self._events.append)
+        except OSError as error:
+            self._events.append(CannotStart(f"cannot listen on port {port}: {error.strerror}", transient=True))
+        else:
+            opened(host)
+
+    def _handle_events(self) -> bool:
+        """False once the node has ended."""
+        while self._events and self._supervisor.phase is not Phase.ENDED:
+            event = self._events.popleft()
+            message = event.message if isinstance(event, gang.Envelope) else None
+            if isinstance(message, gang.Answer) and message.request in self._writers:
+                self._writers.pop(message.request).send(encode(vars(message)))
+            if isinstance(message, (gang.Abort, gang.Lost)) or event is Happened.DISCONNECTED:
+                self._step(self._ranks.reap())  # a rank here may have failed first
+            self._step(event)
+            if event is Happened.TIME and self._head:
+                self._head.step(None)
+        return self._supervisor.phase is not Phase.ENDED
+
+    def _step(self, event: Event) -> None:
+        for action in self._supervisor.step(event, time.monotonic()):
+            self._perform(action)
+
+    def _perform(self, action: Action) -> None:
+        if isinstance(action, Send):
+            self._send(action.message)
+        elif isinstance(action, gang.Round):
+            if self._me.group.service or not launchers.get(self._spec.launcher).reuses_address:
+                self._port_holder.close()
+            self._ranks.start(World(self._spec, self._nodes, self._me, action.members), action.checkpoint)
+        elif action is Do.CONNECT:
+            assert self._link
+            self._head_is_gone = False
+            self._link.connect(RECONNECT_AFTER)
+        elif action is Do.RELEASE:
+            self._ranks.release()
+        elif action in (Do.ASK_TO_STOP, Do.TERMINATE):
+            self._ranks.ask_to_stop(only_handlers=action is Do.ASK_TO_STOP)
+        elif action is Do.DUMP_STACKS:
+            self._ranks.ask_for_stacks()
+        elif isinstance(action, Do):
+            self._ranks.kill(spare_raised=True)
+        else:
+            self._frames.write(action)
+
+    def _send(self, message: gang.Message) -> None:
+        envelope = gang.Envelope(self._spec.attempt, self._me.number, message)
+        if self._head:
+            self._head.step(envelope)
+        elif self._link:
+            self._link.send(envelope)
+
+    def _relay(self, writer: Connection, kind: str, fields: Fields) -> None:
+        """Pass a rank's `enter` or `leave` of a checkpoint on to the head."""
+        if self._head_is_gone:
+            writer.send(encode({}))
+            return
+        request = next(self._requests)
+        self._writers[request] = writer
+        self._send(gang.Enter(request, **fields) if kind == "enter" else gang.Leave(request, **fields))
+
+    def _lose_head(self) -> None:
+        """Ranks in their grace period go on, and must not wait for answers that cannot come."""
+        self._head_is_gone = True
+        self._events.append(Happened.DISCONNECTED)
+        for request in self._writers:
+            self._events.append(gang.Envelope(self._spec.attempt, 0, gang.Answer(request, "")))
+
+    def _rest(self) -> None:
+        self._frames.flush()
+        if time.monotonic() - self._rested < BATCH:  # after a lone message, a rest would only be one more wake-up
+            time.sleep(BATCH)
+        self._rested = time.monotonic()
+
+    def _exit(self) -> int:
+        report = self._supervisor.exit
+        self._frames.write(Leaving())
+        self._frames.flush()
+        self._ranks.close(report)
+        if self._head:
+            self._head.committer.close()
+            self._loop.turn(0)
+            report.checkpoint = self._head.machine.checkpoint
+        self._frames.write(report)
+        self._frames.flush()
+        return report.exit_code

@@ -1,0 +1,158 @@
+"""Fetches one input into a cache.
+
+It runs in a process of its own with the job's credentials. It prints progress, and last the path. Each version of a
+source has its own folder, which gets its name only when it is whole. Every run asks which version is current, and the
+clients that download take most of a second to import, so the question is put without them.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import importlib.util
+import os
+import re
+import shutil
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from prefect_trainer.node.bootstrap import fetch_hub, fetch_s3
+from prefect_trainer.node.bootstrap.programs import Progress, python_argv, run_program
+from prefect_trainer.node.errors import SetupError
+
+NEEDS = {"hf": ("huggingface_hub", "huggingface"), "s3": ("s3fs", "s3")}  # the module, and our extra that brings it
+_TRANSIENT_FAULT = 75
+_UNCHECKED = "so the cached copy is used, which may be out of date"
+_FORMAT = 1
+_ENDPOINTS = {"hf": ("HF_ENDPOINT",), "s3": ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE")}
+
+
+def client_of(source: str) -> str:
+    return NEEDS[source.partition("://")[0]][0]
+
+
+def missing_extra(source: str) -> str | None:
+    module, extra = NEEDS[source.partition("://")[0]]
+    return None if importlib.util.find_spec(module) else f"{source} needs: pip install 'prefect-trainer[{extra}]'"
+
+
+def _split(source: str) -> tuple[str, list[str]]:
+    """The source proper, and the patterns of its `?ignore=`."""
+    source, _, patterns = source.partition("?ignore=")
+    return source, list(filter(None, patterns.split(",")))
+
+
+def malformed(source: str) -> str | None:
+    source = _split(source)[0]
+    if {".", ".."} & set(source.split("/")):
+        return f"{source} has . or .. in its path"
+    if source.startswith("hf://") and not fetch_hub.ADDRESS.fullmatch(source):
+        return f"{source} is not hf://[datasets/]OWNER/NAME[@REVISION][/PATH]"
+    return None
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _is_transient(error: BaseException | None) -> bool:
+    """Each client has its own family of errors, and some wrap the one that tells."""
+    if error is None:
+        return False
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    else:
+        status = getattr(response, "status_code", 0)
+    if status:
+        return bool(status == 429 or status >= 500)
+    names = " ".join(kind.__name__ for kind in type(error).__mro__)
+    pattern = "Connect|Timeout|Offline|Network|RemoteProtocol|Payload|Incomplete|Changed"
+    return bool(re.search(pattern, names)) or _is_transient(error.__cause__)
+
+
+def _size(folder: Path) -> str:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):  # renamed, now that it is whole
+                total += os.path.getsize(os.path.join(parent, name))
+    return f"{total / 1e6:,.1f} MB"
+
+
+def _download(download: Callable[[Path], None], partial: Path, whole: Path) -> None:
+    print("fetching", flush=True)
+    shutil.rmtree(partial, ignore_errors=True)
+    (partial / "whole").mkdir(parents=True)
+    done = threading.Event()
+
+    def show_progress() -> None:
+        while not done.wait(3):
+            print(f"{_size(partial)} so far", flush=True)
+
+    reporter = threading.Thread(target=show_progress, daemon=True)
+    reporter.start()
+    try:
+        download(partial)
+        for path in (partial / "whole").rglob("*"):
+            path.chmod(0o755 if path.is_dir() else 0o444)
+        (partial / "whole").rename(whole)
+    finally:
+        done.set()
+        reporter.join()
+        shutil.rmtree(partial, ignore_errors=True)
+    print(f"fetched {_size(whole)}", flush=True)
+
+
+def fetch(source: str, cache: Path) -> Path:
+    scheme = source.partition("://")[0]
+    folder = cache / _digest(repr((_FORMAT, source, [os.environ.get(name) for name in _ENDPOINTS[scheme]])))
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        # What is there now, and how to download it into the `whole` of a folder.
+        version, download = (fetch_hub if scheme == "hf" else fetch_s3).look(*_split(source))
+    except Exception as error:
+        cached = sorted(folder.glob("version-*"), key=os.path.getmtime)
+        if not cached or not _is_transient(error):
+            raise
+        print(f"cannot be reached ({type(error).__name__}), {_UNCHECKED}", flush=True)
+        return next(cached[-1].iterdir())
+    whole = folder / f"version-{_digest(version)}"
+    if not whole.exists():
+        with (folder / "lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                print("waiting for another job that fetches it", flush=True)
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if not whole.exists():
+                _download(download, folder / "partial", whole)
+    os.utime(whole)  # the one that was current last is the one to fall back on
+    return next(whole.iterdir())
+
+
+def main(source: str, cache: str) -> None:
+    try:
+        print(fetch(source, Path(cache)), flush=True)
+    except Exception as error:
+        print(" ".join(f"{type(error).__name__}: {error}".split()), flush=True)
+        os._exit(_TRANSIENT_FAULT if _is_transient(error) else 1)
+    os._exit(0)  # the clients' threads are slow to end
+
+
+def in_a_process(python: str, name: str, source: str, cache: Path, env: dict[str, str], progress: Progress) -> Path:
+    """Fetch the input `name`, and give its path. Raises `SetupError`."""
+
+    def show(line: str) -> None:
+        if not line.startswith(str(cache)):
+            tell = progress.warn if line.endswith(_UNCHECKED) else progress.note
+            tell(f"Input {name} ({source}): {line}")
+
+    argv = [*python_argv(python, f"from {__name__} import main; main(*sys.argv[1:])"), source, str(cache)]
+    exit_code, lines = run_program(argv, {**env, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}, progress, show)
+    if exit_code:
+        cause = lines[-1] if lines else f"exit code {exit_code}"
+        raise SetupError(f"inputs.{name}: {source}: {cause}", transient=exit_code == _TRANSIENT_FAULT)
+    return Path(lines[-1])

@@ -1,0 +1,21 @@
+"""What a node that shares no files with the launching machine must set up. It comes in the job's archive."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+FILE = "order.json"
+START = "start.py"  # the bundle's script that starts a node
+
+
+@dataclass(frozen=True)
+class Order:
+    output: str  # as users are told it
+    resume: bool
+    launched_at: float | None  # by the nodes' clock; None for a job that first waits in a queue
+    cache: str  # for pip and inputs, shared with other nodes and jobs
+    read_only: dict[str, str]  # where the scratch and cache folders can be seen without the right to write
+    code: dict[str, str]  # name to digest
+    requirements: list[str]
+    inputs: dict[str, str]  # name to URL, or to a path in the archive
+    clients: dict[str, list[str]]  # the requirements that bring a module which fetches inputs

@@ -1,0 +1,145 @@
+"""Setting a node up from the job's archive: its code, packages and inputs."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import time
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from prefect_trainer.node import checkpoints
+from prefect_trainer.node.agent import machine
+from prefect_trainer.node.bootstrap import fetch, packages, workdir
+from prefect_trainer.node.bootstrap.order import FILE, START, Order
+from prefect_trainer.node.errors import SetupError
+from prefect_trainer.node.frames import Exit, FrameWriter
+from prefect_trainer.node.spec import SPEC, NodeSpec
+from prefect_trainer.node.text import Masker
+
+_HAS_MODULE = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
+
+
+def set_up(archive: Path, arrived_at: float) -> None:
+    """Returns, or starts the node again under the Python that has the job's packages. A failure ends the node."""
+    spec = NodeSpec.parse(os.environ[SPEC])
+    mask = Masker(os.environ.get(name, "") for name in spec.secrets)
+    signal.signal(signal.SIGTERM, lambda *_: _leave(Exit("stopped", signalled=True)))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    machine.give_user_a_home(archive.parent / "home")
+    os.chdir(archive.parent)  # where no module of the job's can shadow pip
+    try:
+        with zipfile.ZipFile(archive) as files:
+            setup = _Setup(spec, files, archive.parent, mask)
+            setup.write_code()
+            setup.install_packages()
+            inputs = {name: setup.place_input(name, source) for name, source in setup.order.inputs.items()}
+        archive.unlink()
+    except SetupError as error:
+        _leave(Exit("setup", message=mask(str(error)), transient=error.transient))
+    except OSError as error:
+        message = f"its files could not be written: {error}."
+        if isinstance(error, PermissionError):
+            message += " A user other than root needs securityContext.fsGroup in `pod_patch`."
+        _leave(Exit("setup", message=message))
+    time_left = spec.time_left
+    if time_left is not None:  # pulling and installing count toward the deadline
+        time_left = max(time_left - max(time.time() - (setup.order.launched_at or arrived_at), 0), 0.001)
+    os.environ[SPEC] = replace(spec, inputs=inputs, time_left=time_left).text()
+    if setup.python != sys.executable:
+        os.environ["PATH"] = os.pathsep.join([os.path.dirname(setup.python), os.environ.get("PATH", os.defpath)])
+        os.execv(setup.python, [setup.python, str(archive.parent / "node" / START)])
+
+
+class _Setup:
+    """Also the `Progress` of its slow steps, whose lines go to the node's log."""
+
+    def __init__(self, spec: NodeSpec, files: zipfile.ZipFile, scratch: Path, mask: Masker) -> None:
+        self.order = Order(**json.loads(files.read(FILE)))
+        self.python = sys.executable
+        self._spec, self._files, self._scratch, self._mask = spec, files, scratch, mask
+        self._pip_env = {**os.environ, "PIP_CACHE_DIR": f"{self.order.cache}/pip"}
+
+    def note(self, text: str) -> None:
+        print(self._mask(text), flush=True)
+
+    warn = note
+
+    def check(self) -> None:
+        """A stop comes as a signal."""
+
+    def write_code(self) -> None:
+        output = Path(self._spec.output)
+        if not self.order.resume and checkpoints.any_by_others(output, self._spec.job):
+            raise SetupError(checkpoints.NEEDS_RESUME.format(output=self.order.output))
+        (output / workdir.OUR_FOLDER).mkdir(exist_ok=True)
+        with (output / workdir.OUR_FOLDER / "code.lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            workdir.write_code(output, self.order.code, lambda name, path: self._extract(f"work/{name}", path))
+
+    def install_packages(self) -> None:
+        """Into the image's own environment if we may write there, and else over it."""
+        if self.order.requirements:
+            overlay = None if os.access(sysconfig.get_path("purelib"), os.W_OK) else self._scratch / "packages"
+            self.python = packages.install(self.python, self.order.requirements, overlay, self._pip_env, self)
+
+    def place_input(self, name: str, source: str) -> str:
+        """The path that the job is told. `work` is shared, so its link leads to a place of each node's own."""
+        found = self._fetch(name, source) if "://" in source else self._unpack(source)
+        folder = found.parent if found.is_file() else found
+        own, shared = self._scratch / "links" / name, Path(self._spec.work, name)
+        own.parent.mkdir(exist_ok=True)
+        views = (
+            Path(view, folder.relative_to(root))
+            for root, view in self.order.read_only.items()
+            if folder.is_relative_to(root)
+        )
+        own.symlink_to(next(views, folder))
+        try:
+            shared.symlink_to(own)
+        except FileExistsError:
+            if not shared.is_symlink() or shared.readlink() != own:
+                raise SetupError(f"inputs.{name}: the output already holds work/{name}. Rename one of them.") from None
+        return str(shared / found.name if found.is_file() else shared)
+
+    def _fetch(self, name: str, source: str) -> Path:
+        module, python = fetch.client_of(source), self.python
+        overlay = self._scratch / "clients" / module
+        if overlay.exists():
+            python = str(overlay / "bin" / "python")
+        elif subprocess.call([python, "-c", _HAS_MODULE, module]):
+            requirements = self.order.clients[module]
+            python = packages.install(python, requirements, overlay, self._pip_env, self, f"inputs.{name}")
+        paths = os.pathsep.join(filter(None, [str(self._scratch / "node"), os.environ.get("PYTHONPATH")]))
+        env = {**os.environ, "PYTHONPATH": paths, "HF_HUB_OFFLINE": "0"}  # a job's own `offline` is about its training
+        return fetch.in_a_process(python, name, source, Path(self.order.cache, "inputs"), env, self)
+
+    def _unpack(self, source: str) -> Path:
+        for name in self._files.namelist():
+            if name == source or name.startswith(f"{source}/"):
+                (self._scratch / name.rpartition("/")[0]).mkdir(parents=True, exist_ok=True)
+                if not name.endswith("/"):
+                    self._extract(name, self._scratch / name)
+        return self._scratch / source
+
+    def _extract(self, name: str, path: Path) -> None:
+        with self._files.open(name) as source, path.open("wb") as target:
+            shutil.copyfileobj(source, target)
+        if self._files.getinfo(name).external_attr >> 16 & 0o100:
+            path.chmod(path.stat().st_mode | 0o111)
+
+
+def _leave(report: Exit) -> NoReturn:
+    # A stream of its own: the signal may have come in the middle of a print.
+    frames = FrameWriter(open(1, "wb", closefd=False))  # noqa: SIM115
+    frames.write(report)
+    frames.flush()
+    os._exit(1)

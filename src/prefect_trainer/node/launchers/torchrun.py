@@ -1,0 +1,61 @@
+"""PyTorch under the real torchrun.
+
+torchrun does the rendezvous and starts a stand-in for each rank, which hands its variables to the agent. So the agent
+is the parent of every rank and sees its true exit code, and torchrun can neither rewrite a rank's arguments nor cut
+its grace period short.
+"""
+
+from __future__ import annotations
+
+import gc
+import importlib.util
+import os
+import sys
+
+from prefect_trainer.node.errors import SetupError
+from prefect_trainer.node.launchers import Start
+from prefect_trainer.node.launchers.torch_direct import TorchDirect, torchrun_flags
+from prefect_trainer.node.topology import World
+from prefect_trainer.node.torch_store import wait_for_store
+
+_STAND_IN = """
+import json, os, socket
+with socket.socket(socket.AF_UNIX) as agent:
+    agent.connect(os.path.join(os.environ["TRAINER_NODE_FOLDER"], "socket"))
+    agent.sendall(json.dumps({"kind": "stand-in", "env": dict(os.environ)}).encode() + b"\\n")
+    agent.recv(1)
+"""
+
+
+class Torchrun(TorchDirect):
+    kubeflow_policy = "torch"
+
+    def start(self, world: World) -> Start:
+        if not world.me.group.per_process:
+            return Start()
+        if importlib.util.find_spec("torch"):
+            return Start("handed over", helper=torchrun_flags(world))
+        if world.size > 1:
+            raise SetupError(
+                f"{world.size} processes need torchrun, but {sys.executable} has no torch. "
+                "Use an image with PyTorch, add torch to `packages`, or choose the runtime `plain`."
+            )
+        return Start()
+
+
+LAUNCHER = Torchrun()
+
+
+def main() -> None:
+    gc.disable()  # looking for garbage is a tenth of the time that torch takes to import
+    from torch.distributed import run
+
+    gc.freeze()
+    gc.enable()
+    if os.environ["PET_NODE_RANK"] != "0":
+        wait_for_store(os.environ["PET_MASTER_ADDR"], int(os.environ["PET_MASTER_PORT"]))
+    run.main([f"--rdzv_id={os.environ['TRAINER_JOB_ID']}", "--no_python", sys.executable, "-I", "-S", "-c", _STAND_IN])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""What an engine tells a node, in three variables."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+
+SPEC = "TRAINER_NODE_SPEC"  # a `NodeSpec`
+ROLE_RANK = "TRAINER_ROLE_RANK"  # which of its role's nodes this is
+HEAD = "TRAINER_GANG_ADDRESS"  # HOST:PORT of node 0's agent, the one address that nodes need in order to meet
+LINK_FD = "TRAINER_LINK_FD"  # for node 0, if the engine has opened that port for it
+LINK_PORT = 29399  # where nodes have a network of their own
+
+
+@dataclass(frozen=True)
+class Group:
+    """The nodes of one role."""
+
+    role: str
+    nodes: int
+    processes: int
+    service: bool = False
+    per_process: bool = True  # False for a command, which runs once on each node
+    has_gpus: bool = False
+
+
+@dataclass(frozen=True)
+class NodeSpec:
+    job: str
+    attempt: int
+    token: str  # tells our gang from a stranger on the same port
+    role: str
+    groups: list[Group]
+    launcher: str
+    output: str
+    output_is_kept: bool
+    work: str
+    inputs: dict[str, str]
+    expand: list[str]  # variables that may hold ${TRAINER_...}
+    secrets: list[str]  # variables whose values are masked
+    gpus: list[str]  # the UUIDs that this node must see, where we and not the engine chose them
+    cpus: float | None
+    neighbours: int  # how many of the job's nodes share this machine's CPUs
+    time_left: float | None
+    start_timeout: float
+    stall_timeout: float | None
+    grace_period: float
+    keep_checkpoints: int | None  # None keeps all
+
+    @classmethod
+    def parse(cls, text: str) -> NodeSpec:
+        fields = json.loads(text)
+        return cls(**{**fields, "groups": [Group(**group) for group in fields["groups"]]})
+
+    def text(self) -> str:
+        return json.dumps(asdict(self))

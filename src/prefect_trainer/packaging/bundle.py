@@ -1,0 +1,48 @@
+"""The bundle that runs a node: the library's `node` package, and how each role's processes are started."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from pathlib import Path
+
+import cloudpickle
+
+import prefect_trainer
+from prefect_trainer.node.bootstrap.order import START
+from prefect_trainer.packaging.targets import Program
+
+_ENTRY_FILES = {
+    START: "from prefect_trainer.node.bootstrap.start import main\n\nmain()\n",
+    "sitecustomize.py": (
+        "from prefect_trainer.node import hooks\n\nhooks.install()\nhooks.run_shadowed_sitecustomize(__file__)\n"
+    ),
+}
+# The shipped `node` comes first; the rest of the package is still found wherever it is installed.
+_EXTEND_PATH = """
+import os as _os, sys as _sys
+__path__ += [p for entry in _sys.path if _os.path.isdir(p := _os.path.join(entry, __name__)) and p not in __path__]
+"""
+
+
+def write(bundle: Path, programs: dict[str, Program]) -> None:
+    shutil.rmtree(bundle, ignore_errors=True)
+    (bundle / "roles").mkdir(parents=True)
+    for role, program in programs.items():
+        facts = {name: value for name, value in vars(program).items() if name != "payloads"}
+        (bundle / "roles" / f"{role}.json").write_text(json.dumps(facts))
+        for suffix, payload in program.payloads.items():
+            (bundle / "roles" / f"{role}.{suffix}").write_bytes(payload)
+        if "pickle" in program.payloads:
+            shutil.copytree(Path(cloudpickle.__file__).parent, bundle / "cloudpickle", dirs_exist_ok=True)
+    write_library(bundle)
+
+
+def write_library(bundle: Path) -> None:
+    ours, shipped = Path(prefect_trainer.__file__).parent, bundle / "prefect_trainer"
+    shutil.rmtree(shipped, ignore_errors=True)
+    for package in ("node", "recipes"):
+        shutil.copytree(ours / package, shipped / package)
+    (shipped / "__init__.py").write_text((ours / "__init__.py").read_text() + _EXTEND_PATH)
+    for name, text in _ENTRY_FILES.items():
+        (bundle / name).write_text(text)

@@ -1,0 +1,116 @@
+"""A job's files, in a folder that its nodes see as we do. The other kinds of workspace build on this one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from prefect_trainer.local.home import write_whole
+from prefect_trainer.local.locks import locked
+from prefect_trainer.node import checkpoints
+from prefect_trainer.node.bootstrap import workdir
+from prefect_trainer.packaging import bundle
+from prefect_trainer.planning.planner import Blueprint
+from prefect_trainer.spec.errors import InvalidJob, SetupError
+from prefect_trainer.storage import records
+from prefect_trainer.storage.records import Record
+
+_WORKERS_FOLDER = re.compile(r"prefect-flow-run-\w{8}|tmp\w{8}prefect")
+
+
+class Workspace:
+    is_kept = True  # what nodes write outlasts them
+
+    def __init__(self, record: Record) -> None:
+        self._record, self._place = record, record.place
+        self._ours = record.folder.parent
+        self._work, self._bundle = record.place.root / "work", record.folder / "node"
+        # As nodes see them:
+        self.output, self.work, self.bundle = record.place.output, str(self._work), str(self._bundle)
+
+    def check(self, is_live: Callable[[Record], bool]) -> None:
+        """Raise `InvalidJob` unless the job may write here: one at a time, and over another's work only to resume."""
+        record, output = self._record, self._place.output
+        if any(_WORKERS_FOLDER.fullmatch(name) for name in self._place.root.parts):
+            raise InvalidJob(
+                f"output: {output} is in the worker's temporary folder, which Prefect deletes when the run ends. "
+                "Give an absolute path, or leave it out."
+            )
+        holder = self._holder()
+        if holder and holder.id != record.id and is_live(holder):
+            raise InvalidJob(
+                f"output: {output} is in use by the job {holder.id}. "
+                f"Wait for it, run `prefect-trainer stop {holder.id}`, or choose another folder."
+            )
+        if not record.plan.job.resume and checkpoints.any_by_others(self._place.root, record.id):
+            raise InvalidJob(checkpoints.NEEDS_RESUME.format(output=output))
+
+    @contextmanager
+    def reserving(self, is_live: Callable[[Record], bool]) -> Iterator[None]:
+        """Check, and take the folder. The job holds it once the block has committed its record."""
+        try:
+            self._ours.mkdir(parents=True, exist_ok=True)
+            (self._ours / "holder.lock").touch()
+        except OSError as error:
+            raise InvalidJob(f"output: cannot write to {self._place.root}: {error.strerror}") from None
+        with locked(self._ours / "holder.lock"):
+            self.check(is_live)
+            self._record.folder.mkdir(exist_ok=True)
+            write_whole(self._ours / "holder", self._record.id)
+            yield
+
+    def is_staged(self) -> bool:
+        return self._bundle.exists()
+
+    def stage(self, blueprint: Blueprint) -> None:
+        """Write the code into `work`, and the bundle that runs the node."""
+
+        def write(name: str, path: Path) -> None:
+            path.write_bytes(blueprint.code[name].content)
+            if blueprint.code[name].executable:
+                path.chmod(path.stat().st_mode | 0o111)
+
+        try:
+            workdir.write_code(self._place.root, {name: file.digest for name, file in blueprint.code.items()}, write)
+        except SetupError as error:
+            raise InvalidJob(str(error)) from None
+        bundle.write(self._bundle, blueprint.programs)
+
+    def renew_bundle(self) -> None:
+        """Give the next attempt this version of the node's code, in case the library was upgraded meanwhile."""
+        bundle.write_library(self._bundle)
+
+    def input_paths(self, inputs: dict[str, Path]) -> dict[str, str]:
+        """Where nodes find each input. A single file lies in a folder, so that it keeps its name."""
+        return {
+            name: f"{self.work}/{name}" + (f"/{path.name}" if path.is_file() else "") for name, path in inputs.items()
+        }
+
+    def link_inputs(self, inputs: dict[str, Path]) -> None:
+        for name, place in self.input_paths(inputs).items():
+            _link(Path(place), inputs[name])
+
+    def fetch(self) -> list[str]:
+        """Make what the nodes wrote the user's, in the output folder. Returns warnings. Safe to call twice."""
+        return []
+
+    def _holder(self) -> Record | None:
+        holder_file = self._ours / "holder"
+        job_id = holder_file.read_text() if holder_file.is_file() else ""
+        copy = records.read_copy(self._ours / job_id) if re.fullmatch(r"[a-z0-9][a-z0-9-]*", job_id) else None
+        return copy and (records.find(job_id) or copy)
+
+
+def _link(place: Path, target: Path) -> None:
+    if place.is_symlink():
+        place.unlink()
+    elif place.is_dir() and not any(place.iterdir()):
+        place.rmdir()
+    elif place.exists():
+        raise SetupError(f"inputs: {place} is in the way. Give the input another name.")
+    if place.parent.is_symlink():
+        place.parent.unlink()
+    place.parent.mkdir(exist_ok=True)
+    place.symlink_to(target)

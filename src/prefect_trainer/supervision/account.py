@@ -1,0 +1,83 @@
+"""What a node's words mean for the attempt's state, and which entries they make in the journal."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefect_trainer.node import checkpoints, frames
+from prefect_trainer.storage.progress import NodeEnd, WatchState
+from prefect_trainer.supervision.stream import Framed, Item
+
+
+@dataclass(frozen=True)
+class Lines:
+    """For a node's log file. `time` is None for a line that came in no frame, and so has neither time nor masks."""
+
+    node: str
+    time: float | None
+    log: frames.Log
+
+
+@dataclass(frozen=True)
+class Announcement:
+    verb: str
+    message: str
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+Entry = Lines | Announcement | frames.Reports | frames.Notice
+
+
+def apply(state: WatchState, attempt: int, node: str, item: Item) -> list[Entry]:
+    progress = state.nodes[node]
+    if not isinstance(item, Framed):
+        progress.unframed_lines += 1
+        return [Lines(node, None, frames.Log(None, "stderr", item))]
+    entries: list[Entry] = []
+    if missing := item.number - progress.frame - 1:
+        gap = f"({missing} messages are missing: the engine rotated its log)"
+        entries.append(Lines(node, item.time, frames.Log(None, "stderr", gap)))
+    progress.frame, progress.unframed_lines, progress.time = item.number, 0, item.time
+    match item.frame:
+        case frames.Log() as log:
+            entries.append(Lines(node, item.time, log))
+        case frames.Reports(reports):
+            for report in reports:
+                report.attempt = attempt
+                if report.rank == 0:
+                    state.metrics.update(report.metrics)
+            entries.append(item.frame)
+        case frames.Hello(checkpoint):
+            state.resumed_from = _name(checkpoint) or state.resumed_from
+        case frames.Started(checkpoint, gpus):
+            progress.gpus = gpus
+            entries += _start(state, attempt, checkpoint)
+        case frames.Saved(name, step) if _name(name) and name != state.checkpoint:
+            state.checkpoint = name
+            entries.append(Announcement("checkpointed", f"Checkpoint at step {step}", {"step": step}))
+        case frames.Notice():
+            entries.append(item.frame)
+        case frames.Stopping():
+            progress.stopping = True
+        case frames.Leaving():
+            progress.leaving = True
+        case frames.Exit() as report:
+            progress.end = NodeEnd(exit_report=report)
+            state.metrics |= report.metrics
+            state.checkpoint = _name(report.checkpoint) or state.checkpoint
+    return entries
+
+
+def _start(state: WatchState, attempt: int, checkpoint: str | None) -> list[Entry]:
+    if state.started:
+        return []
+    state.started, state.resumed_from = True, _name(checkpoint) or state.resumed_from
+    state.checkpoint = state.resumed_from or state.checkpoint
+    resumed = f", from the checkpoint {state.resumed_from}" if state.resumed_from else ""
+    return [Announcement("started", f"Attempt {attempt} started{resumed}", {"nodes": len(state.nodes)})]
+
+
+def _name(checkpoint: str | None) -> str | None:
+    """A checkpoint's name, if it is one: what a node sends is never trusted as a path."""
+    return checkpoint if checkpoint and checkpoints.NAME.fullmatch(checkpoint) else None
