@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.bench import Bench, WrongResult
 from prefect_trainer.spec.errors import TrainerError
 
-ROWS = ("imports", "launch", "flow", "failure", "gang_stop", "recovery", "steps", "logs", "scale", "quiet")
+ROWS = ("imports", "launch", "release", "flow", "failure", "gang_stop", "recovery", "steps", "logs", "scale", "quiet")
 BY_DEFAULT = ROWS[:-1]
 
 

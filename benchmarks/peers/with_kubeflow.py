@@ -24,7 +24,7 @@ config = ContainerBackendConfig(
 
 print(json.dumps("ready"), flush=True)
 for line in sys.stdin:
-    nodes, processes = map(int, line.split())
+    nodes, processes = json.loads(line)
     began = time.perf_counter()
     client = TrainerClient(config)
     # On Docker this count only sets the number of processes. No GPU is asked for.

@@ -20,7 +20,7 @@ runner.scheduler_run_opts("local_docker")
 
 print(json.dumps("ready"), flush=True)
 for line in sys.stdin:
-    nodes, processes = map(int, line.split())
+    nodes, processes = json.loads(line)
     began = time.perf_counter()
     app = dist.ddp(
         script="/programs/all_reduce.py",

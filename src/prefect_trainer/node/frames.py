@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, Literal, Union
 
@@ -116,6 +117,7 @@ class Exit:
     exit_code: int = 1
     message: str = ""
     transient: bool = False  # of a `setup` fault: another attempt may not meet it
+    gave_up_waiting: bool = False  # of a `setup` fault: it may only follow from another node's
     signalled: bool = False  # this node, and not only a peer, got a SIGTERM
     lost: int | None = None  # the node that the gang lost contact with
     faults: list[Fault] = field(default_factory=list)
@@ -133,13 +135,13 @@ def kind_of(frame_type: type) -> str:
 
 
 class FrameWriter:
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: BinaryIO, clock: Callable[[], float] = time.time) -> None:
+        self._stream, self._clock = stream, clock
         self._number = 0
 
     def write(self, frame: Frame) -> None:
         self._number += 1
-        fields = {"kind": kind_of(type(frame)), "time": time.time(), **vars(frame)}
+        fields = {"kind": kind_of(type(frame)), "time": self._clock(), **vars(frame)}
         body = json.dumps(fields, separators=(",", ":"), default=vars)
         self._stream.write(b"%s%d %s\n" % (PREFIX, self._number, body.encode()))
 

@@ -38,8 +38,9 @@ class _Evidence(IntEnum):
     MEMORY = auto()
     VANISHED = auto()
     OWN_ERROR = auto()
-    LIMIT = auto()
+    OUT_OF_TIME = auto()  # the nodes did not meet, or the monitor heard nothing
     SILENT = auto()
+    STALL = auto()
     LOST_PEER = auto()
 
 
@@ -82,13 +83,13 @@ def diagnose(plan: Plan, state: WatchState) -> Failure | None:
             suspects += _from_report(plan.job, group, number, node, node.end.exit_report)
         elif not node.killed:
             suspects.append(_without_report(group, number, node, node.end or NodeEnd()))
-        elif node.frame and not node.leaving:
+        elif (state.started or node.frame) and not node.leaving:
             failure = Failure(kind="interrupted", node=number, message="it stopped answering")
             suspects.append(
                 _Suspect(_Evidence.VANISHED if number in lost else _Evidence.SILENT, node.time or 0, failure)
             )
     if state.verdict and any(node.killed for _, node in nodes):  # else the nodes ended by themselves after all
-        suspects.append(_limit(plan.job, state.verdict, state.waiting_for))
+        suspects.append(_verdict(plan.job, state))
     if not suspects:
         return Failure(kind="interrupted", message="the nodes were stopped from outside")
     cause = min(suspects, key=lambda suspect: (suspect.evidence, suspect.time)).failure
@@ -109,9 +110,12 @@ def _from_report(job: Job, group: Group, number: int, node: NodeProgress, report
     yield from (_from_fault(group, number, fault) for fault in report.faults)
     when = node.time or 0
     if report.outcome == "setup":
-        yield _Suspect(_Evidence.SETUP, when, Failure(kind="setup", node=number, message=report.message))
-    elif report.outcome in ("timeout", "stalled"):
-        yield _limit(job, report.outcome)
+        evidence = _Evidence.OUT_OF_TIME if report.gave_up_waiting else _Evidence.SETUP
+        yield _Suspect(evidence, when, Failure(kind="setup", node=number, message=report.message))
+    elif report.outcome == "timeout":
+        yield _Suspect(_Evidence.DEADLINE, 0, past_deadline(job))
+    elif report.outcome == "stalled":
+        yield _Suspect(_Evidence.STALL, 0, _stalled(job))
     elif report.outcome == "stopped" and report.signalled and not node.killed:  # Kubernetes kills with a SIGTERM first
         failure = Failure(kind="interrupted", node=number, message="it was stopped from outside")
         yield _Suspect(_Evidence.VANISHED, when, failure)
@@ -180,15 +184,17 @@ def _out_of_memory(failure: Failure, group: Group) -> Failure:
     )
 
 
-def _limit(job: Job, which: str, waiting_for: str = "") -> _Suspect:
-    if which == "timeout":
+def _verdict(job: Job, state: WatchState) -> _Suspect:
+    if state.verdict == "timeout":
         return _Suspect(_Evidence.DEADLINE, 0, past_deadline(job))
-    if which == "stalled":
-        failure = Failure(kind="stalled", message=f"no node gave output or a report for {job.stall_timeout}")
-    else:
-        parts = (f"the nodes did not start within start_timeout ({job.start_timeout})", waiting_for)
-        failure = Failure(kind="setup", message=": ".join(filter(None, parts)))
-    return _Suspect(_Evidence.LIMIT, 0, failure)
+    if state.verdict == "stalled":
+        return _Suspect(_Evidence.OUT_OF_TIME, 0, _stalled(job))
+    parts = (f"the nodes did not start within start_timeout ({job.start_timeout})", state.waiting_for)
+    return _Suspect(_Evidence.OUT_OF_TIME, 0, Failure(kind="setup", message=": ".join(filter(None, parts))))
+
+
+def _stalled(job: Job) -> Failure:
+    return Failure(kind="stalled", message=f"no node gave output or a report for {job.stall_timeout}")
 
 
 def _stacks(name: str, node: NodeProgress) -> str:

@@ -136,6 +136,7 @@ class Monitor:
 
     def _note_outage(self, error: str, now: float) -> list[Action]:
         self._engine_away_at = now
+        self._waiting = {name: state for name, state in self._waiting.items() if state.phase == "queued"}
         if now - self._warned_at <= WARN_EVERY:
             return []
         self._warned_at = now
@@ -147,6 +148,8 @@ class Monitor:
         listened = 0 if tick.backlog or is_deaf else min(elapsed, LONGEST_TICK)
         self._listened += listened
         actions = self._note_waiting(elapsed, listened)
+        if self._state.started or elapsed > LONGEST_TICK:  # what we knew of them is out of date
+            self._waiting.clear()
         # Asked until they answer: a container's first process ignores signals until it has set its handlers.
         unaware = tick.stop_requested and not all(self._state.nodes[name].stopping for name in self._live)
         if unaware and self._listened - self._asked_at > 1:

@@ -144,6 +144,7 @@ class Supervisor:
         return self._lost(gang.Lost(0, self._head_name()))
 
     def _give_up_waiting(self, message: gang.Missing) -> Actions:
+        self.exit.gave_up_waiting = True
         names, limit = ", ".join(message.names[:8]), self._spec.start_timeout
         return self._cannot_start(CannotStart(f"{names} did not join within start_timeout ({limit:g}s)"))
 

@@ -1,0 +1,53 @@
+"""Each private API that we use still does what we rely on, and none is used anywhere else."""
+
+import asyncio
+import re
+import subprocess
+import sys
+import uuid
+
+from prefect import flow
+from prefect.blocks.core import Block
+
+from prefect_trainer.blocks import ProcessBackend
+from prefect_trainer.local import private_apis
+from support.docs import ROOT
+
+
+def test_docker_py_translates_options_without_sending_them():
+    options = {"image": "x", "command": None, "version": "1.41", "cap_add": ["SYS_PTRACE"]}
+    assert private_apis.docker_create_arguments(options)["host_config"]["CapAdd"] == ["SYS_PTRACE"]
+
+
+def test_podman_py_translates_options_without_sending_them():
+    assert private_apis.podman_create_payload({"extra_hosts": {"a": "192.0.2.1"}})["hostadd"] == ["a:192.0.2.1"]
+
+
+def test_a_block_is_loaded_at_once_inside_an_async_flow_and_knows_its_name(prefect_server):
+    name = uuid.uuid4().hex
+    assert private_apis.saved_name(ProcessBackend()) is None
+    ProcessBackend().save(name)
+
+    @flow
+    async def load():
+        return private_apis.saved_name(private_apis.call_synchronously(Block.load, f"process-backend/{name}"))
+
+    assert asyncio.run(load()) == name
+
+
+def test_torchs_store_is_made_by_the_function_that_we_wrap():
+    program = """
+import sys
+from prefect_trainer.node import torch_store
+sys.meta_path.insert(0, torch_store.KnockFirst())
+torch_store.wait_for_store = lambda host, port, patience: sys.exit(print(host, port))
+import torch.distributed
+torch.distributed.init_process_group("gloo", "tcp://127.0.0.1:1", rank=1, world_size=2)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=200) == "127.0.0.1 1\n"
+
+
+def test_no_other_module_names_them():
+    names = re.compile(r"_create_container_args|_render_payload|\b_sync=|_block_document_name|_create_c10d_store")
+    found = {path.name for path in (ROOT / "src").rglob("*.py") if names.search(path.read_text())}
+    assert found == {"private_apis.py", "torch_store.py"}
