@@ -24,10 +24,10 @@ rules:
     verbs: [list]
   - apiGroups: [""]
     resources: [services]
-    verbs: [create, get, list, patch, deletecollection]
+    verbs: [create, get, list, patch, delete, deletecollection] # delete: OpenShift asks it of who sets an owner
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [create, get, patch, deletecollection]
+    verbs: [create, get, patch, delete, deletecollection]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

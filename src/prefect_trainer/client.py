@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import logging
 import os
 import re
 import time
@@ -10,20 +11,23 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 from typing import Any, Literal
 
-from prefect_trainer import resolve
-from prefect_trainer.lifecycle import background
+from prefect_trainer import engines, resolve
+from prefect_trainer.engines.base import AnyEngine
+from prefect_trainer.lifecycle import background, reading, unwatched
+from prefect_trainer.lifecycle.colleagues import ForeignJob, foreign_jobs, stop_nodes
+from prefect_trainer.lifecycle.deleting import delete_damaged, delete_ended
 from prefect_trainer.lifecycle.finish import clean_up
 from prefect_trainer.lifecycle.loop import exiting_on_sigterm, plain_steps, run_attempts
 from prefect_trainer.lifecycle.prepare import dry_run, prepare
 from prefect_trainer.lifecycle.session import Context, engine_of
 from prefect_trainer.local import owners
+from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.backends import BackendSettings
-from prefect_trainer.spec.errors import InvalidJob, JobFailed, TrainerError
+from prefect_trainer.spec.errors import DamagedRecord, EngineError, InvalidJob, JobFailed, JobNotFound, TrainerError
 from prefect_trainer.spec.job import Job, as_job
-from prefect_trainer.spec.result import Event, JobResult, LogLine
+from prefect_trainer.spec.result import ENDED, Event, JobResult, LogLine
 from prefect_trainer.spec.runtime import CatalogSettings
 from prefect_trainer.storage import history, records
 from prefect_trainer.storage.records import Record
@@ -33,13 +37,17 @@ _POLL = 0.05
 
 
 class Client:
-    """`backend` says where new jobs run. Any client can follow, stop or delete any job of this machine's user."""
+    """`backend` says where new jobs run. Any client can follow, stop or delete any job of this machine's user.
+
+    Given a backend, it can also read and stop the jobs that others run there. A unique prefix stands for an id.
+    """
 
     def __init__(
         self, backend: BackendSettings | str | None = None, catalog: CatalogSettings | str | None = None
     ) -> None:
         self._context = Context(resolve.backend(backend), secrets=resolve.secrets)
         self._catalog = resolve.catalog(catalog)
+        self._seen_ended: deque[JobResult] = deque(maxlen=100)
 
     def run(self, job: JobLike) -> JobResult:
         """Run a job to its end, with its retries. Raises `JobFailed` unless it succeeds."""
@@ -53,7 +61,7 @@ class Client:
     def submit(self, job: JobLike) -> str:
         """Start a job under a background process, which retries it and cleans up, and give its id."""
         job_id = prepare(as_job(job), self._catalog, self._context, detached=True).id
-        background.detach(records.load(job_id), self._context)
+        background.detach(records.load(job_id), self._context, adopted=False)
         return job_id
 
     def dry_run(self, job: JobLike) -> dict[str, Any]:
@@ -61,50 +69,58 @@ class Client:
         return dry_run(as_job(job), self._catalog, self._context)
 
     def get(self, job_id: str) -> JobResult:
-        return self._current(records.load(job_id)).result()
+        job = self._find(job_id)
+        return job.result() if isinstance(job, ForeignJob) else self._result(self._current(job))
 
     def list(self) -> builtins.list[JobResult]:
-        """Oldest first."""
-        return [self._current(record).result() for record in records.all_records()]
+        """This home's jobs and, given a backend, those that others have there. Oldest first."""
+        return self._list(only_backend=False)
 
     def wait(self, job_id: str, timeout: float | None = None) -> JobResult:
-        """Wait until the job has ended and is cleaned up. After `timeout` seconds, raise `TimeoutError`."""
-        began, adoptions = time.monotonic(), 0
-        while not (record := records.load(job_id)).cleaned:
-            waited = time.monotonic() - began
-            if timeout is not None and waited >= timeout:
-                raise TimeoutError(f"Job {job_id} is still {record.status} after {timeout:g} s")
-            if _is_abandoned(record):
-                if (adoptions := adoptions + 1) > 3:
-                    raise TrainerError(f"The watcher of job {job_id} keeps failing: see {record.control}/watcher.txt")
-                background.detach(record, self._context)
-            time.sleep(min(_POLL + waited / 100, 0.5))
-        return record.result()
+        """Wait until the job has ended and is cleaned up. After `timeout` seconds, raise `TimeoutError`.
+
+        A job that this client has seen end gives that result, even if someone else has deleted it since.
+        """
+        began = time.monotonic()
+        try:
+            job = self._find(job_id)
+            job_id = job.id
+            for result in job.until_ended() if isinstance(job, ForeignJob) else self._until_cleaned(job.id):
+                if timeout is not None and time.monotonic() - began >= timeout and result.status not in ENDED:
+                    raise TimeoutError(f"Job {job.id} is still {result.status} after {timeout:g} s")
+        except JobNotFound:
+            if not (seen := [each for each in self._seen_ended if each.id == job_id]):
+                raise
+            return seen[-1]
+        return result
 
     def stop(self, job_id: str) -> JobResult:
         """Give the job its grace period to save, then remove its nodes."""
-        record = records.load(job_id)
+        record = self._find(job_id)
+        if isinstance(record, ForeignJob):
+            return record.stop()
         if not record.ended:
-            record.stop_file.touch()
-        while not (record := records.load(job_id)).cleaned:
-            if record.is_watched():
-                time.sleep(_POLL)
+            record.ask_for_stop()
+        while not (record := records.load(record.id)).cleaned:
+            if not record.is_watched():
+                clean_up(record.id, self._context)
+            elif owners.is_suspended(record.owner):  # as by Ctrl-Z. It does the rest when it goes on.
+                stop_nodes(engine_of(record, self._context.backend), record.id, record.labels())
+                return record.result().model_copy(update={} if record.ended else {"status": "cancelled"})
             else:
-                clean_up(job_id, self._context)
+                time.sleep(_POLL)
         return record.result()
 
     def delete(self, job_id: str) -> None:
         """Stop the job, remove any kept nodes, and forget it. Its output folder stays."""
-        self.stop(job_id)
-        record = records.load(job_id)
-        if record.kept:
-            engine_of(record, self._context.backend).remove(job_id)
-        while record.is_watched():  # its watcher reads the record once more
-            time.sleep(_POLL)
-        records.forget(job_id)
+        self._delete(job_id)
 
     def events(self, job_id: str) -> builtins.list[Event]:
-        return history.events(records.load(job_id).folder)
+        job = self._find(job_id)
+        files = job.files if isinstance(job, ForeignJob) else self._current(job).files
+        if files is None:
+            raise TrainerError(f"The events of job {job.id} are with its owner, out of our reach.")
+        return history.events(files)
 
     def logs(
         self,
@@ -121,46 +137,91 @@ class Client:
         stream: Literal["stdout", "stderr"] | None = None,
     ) -> Iterator[LogLine]:
         """The job's lines, of every attempt unless one is named. `node` is a number from 0, or a name."""
-        record = self._current(records.load(job_id))
-        names = {str(number): name for number, name in enumerate(record.plan.node_names())}
-        node_name = None if node is None else names.get(str(node), str(node))
-        if node_name not in (None, *names.values()):
-            raise InvalidJob(f"node: the job has no node {node}; it has {', '.join(list(names.values())[:8])}")
+        job = self._find(job_id)
+        name = None
+        if node is not None:
+            name = reading.node_name(node, (job if isinstance(job, ForeignJob) else job.plan).node_names())
         try:
-            pattern = re.compile(regex or "")
+            pattern = re.compile(regex) if regex else None
         except re.error as error:
             raise InvalidJob(f"regex: {error}") from None
         start, end = since and since.astimezone(), until and until.astimezone()
-        offsets: dict[Path, int] = {}
+        wanted = reading.Filter(name, rank, attempt, start, end, pattern, stream)
+        if isinstance(job, ForeignJob):
+            return reading.foreign_lines(job, wanted, tail, follow)
+        return reading.own_lines(job, self._context, wanted, tail, follow)
 
-        def read() -> Iterator[LogLine]:
-            for line in history.log_lines(record.folder, offsets, attempt, node_name):
-                in_time = (not start or line.time >= start) and (not end or line.time <= end)
-                if (
-                    in_time
-                    and rank in (None, line.rank)
-                    and stream in (None, line.stream)
-                    and pattern.search(line.text)
-                ):
-                    yield line
+    def _find(self, given: str) -> Record | ForeignJob:
+        """By an id, or the start of just one."""
+        if record := records.find(given):
+            return record
+        own = [job_id for job_id in records.all_ids() if job_id.startswith(given)]
+        others = [job for job in self._foreign_jobs(self._engine()) if job.id.startswith(given) and job.exists()]
+        if exact := next((job for job in others if job.id == given), None):
+            return exact
+        if len(ids := sorted([*own, *(job.id for job in others)])) > 1:
+            raise JobNotFound(f"{given!r} is the start of {len(ids)} jobs' ids: {', '.join(ids[:8])}. Give more of it.")
+        return others[0] if others else records.load(own[0] if own else given)
 
-        def lines() -> Iterator[LogLine]:
-            yield from read() if tail is None else deque(read(), maxlen=tail)
-            if follow:
-                yield from history.followed(read, lambda: self._current(records.load(job_id)).ended)
+    def _engine(self) -> AnyEngine | None:
+        """The backend's, if one was given and it answers."""
+        try:
+            return engines.connect(self._context.backend) if self._context.backend else None
+        except TrainerError as error:
+            self._context.observer.note(logging.WARNING, f"Others' jobs are left out: {error}")
+            return None
 
-        return lines()
+    def _foreign_jobs(self, engine: AnyEngine | None) -> builtins.list[ForeignJob]:
+        try:
+            return foreign_jobs(engine) if engine else []
+        except EngineError as error:
+            self._context.observer.note(logging.WARNING, f"Others' jobs are left out: {error}")
+            return []
+
+    def _list(self, only_backend: bool) -> builtins.list[JobResult]:
+        backend, engine, own = self._context.backend, self._engine(), records.all_records()
+        if only_backend and backend:
+            own = [each for each in own if (engine.runs(each) if engine else each.backend_kind == backend.kind)]
+        found = [(record.created_at, self._result(self._current(record))) for record in own]
+
+        def look(job: ForeignJob) -> tuple[datetime, JobResult] | None:
+            with suppress(TrainerError):  # it has gone meanwhile, or is of a newer release
+                return (job.created_at(), job.result()) if job.exists() else None
+            return None
+
+        found += filter(None, in_parallel(look, self._foreign_jobs(engine)))
+        return [result for _, result in sorted(found, key=lambda pair: pair[0])]
+
+    def _until_cleaned(self, job_id: str) -> Iterator[JobResult]:
+        began, adoptions = time.monotonic(), 0
+        while not (record := records.load(job_id)).cleaned:
+            yield self._result(record).model_copy(update={"status": "running"} if record.ended else {})
+            if unwatched.is_abandoned(record):
+                if (adoptions := adoptions + 1) > 3:
+                    raise TrainerError(f"The watcher of job {job_id} keeps failing: see {record.control}/watcher.txt")
+                background.detach(record, self._context)
+            time.sleep(min(_POLL + (time.monotonic() - began) / 100, 0.5))
+        yield record.result()
+
+    def _delete(self, job_id: str) -> JobResult | None:
+        """The job as it ended. None if its record was damaged."""
+        try:
+            record = self._find(job_id)
+        except DamagedRecord as error:
+            delete_damaged(error.job_id, self._context)
+            return None
+        if isinstance(record, ForeignJob):
+            raise InvalidJob(f"Job {record.id} was launched elsewhere, and can be deleted only there. You can stop it.")
+        result = self.stop(record.id)
+        delete_ended(record.id, self._context)
+        self._seen_ended.clear()
+        return result
+
+    def _result(self, record: Record) -> JobResult:
+        result = unwatched.result_of(record)
+        if record.ended:
+            self._seen_ended.append(result)
+        return result
 
     def _current(self, record: Record) -> Record:
-        """A detached job whose background process has died, as in a reboot, gets a new one."""
-        if record.detached and _is_abandoned(record):
-            with suppress(InvalidJob):  # its secrets are out of our reach; it can still be read and stopped
-                background.detach(record, self._context)
-        return record
-
-
-def _is_abandoned(record: Record) -> bool:
-    """A flow that composes the tasks itself holds no lock between two of them."""
-    if record.cleaned or record.is_watched() or (not record.detached and owners.is_alive(record.owner)):
-        return False
-    return not records.load(record.id).cleaned
+        return unwatched.current(record, self._context)

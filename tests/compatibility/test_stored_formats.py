@@ -35,7 +35,7 @@ def test_a_stored_job_gives_its_result_logs_events_and_metrics(job_id):
     assert Path(result.checkpoint, "state").read_text() == "2"
     assert [line.text for line in client.logs(job_id, attempt=2, node=1, rank=1, stream="stdout")] == ["attempt 2"]
     assert [event.verb for event in client.events(job_id)][-4:] == ["retried", "started", "checkpointed", "succeeded"]
-    assert [r.step for r in history.reports(records.load(job_id).folder) if r.rank == 0] == [1, 2]
+    assert [r.step for r in history.reports(records.load(job_id).files) if r.rank == 0] == [1, 2]
 
 
 def test_a_new_job_resumes_from_a_stored_checkpoint(job_id):

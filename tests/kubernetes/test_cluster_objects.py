@@ -139,6 +139,7 @@ def test_the_cluster_removes_everything_of_a_job_that_no_one_comes_back_for(site
     until(lambda: time.sleep(0.5) or not (site.leftovers(job_id) or site.engine.stored_record(job_id)))
 
 
+@pytest.mark.leaves_jobs
 def test_a_run_retried_on_another_machine_attaches_and_later_finds_the_result(site, monkeypatch, tmp_path):
     root, job = str(uuid.uuid4()), counter(site)
     backend = site.backend.model_copy(update={"ttl": "20s"})

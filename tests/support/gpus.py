@@ -22,7 +22,7 @@ def pretend(folder, monkeypatch, count=4):
 
 def of_engine(site):
     try:
-        found = claims.inventory(site.api, site.image("python"), None, {})
+        found = claims.inventory(site.api, site.image("python"), site.backend, {}).gpus
     except SetupError:
         found = []
     if len(found) != 4:

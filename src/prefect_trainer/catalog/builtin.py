@@ -5,7 +5,7 @@ from __future__ import annotations
 from prefect_trainer.recipes import finetune
 from prefect_trainer.spec.runtime import Runtime
 
-_TORCH_IMAGE = "pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime"
+_TORCH_IMAGE = "pytorch/pytorch:2.13.0-cuda12.6-cudnn9-runtime"  # CUDA 12 runs on drivers from 525, and 13 from 580
 
 BUILT_IN = (
     Runtime(name="torch-distributed", launcher="torchrun", image=_TORCH_IMAGE, description="PyTorch, under torchrun."),

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import shutil
 import subprocess
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Literal
 
 import httpx
@@ -27,6 +29,8 @@ from prefect_trainer.spec.errors import TrainerError
 from prefect_trainer.storage.places import local_root
 
 GIB = 1 << 30
+DRIVER_FOR_CUDA_12, DRIVER_FOR_CUDA_13 = 525, 580
+BLACKWELL = 10  # as a compute capability
 
 
 def doctor(arguments: Namespace) -> int:
@@ -49,6 +53,8 @@ def _findings(backend: BackendSettings | None, image: str | None) -> Iterator[Fi
     for settings in [backend] if backend else usual:
         yield from _engine(settings, needed=backend is not None, has_gpus=gpus.status == "ok")
     yield gpus
+    if gpus.status == "ok":
+        yield _driver()
     yield _shared_memory()
     yield _output(backend)
     yield _prefect()
@@ -76,6 +82,32 @@ def _gpus() -> Finding:
         remedy = "Run `nvidia-smi` to see why. After an update of the driver, restart the machine."
         return Finding(check="GPUs", status="warning", found="nvidia-smi lists none", remedy=remedy)
     return Finding(check="GPUs", found="; ".join(line.partition(" (UUID")[0] for line in listed))
+
+
+def _driver() -> Finding:
+    try:
+        answer = _output_of(["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"])
+    except (OSError, subprocess.SubprocessError):  # before 510 it does not know `compute_cap`
+        answer = ""
+        with suppress(OSError, subprocess.SubprocessError):
+            answer = _output_of(["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"])
+    if not (parts := re.match(r"((\d+)\.[\d.]+)(?:, (\d+))?", answer)):
+        return Finding(check="GPU driver", status="warning", found="nvidia-smi does not tell its version")
+    version, major, generation = parts[1], int(parts[2]), int(parts[3] or 0)
+    if major < DRIVER_FOR_CUDA_12:
+        remedy = (
+            f"The built-in images need driver {DRIVER_FOR_CUDA_12}, and CUDA 13 needs {DRIVER_FOR_CUDA_13}. Update it."
+        )
+        return Finding(check="GPU driver", status="warning", found=f"{version}, too old for CUDA 12", remedy=remedy)
+    if major < DRIVER_FOR_CUDA_13:
+        remedy = (
+            f"Images and wheels for CUDA 13 need driver {DRIVER_FOR_CUDA_13}. Use builds for CUDA 12, or update it."
+        )
+        return Finding(check="GPU driver", status="warning", found=f"{version}, for CUDA 12 at most", remedy=remedy)
+    if generation >= BLACKWELL:
+        remedy = "The built-in PyTorch image has no kernels for this GPU. Set `image` to one for CUDA 13."
+        return Finding(check="GPU driver", status="warning", found=f"{version}, with a Blackwell GPU", remedy=remedy)
+    return Finding(check="GPU driver", found=f"{version}, for CUDA 13 and older")
 
 
 def _shared_memory() -> Finding:

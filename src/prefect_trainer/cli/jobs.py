@@ -21,7 +21,8 @@ from prefect_trainer.storage.logs import source_name
 
 
 def list_jobs(arguments: Namespace) -> None:
-    jobs = [job for job in Client(arguments.backend).list() if job.status in (arguments.status or [job.status])]
+    found = _client(arguments)._list(only_backend=True)
+    jobs = [job for job in found if job.status in (arguments.status or [job.status])]
     if arguments.json:
         return print_json(jobs)
     rows = (
@@ -31,29 +32,35 @@ def list_jobs(arguments: Namespace) -> None:
             job.status,
             local_time(job.attempts[0].started_at if job.attempts else None),
             time_taken(job.attempts),
-            len(job.attempts),
+            job.attempts[-1].number if job.attempts else 0,
             job.failure.kind if job.failure else metrics_text(job.metrics, 2),
+            _progress(job),
+            job.owner,
+            job.backend,
+            job.flow_run,
         )
         for job in jobs
     )
-    print_table(("Id", "Name", "Status", "Started", "Time", "Attempts", "Outcome"), rows)
+    columns = ("Id", "Name", "Status", "Started", "Time", "Attempts", "Outcome")
+    print_table((*columns, "Progress", "Owner", "Backend", "Flow run"), rows)
 
 
 def status(arguments: Namespace) -> int:
-    client = Client(arguments.backend)
+    client = _client(arguments)
     result = client.wait(arguments.id) if arguments.wait else client.get(arguments.id)
     print_json(result) if arguments.json else _describe(result)
     return exit_status(result) if arguments.wait else 0
 
 
 def logs(arguments: Namespace) -> None:
-    client = Client(arguments.backend)
-    attempts = len(client.get(arguments.id).attempts)
+    client = _client(arguments)
+    job = client.get(arguments.id)
+    attempts = job.attempts[-1].number if job.attempts else 0
     if arguments.attempt is not None and not arguments.follow and not 1 <= arguments.attempt <= attempts:
         raise InvalidJob(f"--attempt: the job has had {attempts}, counted from 1, and no attempt {arguments.attempt}")
     filters = {name: getattr(arguments, name) for name in ("node", "rank", "attempt", "tail", "regex", "stream")}
     since, until = _moment("--since", arguments.since), _moment("--until", arguments.until)
-    for line in client.logs(arguments.id, follow=arguments.follow, since=since, until=until, **filters):
+    for line in client.logs(job.id, follow=arguments.follow, since=since, until=until, **filters):
         if arguments.json:
             print_json(line, indent=None)
         else:
@@ -65,7 +72,7 @@ def logs(arguments: Namespace) -> None:
 
 
 def events(arguments: Namespace) -> None:
-    found = Client(arguments.backend).events(arguments.id)
+    found = _client(arguments).events(arguments.id)
     if arguments.json:
         return print_json(found)
     rows = ((local_time(item.time), item.verb, item.attempt or "", item.message.partition("\n")[0]) for item in found)
@@ -73,17 +80,18 @@ def events(arguments: Namespace) -> None:
 
 
 def stop(arguments: Namespace) -> None:
-    show_notes(logging.WARNING)
-    result = Client(arguments.backend).stop(arguments.id)
+    result = _client(arguments).stop(arguments.id)
     print_json(result) if arguments.json else print(f"{result.id} {result.status}")
 
 
 def delete(arguments: Namespace) -> None:
-    show_notes(logging.WARNING)
-    client = Client(arguments.backend)
-    result = client.stop(arguments.id)
-    client.delete(arguments.id)
-    print_json(result) if arguments.json else print(f"{result.id} deleted. Its output stays: {result.output}")
+    result = _client(arguments)._delete(arguments.id)
+    if arguments.json:
+        print_json(result or {"id": arguments.id})
+    elif result:
+        print(f"{result.id} deleted. Its output stays: {result.output}")
+    else:
+        print(f"{arguments.id} deleted. Its record was damaged, and its output stays.")
 
 
 def prune(arguments: Namespace) -> None:
@@ -104,12 +112,27 @@ def prune(arguments: Namespace) -> None:
         say("There is nothing to remove.")
 
 
+def _client(arguments: Namespace) -> Client:
+    show_notes(logging.WARNING)
+    return Client(arguments.backend)
+
+
+def _progress(job: JobResult) -> str:
+    if job.step is None:
+        return ""
+    return f"{job.step:.12g}/{job.total:.12g}" if job.total else f"{job.step:.12g}"
+
+
 def _describe(result: JobResult) -> None:
     print_fields(
         {
             "Id": result.id,
             "Name": result.name,
             "Status": result.status,
+            "Progress": _progress(result),
+            "Owner": result.owner,
+            "Backend": result.backend,
+            "Flow run": result.flow_run,
             "Retry in": None if result.retry_in is None else span_text(result.retry_in),
             "Time": time_taken(result.attempts),
             "Value": None if result.value is None else value_text(result.value, 400),
@@ -131,6 +154,8 @@ def _describe(result: JobResult) -> None:
     if rows:
         print()
         print_table(("Attempt", "Started", "Time", "Nodes", "Outcome"), rows)
+    for warning in result.warnings:
+        print(f"\nWarning: {warning}")
     if result.failure:
         print(f"\n{result.failure.describe()}")
 

@@ -32,6 +32,8 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, hea
     from rich.table import Column, Table
     from rich.text import Text
 
+    shown = [n for n in range(len(columns)) if not cells or any(row[n] for row in cells)]  # a terminal is narrow
+    columns, cells = [columns[n] for n in shown], [[row[n] for n in shown] for row in cells]
     first = Column(columns[0], no_wrap=True, style="bold")  # ids are there to be copied
     others = (Column(name, overflow="fold") for name in columns[1:])
     table = Table(first, *others, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=header)

@@ -40,7 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         sub.set_defaults(handler=handler)
         if job:
-            sub.add_argument("id", metavar="ID", help="the job's id, as `list` shows it")
+            sub.add_argument("id", metavar="ID", help="the job's id, as `list` shows it, or the start of it")
         if backend:
             sub.add_argument("-b", "--backend", metavar="B", help=backend)
         sub.add_argument("--json", action="store_true", help=f"print {json}")
@@ -59,11 +59,12 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--dry-run", action="store_true", help="check the job and show what would start")
     run.add_argument("-d", "--detach", action="store_true", help="print the id and leave it running, with no flow run")
 
-    listing = command("jobs:list_jobs", "list", "list this machine's jobs, oldest first", backend=argparse.SUPPRESS)
+    everyones = "only the jobs on this backend, and there also those of others"
+    listing = command("jobs:list_jobs", "list", "list your jobs, oldest first", backend=everyones)
     listing.add_argument("--status", action="append", choices=_STATUSES, help="only these; may be repeated")
 
-    # A job's record says where it runs, so these need a backend only for its credentials.
-    credentials = "a saved backend, if its credentials are needed to reach the job"
+    # A job's record says where it runs, so for one's own these seldom need a backend.
+    credentials = "the backend of a colleague's job, or a saved one whose credentials are needed"
     status = command("jobs:status", "status", "show a job, its attempts and its cause", backend=credentials, job=True)
     status.add_argument("--wait", action="store_true", help="wait for its end, and exit as `run` would")
 

@@ -14,6 +14,7 @@ from prefect_trainer import resolve
 from prefect_trainer.cli.output import exit_status, print_json, say, show_notes
 from prefect_trainer.cli.overrides import load_job
 from prefect_trainer.client import Client
+from prefect_trainer.lifecycle.loop import exiting_on_sigterm
 
 
 def run(arguments: Namespace) -> int:
@@ -42,7 +43,8 @@ def run(arguments: Namespace) -> int:
     from prefect_trainer.cli.terminal import Terminal
 
     terminal = Terminal(sys.stderr if arguments.json else sys.stdout)
-    with redirect_stdout(sys.stderr), terminal.showing():
+    # Prefect passes a SIGTERM on when the run has ended. Dying of it would leave a temporary server behind.
+    with exiting_on_sigterm(), redirect_stdout(sys.stderr), terminal.showing():
         job_id, interrupted = run_flow(job, arguments.backend, arguments.catalog, terminal)
     result = client.get(job_id)
     terminal.conclude(result)

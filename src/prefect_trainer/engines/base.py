@@ -35,6 +35,8 @@ class NodeState:
     exit_code: int | None = None
     out_of_memory: bool = False
     reason: str = ""
+    host: str | None = None  # its machine, where the engine has several
+    is_unreachable: bool = False  # the engine has lost contact with that machine, so `phase` is old news
 
     @property
     def is_over(self) -> bool:
@@ -87,6 +89,8 @@ class Launch(Generic[W]):
     labels: dict[str, str]
     variables: Variables = field(default_factory=Variables)
     image_ids: dict[str, str] = field(default_factory=dict)  # of the job's earlier attempts
+    passed_over: list[str] = field(default_factory=list)  # checkpoints not to resume from
+    avoided: dict[str, float] = field(default_factory=dict)  # machines that were lost, and until when to keep off each
     gpus: Gpus = field(default_factory=dict)
     time_left: float | None = None
     token: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -118,8 +122,11 @@ class Launch(Generic[W]):
             time_left=self.time_left,
             start_timeout=seconds(job.start_timeout),
             stall_timeout=seconds(job.stall_timeout) if job.stall_timeout else None,
+            node_timeout=seconds(job.node_timeout),
             grace_period=seconds(job.grace_period),
             keep_checkpoints=None if job.keep_checkpoints == "all" else job.keep_checkpoints,
+            passed_over=self.passed_over,
+            checks_gpus=job.gpu_check,
         )
         return {node_spec.SPEC: spec.text(), node_spec.ROLE_RANK: str(index)}
 
@@ -152,6 +159,7 @@ class Engine(ABC, Generic[W, P, R]):
     name: str
     settings: BackendSettings  # with what was detected filled in, so that the same engine is found again
     poll_interval = 0.02  # the least time between two polls
+    has_machines = False  # which can be lost one by one
 
     def place(self, output: str | None, default: str) -> Place:
         """Where a job's files go. `default` is a path below the backend's `output_root`."""
@@ -193,7 +201,25 @@ class Engine(ABC, Generic[W, P, R]):
 
     @abstractmethod
     def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
-        """A node's output, from its start or from any point before `since`. It may end early, or yield nothing."""
+        """A node's output, from its start or from any point before `since`. It may end early, or yield nothing.
+
+        Raises `EngineError` only if it cannot be opened.
+        """
+
+    @abstractmethod
+    def read(self, handle: Handle, node: str, tail: int | None) -> Iterator[bytes]:
+        """A node's output so far: all of it, or about its last `tail` lines."""
+
+    @abstractmethod
+    def find(self, job_id: str) -> Handle | None:
+        """The handle of the attempt that has nodes, for someone who lacks the record."""
+
+    @abstractmethod
+    def mark_cancelled(self, job_id: str, person: str) -> None:
+        """Leave word for the job's watcher, until `remove`."""
+
+    @abstractmethod
+    def cancelled_by(self, job_id: str) -> str | None: ...
 
     @abstractmethod
     def ask_to_stop(self, job_id: str) -> None:
@@ -202,6 +228,9 @@ class Engine(ABC, Generic[W, P, R]):
     @abstractmethod
     def kill(self, job_id: str) -> None:
         """End the nodes now. Their output should stay readable."""
+
+    def abandon(self, handle: Handle, nodes: list[str]) -> None:
+        """These nodes' machines do not answer, so nothing is to wait for them to go."""
 
     @abstractmethod
     def remove_nodes(self, job_id: str) -> None:
@@ -215,8 +244,16 @@ class Engine(ABC, Generic[W, P, R]):
     def jobs(self) -> dict[str, dict[str, str]]:
         """The labels of each job that has anything on this engine, by its id."""
 
-    def store_record(self, record: Record) -> None:
-        """Keep a copy where a watcher on another machine finds it, if the workspace is not such a place."""
+    def everyones_jobs(self) -> dict[str, dict[str, str]]:
+        """The same, with those that `prune` has no business with."""
+        return self.jobs()
+
+    def store_record(self, record: Record) -> str | None:
+        """Keep a copy where other machines find it, if the workspace is not such a place. Returns a warning."""
+        return None
+
+    def stored_ids(self) -> list[str]:
+        return []
 
     def stored_record(self, job_id: str) -> Record | None:
         return None

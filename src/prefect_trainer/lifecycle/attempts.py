@@ -5,36 +5,44 @@ from __future__ import annotations
 import logging
 import time
 
-from prefect_trainer.lifecycle.session import Context, Session, open_session
+from prefect_trainer.lifecycle.persistence import run_step
+from prefect_trainer.lifecycle.session import Context, Session
 from prefect_trainer.spec.result import JobResult
 from prefect_trainer.spec.units import format_duration
 from prefect_trainer.storage.records import Record, now
 from prefect_trainer.supervision.diagnosis import Ending, conclude
 from prefect_trainer.supervision.follower import Follower
 from prefect_trainer.supervision.journal import Journal
-from prefect_trainer.supervision.retries import next_retry
+from prefect_trainer.supervision.retries import is_false_start, next_retry
 
 
 def wait_for_job(job_id: str, context: Context) -> JobResult:
     """The result of one attempt. A failure that will be retried has `retry_in`."""
-    with open_session(job_id, context) as session:
-        record = session.record
-        if record.is_running:
-            watch(session)
-        if record.ended:
-            fetch_files(session)
-        result = record.result()
-        return result.model_copy(update={"status": "failed"}) if record.retry_at else result
+    return run_step(job_id, context, _wait)
+
+
+def _wait(session: Session) -> JobResult:
+    record = session.record
+    if record.is_running:
+        watch(session)
+    if record.ended:
+        fetch_files(session)
+    result = record.result()
+    return result.model_copy(update={"status": "failed"}) if record.retry_at else result
 
 
 def watch(session: Session, patience: float | None = None) -> bool:
     """Follow the live attempt to its end and close it. False if it is still live after `patience` seconds."""
     record, observer = session.record, session.observer
     assert record.handle
-    journal = Journal(record, observer, session.announce, session.mask)
+    journal = Journal(record, session.scribe, observer, session.announce, session.mask)
     if not Follower(session.engine, record, record.handle, journal, observer, session.stop_requested).run(patience):
         return False
-    ending = conclude(record.plan, record.watch, session.stop_requested())
+    if unanswered := [name for name, node in record.watch.nodes.items() if node.end and node.end.unanswered]:
+        session.engine.abandon(record.handle, unanswered)
+    if any(node.end and node.end.outcome != "succeeded" for node in record.watch.nodes.values()):
+        session.look_for_cancel()
+    ending = conclude(record.plan, record.watch, session.stop_requested(), record.place.output)
     if ending.status == "succeeded":
         record.values = _take_values(record)
     close_attempt(session, ending)
@@ -51,6 +59,10 @@ def close_attempt(session: Session, ending: Ending) -> None:
             node.gpus = node.gpus or progress.gpus
             if end := progress.end:
                 node.outcome, node.exit_code = end.outcome, (end.exit_report or end).exit_code
+                if end.unanswered and node.host:
+                    record.lost_hosts[node.host] = time.time()
+        if failure and (checkpoint := record.watch.resumed_from) and is_false_start(record.watch, failure):
+            record.false_starts[checkpoint] = record.false_starts.get(checkpoint, 0) + 1
     record.retry_at, record.watch.queued = None, False
     retry = None
     if failure and not session.stop_requested():
@@ -77,7 +89,9 @@ def announce_end(session: Session) -> None:
         message = f"Job {record.id} failed ({failure.kind}): {failure.describe()}"
         session.announce("failed", message, {"kind": failure.kind})
     elif record.status == "cancelled":
-        session.announce("cancelled", f"Job {record.id} was cancelled")
+        session.announce(
+            "cancelled", f"Job {record.id} was cancelled{f' by {record.stopped_by}' if record.stopped_by else ''}"
+        )
     else:
         session.announce(record.status, f"Job {record.id} {record.status}")
 
@@ -85,7 +99,7 @@ def announce_end(session: Session) -> None:
 def fetch_files(session: Session) -> None:
     """Bring an ended job's files home."""
     if not session.record.cleaned:
-        for warning in session.persistently(session.engine.workspace(session.record).fetch):
+        for warning in session.engine.workspace(session.record).fetch():
             session.observer.note(logging.WARNING, warning)
         session.record.save()
 
@@ -98,4 +112,6 @@ def _take_values(record: Record) -> list[object]:
             if (end := record.watch.nodes[name].end) and end.exit_report:
                 values += [] if group.service else end.exit_report.values
                 end.exit_report.values = []
+            elif not group.service:  # its output could not be read
+                values += [None] * ((group.processes or 1) if group.per_process else 1)
     return values

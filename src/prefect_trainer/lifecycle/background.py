@@ -20,7 +20,7 @@ _WATCHER = "from prefect_trainer.lifecycle.watcher import main; main(*sys.argv[1
 _FINISHING = "PREFECT_TRAINER_FINISHING"
 
 
-def detach(record: Record, context: Context) -> None:
+def detach(record: Record, context: Context, *, adopted: bool = True) -> None:
     """Let a background process drive the job, unless it has a watcher already.
 
     The lock is taken here and inherited, so that the job is never seen unwatched. Secrets go by a pipe.
@@ -30,7 +30,7 @@ def detach(record: Record, context: Context) -> None:
             return
         backend = registry.settings_of(record, context.backend)
         hidden = {name: getattr(backend, name) for name in backend.secret_fields}
-        order = {"backend": hidden, "secrets": context.secrets(record.plan.job.secrets)}
+        order = {"backend": hidden, "secrets": context.secrets(record.plan.job.secrets), "adopted": adopted}
         _spawn(record, "drive", json.dumps(order, default=SecretStr.get_secret_value), (lock,))
 
 
@@ -41,7 +41,11 @@ def hand_over(record: Record) -> None:
 
 
 def _spawn(record: Record, what: str, order: str, inherited: tuple[int, ...]) -> None:
-    with (record.control / "watcher.txt").open("a") as output:
+    try:
+        output = (record.control / "watcher.txt").open("a")
+    except OSError:  # a stop needs no free space
+        output = open(os.devnull, "a")  # noqa: SIM115
+    with output:
         process = subprocess.Popen(
             [*python_argv(sys.executable, _WATCHER), what, record.id],
             stdin=subprocess.PIPE,

@@ -4,54 +4,68 @@ from __future__ import annotations
 
 import logging
 from contextlib import suppress
+from functools import partial
 
-from prefect_trainer.lifecycle import background
+from prefect_trainer.lifecycle import background, variables
 from prefect_trainer.lifecycle.attempts import announce_end, close_attempt, fetch_files, watch
-from prefect_trainer.lifecycle.session import Context, Session, engine_of, open_session
+from prefect_trainer.lifecycle.persistence import run_step
+from prefect_trainer.lifecycle.session import Context, Session, engine_of
 from prefect_trainer.local.home import home
-from prefect_trainer.spec.errors import EngineError
+from prefect_trainer.spec.errors import EngineError, EngineUnavailable, TrainerError
 from prefect_trainer.storage import records
 from prefect_trainer.storage.places import Sharing
-from prefect_trainer.storage.records import Handle
+from prefect_trainer.storage.records import Handle, Record
 from prefect_trainer.supervision.diagnosis import CANCELLED
 
 
 def clean_up(job_id: str, context: Context, patience: float | None = None) -> None:
     """A job that needs more than `patience` seconds of its grace period is finished by a background process."""
-    with open_session(job_id, context) as session:
-        if session.record.cleaned:
-            return
-        marker = home("unfinished") / job_id
-        marker.touch()
-        try:
-            stopped = _stop(session, patience)
-        except KeyboardInterrupt:
-            session.observer.note(logging.WARNING, "Interrupted again: the nodes are killed")
-            session.record = records.load(job_id)
-            session.engine.kill(job_id)
-            _stop(session, None)
-            _remove(session)
-            raise
-        except BaseException:
-            background.hand_over(session.record)
-            raise
-        if stopped:
-            _remove(session)
-        else:
-            session.observer.note(logging.WARNING, f"Job {job_id} is still saving. It is removed when it has finished.")
-            background.hand_over(session.record)
+    try:
+        is_finished = run_step(job_id, context, partial(_clean_up, patience=patience))
+    except BaseException as error:
+        with suppress(OSError, TrainerError):
+            record = records.load(job_id)
+            if not record.cleaned and (not record.ended or isinstance(error, EngineUnavailable)):
+                background.hand_over(record)
+        raise
+    if not is_finished:
+        context.observer.note(logging.WARNING, f"Job {job_id} is still saving. It is removed when it has finished.")
+        background.hand_over(records.load(job_id))
+
+
+def _clean_up(session: Session, patience: float | None) -> bool:
+    job_id = session.record.id
+    if session.record.cleaned:
+        return True
+    with suppress(OSError):  # a stop needs no free space
+        (home("unfinished") / job_id).touch()
+    try:
+        stopped = _stop(session, patience)
+    except KeyboardInterrupt:
+        session.observer.note(logging.WARNING, "Interrupted again: the nodes are killed")
+        session.record = records.load(job_id)
+        session.engine.kill(job_id)
+        _stop(session, None)
+        _remove(session)
+        raise
+    if stopped:
+        _remove(session)
+    return stopped
 
 
 def finish_abandoned(context: Context) -> None:
     """Remove the jobs whose clean-up was cut short and whose nodes have exited since."""
-    for marker in home("unfinished").iterdir():
-        record = records.find(marker.name)
-        if record is None or record.cleaned:
-            marker.unlink(missing_ok=True)
-        elif not record.is_watched():
-            with suppress(EngineError, OSError):  # that job's troubles must not hold up this one
-                if all(node.phase == "exited" for node in engine_of(record).poll(Handle(job=record.id)).values()):
-                    clean_up(record.id, Context(context.backend))
+    for marker in home("unfinished").glob("*"):
+        with suppress(TrainerError, OSError):  # that job's troubles must not hold up this one
+            record = records.find(marker.name)
+            if record is None or record.cleaned:
+                marker.unlink(missing_ok=True)
+            elif not record.is_watched() and has_no_live_node(record, context):
+                clean_up(record.id, Context(context.backend, patience=0))
+
+
+def has_no_live_node(record: Record, context: Context) -> bool:
+    return all(node.is_over for node in engine_of(record, context.backend).poll(Handle(job=record.id)).values())
 
 
 def _stop(session: Session, patience: float | None) -> bool:
@@ -59,7 +73,8 @@ def _stop(session: Session, patience: float | None) -> bool:
     if record.ended:
         return True
     gave_up_retrying = record.retry_at and not record.stop_file.exists()
-    record.stop_file.touch()
+    if not gave_up_retrying:
+        record.ask_for_stop()
     if record.is_running:
         session.observer.note(logging.INFO, f"Stopping job {record.id}. It has {record.plan.job.grace_period} to save.")
         return watch(session, patience)
@@ -81,16 +96,16 @@ def _remove(session: Session) -> None:
     try:
         fetch_files(session)
     except (EngineError, OSError):
-        session.observer.note(
-            logging.ERROR, f"The files of job {record.id} are left on the engine; `prune` tries again."
-        )
+        session.warn_once(f"The files of job {record.id} are left on the engine; `prune` tries again.")
         session.engine.remove(record.id, keep_output=True)
         raise
-    session.persistently(lambda: session.engine.remove(record.id, keep_nodes=keep_nodes))
+    session.engine.remove(record.id, keep_nodes=keep_nodes)
     if keep_nodes:
         session.observer.note(
             logging.INFO, f"The nodes are kept. Remove them with `prefect-trainer delete {record.id}`."
         )
     record.cleaned, record.kept, record.place.sharing = True, keep_nodes, Sharing()
     record.commit()
-    (home("unfinished") / record.id).unlink(missing_ok=True)
+    variables.forget_secrets(record.id)
+    with suppress(OSError):
+        (home("unfinished") / record.id).unlink()

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from types import CellType
 
-from prefect_trainer.local.home import home, write_whole
+from prefect_trainer.local.home import home, read_notes, write_whole
 from prefect_trainer.local.locks import locked
 from prefect_trainer.planning.planner import job_name
 from prefect_trainer.spec.job import Job
@@ -45,7 +45,7 @@ def job_id(job: Job, backend_kind: str, origin: Origin | None) -> Iterator[str]:
         return f"{slug(job_name(job))}-{_digest(f'{key} {place}')[:10]}"
 
     with locked(path.with_suffix(".lock")):
-        takers = json.loads(path.read_bytes())["takers"] if path.exists() else []
+        takers = read_notes(path).get("takers", [])
         place = next((n for n, taker in enumerate(takers) if _is_mine(taker, origin, id_at(n))), len(takers))
         yield id_at(place)
         takers[place : place + 1] = [origin.lineage]

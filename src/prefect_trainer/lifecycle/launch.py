@@ -8,17 +8,22 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from itertools import takewhile
 from typing import Any
 
 from prefect_trainer.engines.base import Gpus, Launch, Provision, ProvisionAgain, Variables, Waiting
 from prefect_trainer.lifecycle.attempts import close_attempt
-from prefect_trainer.lifecycle.session import Context, Session, new_launch, open_session
+from prefect_trainer.lifecycle.persistence import run_step
+from prefect_trainer.lifecycle.session import Context, Session, new_launch
 from prefect_trainer.local import owners
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable, SetupError
 from prefect_trainer.spec.result import Attempt, Failure, NodeResult
 from prefect_trainer.spec.units import seconds
 from prefect_trainer.storage.records import Record, now
 from prefect_trainer.supervision.diagnosis import CANCELLED, Ending, past_deadline
+
+LOOK_FOR_CANCEL_EVERY = 2
+CUT_SHORT = Failure(kind="interrupted", message="its launch was cut short")
 
 
 class _Abandoned(Exception):
@@ -31,9 +36,10 @@ class _Abandoned(Exception):
 class _Progress:
     """Keeps the launch within its time limits, and secrets out of what it says."""
 
-    def __init__(self, session: Session, variables: Variables) -> None:
-        self.mask = variables.masker()
+    def __init__(self, session: Session) -> None:
+        self.mask = Variables().masker()
         self._session, self._last = session, ""
+        self._looked_at = time.monotonic()
         self._start_by = time.time() + seconds(session.record.plan.job.start_timeout)
 
     def note(self, text: str) -> None:
@@ -46,6 +52,10 @@ class _Progress:
 
     def check(self) -> None:
         record = self._session.record
+        if time.monotonic() - self._looked_at > LOOK_FOR_CANCEL_EVERY:
+            self._looked_at = time.monotonic()
+            with suppress(EngineError):
+                self._session.look_for_cancel()
         if self._session.stop_requested():
             raise _Abandoned(CANCELLED)
         if record.watch.deadline and time.time() > record.watch.deadline:
@@ -66,52 +76,66 @@ class _Progress:
 
 
 def create_network(job_id: str, context: Context) -> None:
-    with open_session(job_id, context) as session:
-        record = session.record
-        if record.ended:
-            return
-        try:
-            session.persistently(lambda: session.engine.create_network(record.plan, record.labels()))
-        except (SetupError, EngineError) as error:
-            if not record.live_attempt:
-                _open_attempt(record, now(), {})
-                close_attempt(session, Ending("failed", Failure(kind="setup", message=str(error))))
+    run_step(job_id, context, _create_network)
 
 
 def launch_nodes(job_id: str, context: Context) -> None:
     """Start the next attempt, unless one is live. A launch that fails is an attempt that failed."""
-    with open_session(job_id, context) as session:
-        record = session.record
-        if record.ended or record.is_running:
-            return
-        if half := record.live_attempt:
-            half.ended_at, half.failure = now(), Failure(kind="interrupted", message="its launch was cut short")
+    run_step(job_id, context, _launch_nodes)
+
+
+def _create_network(session: Session) -> None:
+    """A job that has had an attempt gets its network, if that has gone, with the next."""
+    record = session.record
+    if record.ended or record.attempts:
+        return
+    try:
+        session.engine.create_network(record.plan, record.labels())
+    except EngineUnavailable:
+        raise
+    except (SetupError, EngineError) as error:
+        _open_attempt(record, now(), {})
+        close_attempt(session, Ending("failed", Failure(kind="setup", message=str(error))))
+
+
+def _launch_nodes(session: Session) -> None:
+    record = session.record
+    if record.ended or record.is_running:
+        return
+    if half := record.live_attempt:
+        half.ended_at, half.failure = now(), CUT_SHORT
+        in_a_row = len([*takewhile(lambda attempt: attempt.failure == CUT_SHORT, reversed(record.attempts))])
+        record.retry_at = time.time() + min(2 ** (in_a_row - 1) - 1, 30)
+    if record.attempts:
+        session.engine.remove_nodes(record.id)
+    progress, began = _Progress(session), now()
+    try:
+        _wait_for_turn(session, progress)
         variables = session.variables()
-        progress, began = _Progress(session, variables), now()
-        try:
-            _clear_the_way(session, progress)
-            _launch(session, variables, progress)
-            return
-        except _Abandoned as error:
-            ending = error.ending
-        except (SetupError, EngineError) as error:
-            transient = error.transient if isinstance(error, SetupError) else isinstance(error, EngineUnavailable)
-            ending = Ending("failed", Failure(kind="setup", message=progress.mask(str(error))), transient)
-        if record.live_attempt:
-            session.persistently(lambda: session.engine.remove_nodes(job_id))
-        elif ending.failure:
-            _open_attempt(record, began, {})
-        close_attempt(session, ending)
+        progress.mask = variables.masker()
+        _launch(session, variables, progress)
+        return
+    except _Abandoned as error:
+        ending = error.ending
+    except EngineUnavailable:
+        raise
+    except (SetupError, EngineError) as error:
+        # What the engine took for an earlier attempt, it may well take again.
+        transient = error.transient if isinstance(error, SetupError) else record.watch.has_run
+        ending = Ending("failed", Failure(kind="setup", message=progress.mask(str(error))), transient)
+    if record.live_attempt:
+        session.engine.remove_nodes(record.id)
+    elif ending.failure:
+        _open_attempt(record, began, {})
+    close_attempt(session, ending)
 
 
-def _clear_the_way(session: Session, progress: _Progress) -> None:
-    """Remove the last attempt's nodes, and wait out the delay before a retry."""
+def _wait_for_turn(session: Session, progress: _Progress) -> None:
+    """Wait out the delay before a retry."""
     record, job = session.record, session.record.plan.job
     record.owner = owners.identify()
     if job.timeout and not record.watch.deadline:
         record.watch.deadline = time.time() + seconds(job.timeout)
-    if record.attempts:
-        session.persistently(lambda: session.engine.remove_nodes(record.id))
     progress.check()
     while record.retry_at and (left := record.retry_at - time.time()) > 0:
         progress.rest(min(left, 0.2), since=time.time(), counts=True)
@@ -123,10 +147,10 @@ def _launch(session: Session, variables: Variables, progress: _Progress) -> None
     if record.attempts:
         engine.workspace(record).renew_bundle()
         # The network may have gone with the engine's restart, or with someone's `prune`.
-        session.persistently(lambda: engine.create_network(record.plan, record.labels()))
+        engine.create_network(record.plan, record.labels())
     while not record.is_running:
         launch = new_launch(record, engine, number, variables)
-        provision = session.persistently(lambda: engine.provision(launch, progress))  # noqa: B023
+        provision = engine.provision(launch, progress)
         record.images, record.image_ids = provision.image_digests, provision.image_ids
         gpus = _wait_for_gpus(session, launch, provision, progress)
         progress.check()
@@ -142,10 +166,10 @@ def _launch(session: Session, variables: Variables, progress: _Progress) -> None
 
 def _wait_for_gpus(session: Session, launch: Launch[Any], provision: Provision, progress: _Progress) -> Gpus:
     last, since = None, time.time()
-    while isinstance(claim := session.persistently(lambda: session.engine.claim_gpus(launch, provision)), Waiting):
+    while isinstance(claim := session.engine.claim_gpus(launch, provision), Waiting):
         if last is None:
             session.record.status, session.record.retry_at = "queued", None
-            session.record.save()
+            session.commit()
             session.announce("queued", claim.reason)
         elif claim != last:
             progress.note(claim.reason)

@@ -5,15 +5,22 @@ from __future__ import annotations
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from prefect_trainer.lifecycle import attempts, finish, launch
+from prefect_trainer.lifecycle.persistence import SHORT_PATIENCE, is_under_way, leave
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.local.locks import locked
+from prefect_trainer.spec.errors import LeftRunning
 from prefect_trainer.spec.result import ENDED, JobResult
 from prefect_trainer.storage import records
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -25,19 +32,26 @@ class Steps:
 
 
 def plain_steps(job_id: str, context: Context) -> Steps:
-    functions = (launch.create_network, launch.launch_nodes, attempts.wait_for_job, finish.clean_up)
-    create_network, launch_nodes, wait_for_job, clean_up = (partial(step, job_id, context) for step in functions)
-    return Steps(create_network, launch_nodes, wait_for_job, clean_up)  # type: ignore[arg-type]
+    return Steps(
+        create_network=partial(launch.create_network, job_id, context),
+        launch_nodes=partial(launch.launch_nodes, job_id, context),
+        wait_for_job=partial(attempts.wait_for_job, job_id, context),
+        clean_up=partial(finish.clean_up, job_id, context),
+    )
 
 
 def run_attempts(job_id: str, steps: Steps) -> JobResult:
-    """Run the job to its end, as its one watcher. Whatever ends the loop, the job is cleaned up."""
-    with locked(records.load(job_id).watcher_lock):
+    """Run the job to its end, as its one watcher, and clean up. If it cannot be watched, raise `LeftRunning`."""
+    with ExitStack() as lock:
+        _briefly(lambda: lock.enter_context(locked(records.load(job_id).watcher_lock)))
         return drive(job_id, steps)
 
 
 def drive(job_id: str, steps: Steps) -> JobResult:
-    """Run the job to its end. The caller holds the watcher's lock."""
+    """The same, for a caller that holds the watcher's lock."""
+    record = _briefly(partial(records.load, job_id))
+    with suppress(OSError):
+        record.left_file.unlink()
     try:
         steps.create_network()
         while True:
@@ -45,12 +59,22 @@ def drive(job_id: str, steps: Steps) -> JobResult:
             result = steps.wait_for_job()
             if result.status in ENDED and result.retry_in is None:
                 break
-    except BaseException:
-        records.load(job_id).stop_file.touch()
+    except LeftRunning:
         raise
-    finally:
+    except BaseException as error:
+        record = _briefly(partial(records.load, job_id))
+        if isinstance(error, Exception) and is_under_way(record):  # no signal, so no one wants it stopped
+            raise leave(record, error) from error
+        record.ask_for_stop()
         steps.clean_up()
-    return records.load(job_id).result()
+        raise
+    steps.clean_up()
+    return _briefly(partial(records.load, job_id)).result()
+
+
+def _briefly(work: Callable[[], T]) -> T:
+    on_error = retry_if_exception_type(OSError)
+    return Retrying(retry=on_error, stop=stop_after_delay(SHORT_PATIENCE), wait=wait_fixed(0.2), reraise=True)(work)
 
 
 @contextmanager

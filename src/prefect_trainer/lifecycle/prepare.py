@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,9 +11,9 @@ from prefect_trainer import engines
 from prefect_trainer.catalog.lookup import find_runtime
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine, Variables
-from prefect_trainer.lifecycle import identity
+from prefect_trainer.lifecycle import identity, variables
 from prefect_trainer.lifecycle.finish import clean_up, finish_abandoned
-from prefect_trainer.lifecycle.session import Context, Session, copied_variables, engine_of, new_launch, open_session
+from prefect_trainer.lifecycle.session import Context, Session, engine_of, new_launch, open_session
 from prefect_trainer.local import owners
 from prefect_trainer.local.locks import locked
 from prefect_trainer.planning.planner import Blueprint, job_name, make_blueprint, with_defaults
@@ -46,7 +45,7 @@ def dry_run(job: Job, catalog: CatalogSettings, context: Context) -> dict[str, A
         blueprint, record = _draft(job, identity.fresh_id(job), catalog, engine, context)
         plan = record.plan
         masked = Variables(
-            dict.fromkeys(copied_variables(plan.job.copy_env), "***"), dict.fromkeys(plan.job.secrets, "***")
+            dict.fromkeys(variables.copied(plan.job.copy_env), "***"), dict.fromkeys(plan.job.secrets, "***")
         )
         launch = new_launch(record, engine, 1, masked)
         launch.workspace.check(_is_live)
@@ -76,18 +75,19 @@ def _draft(
     job = with_defaults(job, runtime)
     place = engine.place(job.output, f"{identity.slug(job_name(job))}/{job_id}")
     blueprint = make_blueprint(job, runtime, job_id, place.not_code())
-    context.secrets(job.secrets)
     record = Record(
         plan=blueprint.plan,
         place=place,
         control=records.control_folder(job_id),
         backend_kind=engine.settings.kind,
         backend=engine.settings.public(),
+        user=owners.person(),
     )
+    context.secrets(job.secrets)
     warnings = [*blueprint.warnings, *engine.check(new_launch(record, engine, 1, Variables()))]
     unset = [name for name in job.copy_env if not set(name) & set("*?[") and name not in os.environ]
     for warning in warnings + [f"copy_env: {name} is not set here." for name in unset]:
-        context.observer.note(logging.WARNING, warning)
+        Session(record, context).warn_once(warning)
     return blueprint, record
 
 
@@ -104,21 +104,26 @@ def _begin(
     # An earlier run of this flow, here or on another machine, may have started the job.
     known = origin and (engine.stored_record(job_id) or records.find(job_id) or records.read_copy(record.folder))
     if known:
+        known.serial, known.forgotten = max(known.serial, (records.find(job_id) or known).serial), False
+        for warning in record.warnings:
+            known.warn(warning)
         record.place.sharing = known.place.sharing
         record = known.model_copy(
-            update={name: getattr(record, name) for name in ("plan", "place", "control", "backend")}
+            update={name: getattr(record, name) for name in ("plan", "place", "control", "backend", "user")}
         )
     record.origin, record.detached, record.owner = origin, detached, owners.identify()
     if record.status in ("failed", "cancelled"):
         record.status, record.cleaned, record.spent, record.retry_at = "queued", False, {}, None
-        record.watch.deadline, record.image_ids = None, {}
+        record.watch.deadline, record.image_ids, record.stopped_by = None, {}, None
         record.stop_file.unlink(missing_ok=True)
-    workspace = engine.workspace(record)
+    workspace, session = engine.workspace(record), Session(record, context)
     with workspace.reserving(_is_live):
         if not (record.live_attempt and workspace.is_staged()):
-            workspace.stage(blueprint)
+            for warning in workspace.stage(blueprint):
+                session.warn_once(warning)
         record.commit()
-    Session(record, context).announce("prepared", f"Job {job_id} runs on {engine.name}. Output: {record.place.output}")
+    variables.remember(record)
+    session.announce("prepared", f"Job {job_id} runs on {engine.name}. Output: {record.place.output}")
     return record.job_handle()
 
 
@@ -137,6 +142,7 @@ def _take_up(
             with engine.workspace(record).reserving(_is_live):
                 record.origin, record.owner = origin, owners.identify()
                 record.commit()
+            variables.remember(record)
         return record.job_handle()
 
 

@@ -10,17 +10,17 @@ from dataclasses import dataclass
 from prefect_trainer import engines
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine
+from prefect_trainer.lifecycle.colleagues import stop_nodes
 from prefect_trainer.lifecycle.finish import clean_up
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.local import owners
 from prefect_trainer.spec.backends import BackendSettings
-from prefect_trainer.spec.errors import EngineError
+from prefect_trainer.spec.errors import EngineError, TrainerError
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.storage import records
-from prefect_trainer.storage.records import Handle, Record
+from prefect_trainer.storage.records import Record
 
 CRASHED_FOR = "1h"
-TIME_TO_SAVE = 30  # for a job whose record, and so whose grace period, is on another machine
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,14 @@ def prune(
             context.observer.note(logging.WARNING, f"An engine was left out: {error}")
             continue
         for job_id, labels in found.items():
-            record = records.find(job_id)
-            if job_id in pruned or not is_orphan(labels, record, workspace, crashed_for):
-                continue
             try:
+                record = records.find(job_id)
+                if job_id in pruned or not is_orphan(labels, record, workspace, crashed_for):
+                    continue
                 if not dry_run:
-                    _remove(engine, job_id, record, context)
+                    _remove(engine, job_id, labels, record, context)
                 pruned.append(job_id)
-            except (EngineError, OSError) as error:
+            except (TrainerError, OSError) as error:
                 context.observer.note(logging.ERROR, f"Job {job_id} could not be removed: {error}")
     return pruned
 
@@ -85,18 +85,13 @@ def is_orphan(labels: dict[str, str], record: Record | None, workspace: Workspac
         state = RunState(record.saved_at, crashed=True)
     if state is None or state.ended_at is None:
         return False
-    return not state.crashed or time.time() - state.ended_at >= crashed_for
+    was_left = record.left_file.exists() if record else False
+    return not (state.crashed or was_left) or time.time() - state.ended_at >= crashed_for
 
 
-def _remove(engine: AnyEngine, job_id: str, record: Record | None, context: Context) -> None:
+def _remove(engine: AnyEngine, job_id: str, labels: dict[str, str], record: Record | None, context: Context) -> None:
     if record and not record.cleaned:
         clean_up(job_id, context)
         return
-    deadline = time.monotonic() + TIME_TO_SAVE
-    engine.ask_to_stop(job_id)
-    while (
-        any(node.phase == "running" for node in engine.poll(Handle(job=job_id)).values())
-        and time.monotonic() < deadline
-    ):
-        time.sleep(0.2)
+    stop_nodes(engine, job_id, labels)
     engine.remove(job_id, keep_output=record is None)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import fnmatch
 import logging
-import os
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
-
-from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_fixed
+from typing import Any
 
 from prefect_trainer import engines
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine, Launch, Variables
+from prefect_trainer.lifecycle import variables
+from prefect_trainer.lifecycle.variables import SecretLoader
 from prefect_trainer.local.locks import locked
 from prefect_trainer.node.text import Masker
 from prefect_trainer.spec.backends import BackendSettings
@@ -23,12 +22,12 @@ from prefect_trainer.spec.errors import EngineError, EngineUnavailable
 from prefect_trainer.spec.result import Event
 from prefect_trainer.storage import history, records
 from prefect_trainer.storage.records import Record, now
-from prefect_trainer.supervision.observer import Observer
+from prefect_trainer.storage.scribe import Scribe
+from prefect_trainer.supervision.observer import Guarded, Observer
+from prefect_trainer.supervision.retries import passed_over
 
-ENGINE_PATIENCE = 300
-PATIENCE_WHEN_STOPPING = 10
-T = TypeVar("T")
-SecretLoader = Callable[[Mapping[str, str]], dict[str, str]]
+PATIENCE_WITH_LOGS = 5  # at a step's end, for a disk to take what is left of them
+AVOID_FOR = 90  # a lost machine. By then a cluster keeps off it by itself, if it is still away.
 
 
 @dataclass
@@ -38,41 +37,41 @@ class Context:
     backend: BackendSettings | None = None
     observer: Observer = field(default_factory=Observer)
     secrets: SecretLoader = lambda names: {}
+    adopted: bool = False  # our variables are not the launcher's
+    patience: float | None = None  # with a step that keeps failing, in place of the usual
 
 
 class Session:
     def __init__(self, record: Record, context: Context) -> None:
-        self.record, self.context, self.observer = record, context, context.observer
+        self.record, self.context = record, context
+        self.observer = Guarded(context.observer, lambda text: self.record.warn(text))
+        self.scribe = Scribe(record.files, self.warn_once)
 
     @cached_property
     def engine(self) -> AnyEngine:
-        return self.persistently(lambda: engine_of(self.record, self.context.backend))
+        return engine_of(self.record, self.context.backend)
+
+    def warn_once(self, text: str) -> None:
+        if text not in self.record.warnings:
+            self.observer.note(logging.WARNING, text)
 
     def stop_requested(self) -> bool:
         if self.observer.wants_stop():
-            self.record.stop_file.touch()
+            self.record.ask_for_stop()
         return self.record.stop_file.exists()
 
-    def persistently(self, work: Callable[[], T]) -> T:
-        """Ride out an engine that is away, unless the job is being stopped."""
-
-        def is_out_of_patience(state: RetryCallState) -> bool:
-            return (state.seconds_since_start or 0) > (
-                PATIENCE_WHEN_STOPPING if self.stop_requested() else ENGINE_PATIENCE
-            )
-
-        def warn_once(state: RetryCallState) -> None:
-            if state.outcome and state.attempt_number == 1:
-                self.observer.note(logging.WARNING, f"{state.outcome.exception()}. Trying again.")
-
-        away = retry_if_exception_type(EngineUnavailable)
-        return Retrying(
-            retry=away, stop=is_out_of_patience, wait=wait_fixed(0.5), before_sleep=warn_once, reraise=True
-        )(work)
+    def look_for_cancel(self) -> None:
+        """Take a colleague's stop, which they have left with the engine, for one of our own."""
+        if not self.stop_requested() and (person := self.engine.cancelled_by(self.record.id)):
+            self.record.stopped_by = person
+            self.record.ask_for_stop()
 
     def variables(self) -> Variables:
-        job = self.record.plan.job
-        return Variables(copied_variables(job.copy_env), self.context.secrets(job.secrets))
+        record, warn = self.record, self.warn_once
+        secrets = variables.load_secrets(record, self.context.secrets, warn)
+        if self.context.adopted:
+            return Variables(variables.as_at_launch(record, warn), secrets)
+        return Variables(variables.copied(record.plan.job.copy_env), secrets)
 
     def mask(self, line: str) -> str:
         if self._masker is None:
@@ -81,27 +80,43 @@ class Session:
 
     @cached_property
     def _masker(self) -> Masker | None:
+        job = self.record.plan.job
         try:
-            variables = self.variables()
+            secrets = variables.load_secrets(self.record, self.context.secrets, lambda _: None)
         except Exception:  # the loader is the caller's, and none of its faults may end a running job
             return None
-        return variables.masker() if variables.secrets.keys() == self.record.plan.job.secrets.keys() else None
+        return (
+            Variables(variables.copied(job.copy_env), secrets).masker()
+            if secrets.keys() == job.secrets.keys()
+            else None
+        )
 
     def announce(self, verb: str, message: str, details: dict[str, Any] | None = None) -> None:
         event = Event(time=now(), verb=verb, attempt=len(self.record.attempts), message=message, details=details or {})
-        history.add_event(self.record.folder, event)
+        self.scribe.append_line(history.EVENTS, history.event_line(event))
         self.observer.event(event)
 
     def commit(self) -> None:
         self.record.commit()
-        with suppress(EngineError):  # the local record stands, and the next commit tries again
-            self.engine.store_record(self.record)
+        try:
+            if warning := self.engine.store_record(self.record):
+                self.warn_once(warning)
+        except EngineUnavailable:
+            pass  # the local record stands, and the next commit tries again
+        except EngineError as error:
+            self.warn_once(f"The job's record is not kept on {self.engine.name}, for other machines to find: {error}")
 
 
 @contextmanager
 def open_session(job_id: str, context: Context) -> Iterator[Session]:
     with locked(records.load(job_id).step_lock):
-        yield Session(records.load(job_id), context)
+        session = Session(records.load(job_id), context)
+        warnings = len(session.record.warnings)
+        yield session
+        session.scribe.finish(PATIENCE_WITH_LOGS)
+        if len(session.record.warnings) > warnings:
+            with suppress(OSError):
+                session.record.save()
 
 
 def engine_of(record: Record, given: BackendSettings | None = None) -> AnyEngine:
@@ -109,9 +124,14 @@ def engine_of(record: Record, given: BackendSettings | None = None) -> AnyEngine
     return engines.connect(registry.settings_of(record, given))
 
 
-def copied_variables(patterns: list[str]) -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if any(fnmatch.fnmatchcase(name, p) for p in patterns)}
-
-
-def new_launch(record: Record, engine: AnyEngine, attempt: int, variables: Variables) -> Launch[Any]:
-    return Launch(record.plan, engine.workspace(record), attempt, record.labels(), variables, record.image_ids)
+def new_launch(record: Record, engine: AnyEngine, attempt: int, given: Variables) -> Launch[Any]:
+    return Launch(
+        record.plan,
+        engine.workspace(record),
+        attempt,
+        record.labels(),
+        given,
+        record.image_ids,
+        passed_over(record.false_starts),
+        {host: lost + AVOID_FOR for host, lost in record.lost_hosts.items() if lost + AVOID_FOR > time.time()},
+    )

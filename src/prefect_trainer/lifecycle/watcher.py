@@ -12,16 +12,22 @@ from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.local.locks import locked
 from prefect_trainer.storage import records
 
+FINISHERS_PATIENCE = 24 * 3600  # no one waits for it, and the job holds its GPUs until it is done
+
 
 def main(what: str, job_id: str) -> None:
     record = records.load(job_id)
     if what == "finish":
         with locked(record.watcher_lock):
             record = records.load(job_id)
-            if record.stop_file.exists():  # a retried flow run may have taken the job up again meanwhile
-                clean_up(job_id, Context())
+            if (
+                record.stop_file.exists() or record.ended
+            ):  # a retried flow run may have taken the job up again meanwhile
+                clean_up(job_id, Context(patience=FINISHERS_PATIENCE))
         return
     order = json.load(sys.stdin)
     backend = registry.of_kind(record.backend_kind).settings(**record.backend | order["backend"])
     with exiting_on_sigterm():
-        drive(job_id, plain_steps(job_id, Context(backend, secrets=lambda _: order["secrets"])))
+        drive(
+            job_id, plain_steps(job_id, Context(backend, secrets=lambda _: order["secrets"], adopted=order["adopted"]))
+        )

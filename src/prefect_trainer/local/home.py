@@ -2,25 +2,52 @@
 
 from __future__ import annotations
 
+import errno
+import json
 import os
 import uuid
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 
 def home(*parts: str) -> Path:
-    """A folder under $PREFECT_TRAINER_HOME, created if absent."""
+    """A folder under $PREFECT_TRAINER_HOME, created if absent and if the disk has room."""
     root = Path(os.environ.get("PREFECT_TRAINER_HOME") or "~/.prefect-trainer").expanduser().absolute()
     folder = root.joinpath(*parts)
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
     return folder
 
 
 def write_whole(path: Path, text: str, *, sync: bool = False) -> None:
     """Replace a file so that a reader, or a crash, meets either the old text or the new."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
-        if sync:
-            file.flush()
-            os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def read_notes(path: Path) -> dict[str, Any]:
+    """A JSON object that we can do without, such as a cache. It is empty if the file is absent or damaged."""
+    try:
+        notes = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+    return notes if isinstance(notes, dict) else {}
+
+
+def write_notes(path: Path, notes: dict[str, Any]) -> None:
+    """For a cache, which a full disk must not turn into a failure."""
+    with suppress(OSError):
+        write_whole(path, json.dumps({"format": 1, **notes}))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import getpass
 import os
+import re
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -25,17 +28,32 @@ def identify(pid: int | None = None) -> str:
     return f"{_machine()} {process.pid} {_birth(process)}"
 
 
+def person() -> str:
+    """USER@MACHINE, for people to read."""
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = str(os.getuid())
+    return f"{user}@{socket.gethostname()}"
+
+
 def pid_of(owner: str) -> int:
     return int(owner.split()[-2])
 
 
 def is_alive(owner: str) -> bool | None:
     """None for a process on another machine."""
-    machine, pid, birth = owner.rsplit(" ", 2)
-    if machine != _machine():
+    if not (parts := re.fullmatch(r"(.*) (\d{1,9}) (-?\d+)", owner)) or parts[1] != _machine():
         return None
+    _, pid, birth = parts.groups()
     try:
         process = psutil.Process(int(pid))
         return process.status() != psutil.STATUS_ZOMBIE and abs(_birth(process) - int(birth)) <= 2
     except psutil.Error:  # gone, or another user's and hidden from us
         return psutil.pid_exists(int(pid))
+
+
+def is_suspended(owner: str) -> bool:
+    with suppress(psutil.Error):
+        return bool(is_alive(owner)) and psutil.Process(pid_of(owner)).status() == psutil.STATUS_STOPPED
+    return False

@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 import pickle
+import reprlib
 import sys
 import time
 from collections.abc import Callable
@@ -76,31 +77,39 @@ def _stand_in(name: str, namespace: dict[str, Any], is_package: bool) -> None:
     sys.modules.setdefault(name, module)
 
 
-def _send(value: Any) -> None:
+def _send(value: Any, secrets: list[str]) -> None:
     """Training is over by now, so a value that cannot travel is warned of rather than failed."""
     try:
         text = json.dumps(value, default=channel.plain)
-    except (TypeError, ValueError) as error:
-        print(f"The return value is not JSON ({error}), so it comes back as text.", file=sys.stderr)
-        text = json.dumps(repr(value))
+    except (TypeError, ValueError, RecursionError) as error:
+        _warn(f"The return value is not JSON ({error}), so it comes back as text.")
+        text = json.dumps(reprlib.repr(value) if isinstance(error, RecursionError) else repr(value))
     if len(text) > LARGEST_VALUE:
+        from prefect_trainer.node.text import Masker
+
         path = output_dir() / f"value-{channel.rank()}.json"
-        path.write_text(text)
-        print(f"The return value is over 1 MiB, so it is in the output folder as {path.name}.", file=sys.stderr)
+        path.write_text(json.dumps(Masker(secrets)(json.loads(text))) if secrets else text)
+        _warn(f"The return value is over 1 MiB, so it is in the output folder as {path.name}.")
         text = "null"
     channel.send("value", value=json.loads(text))
+
+
+def _warn(text: str) -> None:
+    print(text, file=sys.stderr)
+    channel.send("notice", text=text)
 
 
 def main() -> None:
     role = os.environ["TRAINER_ROLE"]
     recipe = json.loads((ROLES / f"{role}.json").read_bytes())
     function = recipe["function"]
+    secrets = [os.environ.get(name, "") for name in json.loads(os.environ[channel.MASKED])]
     value = (_import(function) if isinstance(function, str) else _unpack(role, function))(**recipe["kwargs"])
     if inspect.iscoroutine(value):
         import asyncio
 
         value = asyncio.run(value)
-    _send(value)
+    _send(value, secrets)
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         distributed.destroy_process_group()

@@ -5,15 +5,23 @@ from __future__ import annotations
 import json
 import os
 import socket
+import sys
 import threading
 from contextlib import suppress
 from typing import Any
 
-FOLDER = "TRAINER_NODE_FOLDER"  # private to one node: its socket, stop flag and stack dumps
+FOLDER = "TRAINER_NODE_FOLDER"  # private to one node. Its name is that of the socket, and it holds stack dumps.
+MASKED = "TRAINER_MASKED"  # the names of the variables that hold secrets
+LONGEST_MESSAGE = 64 << 20
 
 
 def rank() -> int:
     return int(os.environ.get("RANK", "0"))
+
+
+def address(folder: str) -> str:
+    """On Linux it is no file, so neither a long $TMPDIR nor a cleaner of old files can harm it."""
+    return f"\0{os.path.basename(folder)}" if sys.platform == "linux" else os.path.join(folder, "socket")
 
 
 def plain(value: Any) -> Any:
@@ -36,7 +44,7 @@ class _Channel:
     def reset(self) -> None:
         self.lock = threading.RLock()  # a signal handler may report too
         self.socket: socket.socket | None = None
-        self.polls = False
+        self.stop_line: socket.socket | None = None
 
 
 _channel = _Channel()
@@ -45,38 +53,46 @@ os.register_at_fork(after_in_child=_channel.reset)
 
 
 def send(kind: str, **fields: Any) -> None:
-    folder = os.environ.get(FOLDER)
-    if not folder:
+    if not os.environ.get(FOLDER):
         return
     line = _line(kind, fields)
+    if len(line) > LONGEST_MESSAGE:
+        line = _line("notice", {"text": f"A {kind} was dropped: it was over {LONGEST_MESSAGE >> 20} MiB."})
     # With the agent gone, this process is about to be killed; an error here would only mislead.
     with _channel.lock, suppress(OSError):
-        if _channel.socket is None:
-            _channel.socket = socket.socket(socket.AF_UNIX)
-            _channel.socket.connect(os.path.join(folder, "socket"))
+        _channel.socket = _channel.socket or _connect()
         _channel.socket.sendall(line)
 
 
 def ask(kind: str, **fields: Any) -> dict[str, Any]:
     """Send a request on a connection of its own, and wait for the answer. It is empty if no one can give one."""
-    with socket.socket(socket.AF_UNIX) as agent, suppress(OSError):
-        agent.settimeout(None)  # the script may have set a default
-        agent.connect(os.path.join(os.environ[FOLDER], "socket"))
+    with suppress(OSError), _connect() as agent:
         agent.sendall(_line(kind, fields))
         with agent.makefile("rb") as answer:
             return dict(json.loads(answer.readline() or "{}"))
     return {}
 
 
+def stop_requested() -> bool:
+    """The agent answers the first question with one byte, and hangs up when the job is to stop."""
+    with suppress(OSError):  # as a rule, because there is nothing to read
+        if _channel.stop_line:
+            return not _channel.stop_line.recv(1, socket.MSG_DONTWAIT)
+        if os.environ.get(FOLDER):
+            line = _connect()
+            line.sendall(_line("polls", {}))
+            is_stopping = not line.recv(1)
+            _channel.stop_line = line
+            return is_stopping
+    return False
+
+
+def _connect() -> socket.socket:
+    agent = socket.socket(socket.AF_UNIX)
+    agent.settimeout(None)  # the script may have set a default
+    agent.connect(address(os.environ[FOLDER]))
+    return agent
+
+
 def _line(kind: str, fields: dict[str, Any]) -> bytes:
     return _encode({"kind": kind, "rank": rank(), **fields}).encode() + b"\n"
-
-
-def stop_requested() -> bool:
-    folder = os.environ.get(FOLDER)
-    if not folder:
-        return False
-    if not _channel.polls:
-        _channel.polls = True
-        send("polls")
-    return os.access(os.path.join(folder, "stop"), os.F_OK)

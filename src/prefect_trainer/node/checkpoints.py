@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -29,6 +29,11 @@ def folder_name(job_id: str, attempt: int, step: int, earlier_saves: int) -> str
     return f"step-{step:08d}-{job_tag(job_id)}-attempt-{attempt}{again}"
 
 
+def step_of(name: str) -> int:
+    parts = NAME.fullmatch(name)
+    return int(parts["step"]) if parts else 0
+
+
 def path_of(output: Path, name: str) -> Path:
     return output / "checkpoints" / name
 
@@ -43,8 +48,15 @@ def any_by_others(output: Path, job_id: str) -> bool:
     return any(job != job_tag(job_id) for job, _ in complete(output).values())
 
 
-def latest(output: Path) -> Path | None:
-    return next(reversed(complete(output)), None)
+def latest(output: Path, passed_over: Collection[str] = ()) -> Path | None:
+    """The newest that is not passed over. If all are, the newest after all: starting over is the user's to choose."""
+    newest_first = [*reversed(complete(output))]
+    return next((path for path in newest_first if path.name not in passed_over), next(iter(newest_first), None))
+
+
+def damaged(output: Path) -> list[Path]:
+    """Those whose mark is there, but cannot be read. They are neither resumed from nor removed."""
+    return sorted(path for path in _folders(output) if _is_marked(path) and not _order(path))
 
 
 @contextmanager
@@ -80,18 +92,27 @@ def saving_alone(output: Path, step: int, rank: int, writers: int) -> Iterator[P
         commit(folder)
 
 
-def prune(output: Path, job_id: str, attempt: int, keep: int, spare: str | None) -> None:
-    """Remove this job's oldest checkpoints but the one named `spare`, and those that its earlier attempts left torn."""
+def prune(output: Path, job_id: str, keep: int, spare: str | None, passed_over: Collection[str]) -> None:
+    """Remove this job's oldest checkpoints. `spare` stays, and so do those passed over, which do not count."""
+    ours = [path for path, run in complete(output).items() if run[0] == job_tag(job_id)]
+    for path in [path for path in ours if path.name not in passed_over][:-keep]:
+        if path.name != spare:
+            _remove(path)
+
+
+def remove_torn(output: Path, job_id: str, attempt: int) -> None:
+    """Remove what this job's earlier attempts left incomplete."""
+    for path, (job, written_by) in _folders(output).items():
+        if job == job_tag(job_id) and written_by < attempt and not _is_marked(path):
+            _remove(path)
+
+
+def _remove(folder: Path) -> None:
     import shutil  # slow to import, and few processes get here
 
-    job = job_tag(job_id)
-    whole = [path for path, run in complete(output).items() if run[0] == job]
-    torn = [path for path, run in _folders(output).items() if run[0] == job and run[1] < attempt and path not in whole]
-    for path in whole[:-keep] + torn:
-        if path.name != spare:
-            with suppress(OSError):  # what cannot be unmarked must stay whole
-                (path / _MARKS / "complete.json").unlink(missing_ok=True)
-                shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):  # what cannot be unmarked must stay whole
+        (folder / _MARKS / "complete.json").unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _folders(output: Path) -> dict[Path, tuple[str, int]]:
@@ -103,9 +124,14 @@ def _folders(output: Path) -> dict[Path, tuple[str, int]]:
 def _order(folder: Path) -> int:
     """A checkpoint's place among all in its output, from 1; 0 if it is not complete. Steps and clocks can go back."""
     try:
-        return int(json.loads((folder / _MARKS / "complete.json").read_bytes())["order"])
-    except (OSError, ValueError, KeyError, TypeError):
+        order = json.loads((folder / _MARKS / "complete.json").read_bytes())["order"]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return 0
+    return order if isinstance(order, int) and 0 < order < 10**15 else 0
+
+
+def _is_marked(folder: Path) -> bool:
+    return os.path.lexists(folder / _MARKS / "complete.json")
 
 
 def _sync(path: Path) -> None:

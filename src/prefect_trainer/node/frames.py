@@ -1,7 +1,8 @@
-"""What a node tells its watcher: numbered frames on its standard output, one to a line.
+"""What a node tells its watcher: numbered frames on its standard output.
 
-A line is `@prefect-trainer/1 NUMBER JSON`. The JSON has `kind`, `time` and the fields of the class of that name. Only
-the agent writes there, so a job's own output cannot forge a frame.
+What ranks print stays readable in the engine's log: `TIME #NUMBER [rank 0] text`, with the same start on each line of a
+frame. Any other frame is one line, `@prefect-trainer/1 NUMBER JSON`, whose JSON has `kind`, `time` and the fields of
+the class of that name. Only the agent writes there, and it begins every line, so a job's output cannot forge a frame.
 """
 
 from __future__ import annotations
@@ -11,12 +12,15 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, Literal, Union
+from typing import Any, Literal, Protocol, Union
 
 PREFIX = b"@prefect-trainer/1 "
 
 Outcome = Literal["succeeded", "failed", "aborted", "lost", "stopped", "timeout", "stalled", "setup"]
 
+# An agent's own exit code tells its outcome to a watcher that cannot read its output. A failed rank's is passed on.
+EXIT_CODES = {"succeeded": 0, "setup": 119, "aborted": 121, "lost": 122, "stalled": 123, "timeout": 124, "stopped": 143}
+_LONGEST_UNSPLIT = 4000  # characters. Docker cuts lines every 16 KiB, and garbles a character that it cuts through.
 # What an innocent rank raises when another has died. A script may use any library under any launcher.
 _PEER_ERROR = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe.*(gloo|c10d)|gloo.*Broken pipe|remote process exited"
@@ -40,6 +44,7 @@ class Started:
 
     checkpoint: str | None = None
     gpus: list[str] = field(default_factory=list)
+    time_left: float | None = None
 
 
 @dataclass
@@ -104,6 +109,7 @@ class Fault:
     traceback: str = ""
     last_lines: list[str] = field(default_factory=list)
     out_of_memory: bool = False
+    full_disk: str = ""  # a folder that had no room left, as the node sees it; "output" for the job's
 
     def follows_a_peer(self) -> bool:
         return bool(_PEER_ERROR.search(self.message or "\n".join(self.last_lines)))
@@ -120,11 +126,20 @@ class Exit:
     gave_up_waiting: bool = False  # of a `setup` fault: it may only follow from another node's
     signalled: bool = False  # this node, and not only a peer, got a SIGTERM
     lost: int | None = None  # the node that the gang lost contact with
+    lost_in_silence: bool = False  # that node's connection did not break, but gave no answer
     faults: list[Fault] = field(default_factory=list)
     values: list[Any] = field(default_factory=list)  # by rank
     metrics: dict[str, Any] = field(default_factory=dict)
     checkpoint: str | None = None  # the newest, from the head
     stacks: str = ""
+
+    def own_exit_code(self) -> int:
+        """For the agent's process. A rank's code that would be mistaken for one of ours becomes 1."""
+        if self.outcome != "failed":
+            return EXIT_CODES[self.outcome]
+        if self.faults and all(fault.follows_a_peer() for fault in self.faults):
+            return EXIT_CODES["aborted"]
+        return 1 if self.exit_code in EXIT_CODES.values() else self.exit_code
 
 
 Frame = Union[Hello, Started, Log, Reports, Saved, Notice, Stopping, Leaving, Exit]
@@ -134,16 +149,45 @@ def kind_of(frame_type: type) -> str:
     return frame_type.__name__.lower()
 
 
+class Stream(Protocol):
+    def write(self, data: bytes, /) -> object: ...
+
+    def flush(self) -> None: ...
+
+
 class FrameWriter:
-    def __init__(self, stream: BinaryIO, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, stream: Stream, clock: Callable[[], float] = time.time) -> None:
         self._stream, self._clock = stream, clock
         self._number = 0
 
     def write(self, frame: Frame) -> None:
+        if not isinstance(frame, Log):
+            self._write_json(frame)
+        elif _is_safe_as_text(frame.text):
+            self._write_text(frame)
+        else:
+            for line in frame.text.split("\n"):
+                write = self._write_text if _is_safe_as_text(line) else self._write_json
+                write(Log(frame.rank, frame.stream, line))
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+    def _write_json(self, frame: Frame) -> None:
         self._number += 1
         fields = {"kind": kind_of(type(frame)), "time": self._clock(), **vars(frame)}
         body = json.dumps(fields, separators=(",", ":"), default=vars)
         self._stream.write(b"%s%d %s\n" % (PREFIX, self._number, body.encode()))
 
-    def flush(self) -> None:
-        self._stream.flush()
+    def _write_text(self, log: Log) -> None:
+        self._number += 1
+        now = self._clock()
+        stamp = f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(now))}.{int(now % 1 * 1e6):06d}Z"
+        source = "launcher" if log.rank is None else f"rank {log.rank}"
+        start = f"{stamp} #{self._number} [{source}{' stderr' if log.stream == 'stderr' else ''}] "
+        self._stream.write((start + log.text.replace("\n", "\n" + start) + "\n").encode(errors="replace"))
+
+
+def _is_safe_as_text(text: str) -> bool:
+    """Whether every engine's log gives it back unchanged."""
+    return "\0" not in text and (text.isascii() or max(map(len, text.split("\n"))) <= _LONGEST_UNSPLIT)

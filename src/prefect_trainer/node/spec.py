@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 SPEC = "TRAINER_NODE_SPEC"  # a `NodeSpec`
 ROLE_RANK = "TRAINER_ROLE_RANK"  # which of its role's nodes this is
@@ -44,8 +44,13 @@ class NodeSpec:
     time_left: float | None
     start_timeout: float
     stall_timeout: float | None
+    node_timeout: float
     grace_period: float
     keep_checkpoints: int | None  # None keeps all
+    passed_over: list[str]  # checkpoints that attempts could not go on from
+    checks_gpus: bool
+    on_network_disk: bool = False  # the output may be seen late, and by machines of earlier attempts
+    warnings: list[str] = field(default_factory=list)  # from setting the node up
 
     @classmethod
     def parse(cls, text: str) -> NodeSpec:

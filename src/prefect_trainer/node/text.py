@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import codecs
 import json
+import os
 import re
 import time
 from collections.abc import Iterable
 from typing import Any
-from urllib.parse import quote
 
 LONGEST_LINE = 16 << 20
 _CURSOR_UP = "\x1b[A"
@@ -17,12 +17,10 @@ _WIPE = re.compile(r"\r *\r")
 
 class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
-        forms = set()
-        for secret in filter(str.strip, secrets):
-            forms |= {secret.strip(), repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, safe="")}
-            forms |= {line.strip() for line in secret.splitlines() if len(line.strip()) > 3}
-        longest_first = sorted(forms, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, longest_first))) if forms else None
+        given = {form for secret in secrets if secret.strip() for form in (secret, secret.strip())}
+        longest_first = sorted({form for secret in given for form in _forms(secret)}, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first))) if given else None
+        self._numbers = {int(secret) for secret in given if re.fullmatch(r"[0-9]{8,99}", secret)}
 
     def __call__(self, value: Any) -> Any:
         if self._pattern is None:
@@ -31,7 +29,37 @@ class Masker:
             return self._pattern.sub("***", value)
         if isinstance(value, dict):
             return {self(key): self(item) for key, item in value.items()}
-        return [self(item) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self(item) for item in value]
+        return "***" if value in self._numbers else value
+
+
+def _forms(secret: str) -> set[str]:
+    """The ways in which programs commonly print a text."""
+    import base64  # most nodes have no secrets, and need none of these
+    import html
+    from urllib.parse import quote, quote_plus
+
+    data = os.fsencode(secret)
+    forms = {repr(secret)[1:-1], ascii(secret)[1:-1], repr(data)[2:-1], html.escape(secret)}
+    forms |= {repr(f'"{secret}')[2:-1], secret.replace("'", "'\"'\"'")}  # beside other quotes, in Python or a shell
+    forms |= {json.dumps(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1]}
+    forms |= {quote(data), quote(data, safe=""), quote_plus(data)}
+    if len(data) >= 8:
+        forms |= {encode(data).decode().rstrip("=") for encode in (base64.b64encode, base64.urlsafe_b64encode)}
+    forms |= {line.strip() for line in secret.splitlines() if len(line.strip()) > 3}
+    return {form.strip() for form in (secret, *forms)}
+
+
+def is_deeper(value: object, limit: int) -> bool:
+    """Whether lists and mappings are nested in it more deeply than that."""
+    level = [value]
+    for _ in range(limit + 1):
+        nested = {id(each): each for each in level if isinstance(each, (dict, list, tuple))}.values()
+        if not nested:
+            return False
+        level = [item for each in nested for item in (each.values() if isinstance(each, dict) else each)]
+    return True
 
 
 class Lines:

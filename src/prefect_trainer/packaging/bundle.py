@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import json
 import shutil
 from pathlib import Path
@@ -9,9 +10,11 @@ from pathlib import Path
 import cloudpickle
 
 import prefect_trainer
+from prefect_trainer.local.home import write_whole
 from prefect_trainer.node.bootstrap.order import START
 from prefect_trainer.packaging.targets import Program
 
+_PACKAGES = ("node", "recipes")
 _ENTRY_FILES = {
     START: "from prefect_trainer.node.bootstrap.start import main\n\nmain()\n",
     "sitecustomize.py": (
@@ -38,11 +41,17 @@ def write(bundle: Path, programs: dict[str, Program]) -> None:
     write_library(bundle)
 
 
+def has_this_library(bundle: Path) -> bool:
+    ours, shipped = Path(prefect_trainer.__file__).parent, bundle / "prefect_trainer"
+    names = [str(path.relative_to(ours)) for package in _PACKAGES for path in (ours / package).rglob("*.py")]
+    return len(filecmp.cmpfiles(ours, shipped, names)[0]) == len(names) and (shipped / "__init__.py").exists()
+
+
 def write_library(bundle: Path) -> None:
     ours, shipped = Path(prefect_trainer.__file__).parent, bundle / "prefect_trainer"
     shutil.rmtree(shipped, ignore_errors=True)
-    for package in ("node", "recipes"):
+    for package in _PACKAGES:
         shutil.copytree(ours / package, shipped / package)
-    (shipped / "__init__.py").write_text((ours / "__init__.py").read_text() + _EXTEND_PATH)
     for name, text in _ENTRY_FILES.items():
         (bundle / name).write_text(text)
+    write_whole(shipped / "__init__.py", (ours / "__init__.py").read_text() + _EXTEND_PATH)  # last: it marks it whole

@@ -53,7 +53,7 @@ class Board:
 
     def show_summary(self, result: JobResult) -> None:
         record = records.find(result.id)
-        curves = series.collect(history.reports(record.folder)) if record else {}
+        curves = series.collect(history.reports(record.files)) if record else {}
         self._put("summary", "markdown", summary.summary(result, record, curves), f"{result.id}: {result.status}")
 
     def show_nodes(self, result: JobResult) -> None:

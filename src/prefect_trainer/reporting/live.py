@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextvars
 import threading
 import time
-from contextlib import suppress
-
-import httpx
 
 from prefect_trainer.reporting.artifacts import Board
+from prefect_trainer.reporting.polling import minding_the_limit, paced
 from prefect_trainer.storage import records
 
 PROGRESS_EVERY = 3
@@ -30,12 +28,11 @@ class LiveArtifacts(threading.Thread):
         summary_at, pause = began + SUMMARY_EVERY, 1.0
         while not self.over.wait(pause):
             # A long job is updated more rarely, down to once a minute.
-            pause = min(PROGRESS_EVERY + (time.monotonic() - began) / 100, 60)
+            pause = paced(min(PROGRESS_EVERY + (time.monotonic() - began) / 100, 60))
             if not self.changed.is_set():
                 continue
             self.changed.clear()
-            # The next update makes up for a lost one. At the run's end, its client may be closed under us.
-            with suppress(httpx.HTTPError, RuntimeError):
+            with minding_the_limit():  # the next update makes up for a lost one
                 self._board.show_progress()
                 if (now := time.monotonic()) >= summary_at and (record := records.find(self._job_id)):
                     self._board.show_summary(record.result())

@@ -17,7 +17,7 @@ from prefect_trainer.reporting import artifacts
 from prefect_trainer.reporting.events import Announcer
 from prefect_trainer.reporting.live import LiveArtifacts
 from prefect_trainer.reporting.log_share import LogShare, records_of
-from prefect_trainer.reporting.runs import watching_for_cancel
+from prefect_trainer.reporting.polling import watching_for_cancel
 from prefect_trainer.spec.result import ENDED, Event
 from prefect_trainer.storage.logs import labelled
 from prefect_trainer.storage.records import Record

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from typing import Any, TypeGuard
+from typing import Any
 
 from prefect_trainer.node.frames import Report
 from prefect_trainer.reporting.figures import metrics_text, span_text
-
-
-def is_number(value: object) -> TypeGuard[float]:
-    """Reports come from the job, so they may hold anything."""
-    return isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value)
+from prefect_trainer.supervision.account import is_number
 
 
 class Pace:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import socket
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 from urllib.parse import urlsplit
 from uuid import UUID
 
 import httpx
-from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.orchestration import get_client
 from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
@@ -21,7 +20,6 @@ from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 from prefect_trainer.lifecycle.prune import RunState, Workspace
 from prefect_trainer.storage.records import Origin
 
-CANCEL_POLL = 3
 API_PATIENCE = 600
 _AWAY = (408, 429, 502, 503, 504)
 T = TypeVar("T")
@@ -63,29 +61,6 @@ def current_workspace() -> Workspace:
         )
 
     return Workspace(workspace_id(), run_state)
-
-
-@contextmanager
-def watching_for_cancel(origin: Origin | None) -> Iterator[threading.Event]:
-    """Prefect sends no signal to a subflow or to a task on a thread, so we look at the runs' states ourselves."""
-    cancelled, over = threading.Event(), threading.Event()
-
-    def poll(client: SyncPrefectClient, runs: list[str]) -> None:
-        while not over.wait(CANCEL_POLL):
-            # An API that is away says nothing about the job. The client may also be closed under us, at the end.
-            with suppress(httpx.HTTPError, ObjectNotFound, RuntimeError):
-                states = (client.read_flow_run(UUID(run)).state for run in runs)
-                if any(state and (state.is_cancelling() or state.is_cancelled()) for state in states):
-                    cancelled.set()
-
-    if origin:
-        threading.Thread(
-            target=poll, args=(get_client(sync_client=True), list(dict(origin.lineage))), daemon=True
-        ).start()
-    try:
-        yield cancelled
-    finally:
-        over.set()
 
 
 def patiently(work: Callable[[], T]) -> T:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from prefect_trainer.node.frames import Report
-from prefect_trainer.reporting.pace import is_number
+from prefect_trainer.supervision.account import is_number
 
 MOST_METRICS = 12
 MOST_BUCKETS = 300

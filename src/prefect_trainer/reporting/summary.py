@@ -26,6 +26,11 @@ def summary(result: JobResult, record: Record | None, series: Mapping[str, Serie
     parts = [f"## {md.text(shortened(result.name, 80))} {verb or result.status}"]
     if result.failure:
         parts += _cause(result.failure)
+    if result.warnings:
+        parts += [
+            "**Warnings**",
+            "\n".join(f"- {md.text(shortened(text, 500))}" for text in result.warnings[:MOST_ROWS]),
+        ]
     parts.append(" · ".join([md.code(result.id), *map(md.text, _facts(result, record))]))
     for name, each in series.items():
         if each.count > 1:
@@ -63,14 +68,14 @@ def _cause(failure: Failure) -> Iterator[str]:
     yield md.fenced(failure.message, limit=4000)
     if failure.remedy:
         yield md.text(failure.remedy)
-    if detail := failure.traceback or "\n".join(failure.last_lines):
+    if detail := failure._detail():
         yield md.fenced(detail)
 
 
 def _facts(result: JobResult, record: Record | None) -> Iterator[str]:
     if record:
         nodes = len(record.plan.node_names())
-        yield f"{nodes} {'node' if nodes == 1 else 'nodes'} on {record.backend.get('engine', record.backend_kind)}"
+        yield f"{nodes} {'node' if nodes == 1 else 'nodes'} on {record.engine_name}"
     if result.attempts:
         yield time_taken(result.attempts)
 

@@ -51,6 +51,7 @@ class ContainerSettings(BackendSettings):
     engine: Literal["auto", "docker", "podman"] = Field("auto", description="`auto` takes the first that answers.")
     host: str | None = Field(None, description="A unix://, tcp:// or ssh:// address. By default as the engine's CLI.")
     pull_policy: Literal["IfNotPresent", "Always", "Never"] = Field("IfNotPresent", description="When to pull images.")
+    platform: str | None = Field(None, description="Of the images, such as linux/amd64. By default the engine's own.")
     registry: str | None = Field(None, description="The registry that the credentials are for. By default Docker Hub.")
     registry_username: Text | None = Field(None, description="By default your own `docker login` or `podman login`.")
     registry_password: SecretStr | None = Field(None, description="The password or token of that user.")
@@ -84,6 +85,13 @@ class ContainerSettings(BackendSettings):
         if host and urlsplit(host).password:
             raise ValueError("it holds a password, which would be stored with each job. Log in with a key.")
         return host
+
+    @field_validator("platform")
+    @classmethod
+    def _platform_name(cls, platform: str | None) -> str | None:
+        if platform and not re.fullmatch(r"[a-z]+/[a-z0-9]+(/[a-z0-9.]+)?", platform):
+            raise ValueError(f"{platform!r} is not OS/ARCHITECTURE, such as linux/amd64")
+        return platform or None
 
     @field_validator("network")
     @classmethod

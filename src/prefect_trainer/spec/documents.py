@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from prefect_trainer.spec.errors import InvalidJob
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000
+MAX_TEXT = 8 << 20  # once aliases are expanded
 _NULLS = ("", "~", "null", "Null", "NULL")
 _PASTED = (
     (r" *([\w-]+:|-)?\xa0", "has a no-break space; type a plain one"),
@@ -30,6 +31,19 @@ class Bare(str):
     """A scalar that was written without quotes."""
 
     __slots__ = ()
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self._values = self._text = 0
+
+    def spend(self, node: yaml.Node) -> None:
+        self._values += 1
+        self._text += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if self._values > MAX_VALUES:
+            raise ValueError(f"its aliases expand to more than {MAX_VALUES:,} values")
+        if self._text > MAX_TEXT:
+            raise ValueError(f"its aliases expand to more than the limit of {MAX_TEXT >> 20} MiB of text")
 
 
 def read_document(path: Path) -> Any:
@@ -55,7 +69,7 @@ def parse_documents(content: bytes | str, source: str) -> list[Any]:
     try:
         if source.lower().endswith(".json"):
             return [json.loads(content, parse_int=Bare, parse_float=Bare, object_pairs_hook=_unique)]
-        budget = iter(range(MAX_VALUES))
+        budget = _Budget()
         documents = [_convert(node, budget) for node in yaml.compose_all(content, yaml.BaseLoader)]
         return [document for document in documents if not is_null(document)]
     except yaml.MarkedYAMLError as error:
@@ -110,9 +124,8 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _convert(node: yaml.Node, budget: Iterator[int]) -> Any:
-    if next(budget, None) is None:
-        raise ValueError(f"its aliases expand to more than {MAX_VALUES:,} values")
+def _convert(node: yaml.Node, budget: _Budget) -> Any:
+    budget.spend(node)
     if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
         raise ValueError(f"line {node.start_mark.line + 1}: the tag {node.tag} is not supported; quote the value")
     if isinstance(node, yaml.ScalarNode):
@@ -125,6 +138,7 @@ def _convert(node: yaml.Node, budget: Iterator[int]) -> Any:
         line, value = key.start_mark.line + 1, _convert(item, budget)
         if not isinstance(key, yaml.ScalarNode):
             raise ValueError(f"line {line}: a key must be text; quote a value that starts with a brace")
+        budget.spend(key)
         if key.value in own:
             raise ValueError(f"line {line}: {key.value}: duplicate key; keep one of the two")
         bases = value if isinstance(value, list) else [value]

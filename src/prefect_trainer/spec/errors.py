@@ -19,6 +19,21 @@ class JobNotFound(TrainerError, LookupError):
     """No job has this id."""
 
 
+class DamagedRecord(TrainerError):
+    """No copy of a job's record can be read."""
+
+    def __init__(self, job_id: str) -> None:
+        super().__init__(job_id)
+        self.job_id = job_id
+
+    def __str__(self) -> str:
+        return f"The record of job {self.job_id} is damaged. Remove it with `prefect-trainer delete {self.job_id}`."
+
+
+class LeftRunning(TrainerError):
+    """The watcher had to give up. The job was not stopped, and another watcher can attach to it."""
+
+
 class EngineError(TrainerError):
     """The engine refused a request."""
 

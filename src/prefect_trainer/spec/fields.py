@@ -10,8 +10,11 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
 
+from prefect_trainer.node.text import is_deeper
 from prefect_trainer.spec.documents import typed
 from prefect_trainer.spec.units import Text
+
+MAX_DEPTH = 100
 
 
 def function_name(function: Callable[..., Any] | str) -> str:
@@ -39,6 +42,8 @@ def _json_values(value: object) -> object:
             return item.tolist()
         raise ValueError(f"holds a {type(item).__name__}, but only JSON values can travel")
 
+    if is_deeper(value, MAX_DEPTH):
+        raise ValueError(f"nested more deeply than the limit of {MAX_DEPTH}")
     try:
         return json.loads(json.dumps(typed(value), default=plain))
     except TypeError as error:

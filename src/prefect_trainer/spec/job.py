@@ -85,6 +85,7 @@ class Job(Strict):
     roles: dict[Text, Role] = Field(default_factory=dict, description="Groups of nodes, instead of `nodes`.")
     start_timeout: Duration = Field("30m", description="How long the nodes may take to start.")
     stall_timeout: Duration | None = Field(None, description="How long all nodes may be silent.")
+    node_timeout: Duration = Field("60s", description="How long a node may not answer its gang before it is lost.")
     grace_period: Duration = Field("30s", description="How long the job gets to save when it is stopped.")
     interruption_retries: Count = Field(3, ge=0, description="More attempts after a node is lost.")
     retry_delay: Duration | None = Field(None, description="A fixed wait between attempts, instead of back-off.")
@@ -93,6 +94,7 @@ class Job(Strict):
     )
     keep_checkpoints: Keep = Field(3, description="A count, or 'all'.")
     keep_nodes: Literal["never", "on_failure", "always"] = Field("never", description="For inspection.")
+    gpu_check: bool = Field(True, title="GPU check", description="Fail at the start if CUDA cannot use the GPUs.")
     labels: dict[Text, Text] = Field(default_factory=dict, description="Put on all that is created.")
     wrapper: Argv = Field(default_factory=list, description="Put before each process, such as a profiler.")
 
@@ -123,6 +125,13 @@ class Job(Strict):
     def _not_zero(cls, value: str | None) -> str | None:
         if value and not seconds(value):
             raise ValueError("must be more than 0; leave it out for the default")
+        return value
+
+    @field_validator("node_timeout")
+    @classmethod
+    def _long_enough(cls, value: str) -> str:
+        if seconds(value) < 1:
+            raise ValueError("must be 1s or more, or a busy node would count as lost")
         return value
 
     @field_validator("files")

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 class Label:
     JOB = "prefect-trainer.job"
-    PART = "prefect-trainer.part"  # node, network, gpu, volume, helper
+    PART = "prefect-trainer.part"  # node, network, gpu, volume, helper, stop
     ATTEMPT = "prefect-trainer.attempt"
     NODE = "prefect-trainer.node"
     GPUS = "prefect-trainer.gpus"
@@ -14,3 +14,9 @@ class Label:
     WORKSPACE = "prefect-trainer.workspace"  # Prefect's
     DETACHED = "prefect-trainer.detached"
     KEEP = "prefect-trainer.keep"
+    # For those who have the engine, but not the record:
+    USER = "prefect-trainer.user"
+    NAME = "prefect-trainer.name"
+    OUTPUT = "prefect-trainer.output"
+    GRACE = "prefect-trainer.grace"  # in seconds
+    CREATED = "prefect-trainer.created"

@@ -27,14 +27,18 @@ class Failure(BaseModel):
 
     def describe(self) -> str:
         where = ", ".join(f"{name} {n}" for name, n in (("node", self.node), ("rank", self.rank)) if n is not None)
-        detail = self.traceback or "\n".join(self.last_lines)
-        parts = [f"{where}: {self.message}" if where else self.message, self.remedy, detail.rstrip()]
+        parts = [f"{where}: {self.message}" if where else self.message, self.remedy, self._detail().rstrip()]
         return "\n".join(filter(None, parts))
+
+    def _detail(self) -> str:
+        """Last lines are labelled: they may be long past, and have nothing to do with the cause."""
+        return self.traceback or "\n".join(["Its last lines were:", *self.last_lines] if self.last_lines else [])
 
 
 class NodeResult(BaseModel):
     name: str
     role: str
+    host: str | None = None  # its machine, where the engine has several
     gpus: list[str] = []
     outcome: str | None = None
     exit_code: int | None = None
@@ -73,6 +77,12 @@ class JobResult(BaseModel):
     failure: Failure | None = None
     retry_in: float | None = None
     attempts: list[Attempt] = []
+    warnings: list[str] = []
+    step: int | float | None = None  # as last reported
+    total: int | float | None = None
+    owner: str | None = None  # USER@MACHINE
+    backend: str | None = None
+    flow_run: str | None = None  # the id of the root run
 
 
 class LogLine(BaseModel):

@@ -36,16 +36,16 @@ class ShippedWorkspace(Workspace):
                         "all. Use hf:// or s3://, or put the files on a claim and name it in `mounts`."
                     )
 
-    def archive(self, launched_at: float | None) -> bytes:
+    def archive(self) -> bytes:
         buffer = io.BytesIO()
         try:
             with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-                self._fill(archive, launched_at)
+                self._fill(archive)
         except (OSError, UnicodeError) as error:
             raise SetupError(f"code: it could not be packed: {error}") from None
         return buffer.getvalue()
 
-    def _fill(self, archive: zipfile.ZipFile, launched_at: float | None) -> None:
+    def _fill(self, archive: zipfile.ZipFile) -> None:
         plan, code = self._record.plan, workdir.shipped(self._place.root)
         for path in _tree(self._bundle):
             if path.is_file() and "__pycache__" not in path.relative_to(self._bundle).parts:
@@ -63,7 +63,6 @@ class ShippedWorkspace(Workspace):
         wanted = order.Order(
             output=self._place.output,
             resume=plan.job.resume,
-            launched_at=launched_at,
             cache=self.cache,
             read_only=self.read_only,
             code=code,

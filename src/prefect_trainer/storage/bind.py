@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from prefect_trainer.local.home import write_whole
+from prefect_trainer.local.home import read_notes, write_whole
 from prefect_trainer.local.waiting import Progress
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
 from prefect_trainer.spec.errors import SetupError
@@ -130,7 +130,7 @@ class BindWorkspace(MountedWorkspace):
         write_whole(self._lent_file, json.dumps({"format": 1, "modes": lent}))
 
     def _lent(self) -> dict[str, int]:
-        return dict(json.loads(self._lent_file.read_bytes())["modes"]) if self._lent_file.exists() else {}
+        return dict(read_notes(self._lent_file).get("modes", {}))
 
     def _restore_modes(self) -> None:
         root = self._place.root.resolve()
@@ -138,7 +138,7 @@ class BindWorkspace(MountedWorkspace):
             with suppress(OSError):
                 if os.path.realpath(path := root / name) == str(path):
                     path.chmod(stat.S_IMODE(path.stat().st_mode) & ~added)
-        if self._lent_file.exists():
+        with suppress(OSError):  # the output may be gone, or read-only
             self._lent_file.unlink()
 
 

@@ -37,4 +37,4 @@ def exit_report(frame: Json) -> Json:
 
 def _progress(node: Json) -> Json:
     end = node["end"] and node["end"] | {"exit_report": node["end"]["said"] and exit_report(node["end"]["said"])}
-    return node | {"unframed_lines": node["strays"], "last_unframed": node["last_strays"], "end": end}
+    return node | {"later_lines": node["strays"], "last_unframed": node["last_strays"], "end": end}

@@ -4,49 +4,87 @@ from __future__ import annotations
 
 import heapq
 import json
-import time
+import logging
+import re
+from collections import deque
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from itertools import chain, islice
+from typing import TypeVar
+
+from pydantic import TypeAdapter
 
 from prefect_trainer.node.frames import Report
 from prefect_trainer.spec.result import Event, LogLine
-from prefect_trainer.storage.logs import read_lines
+from prefect_trainer.storage.growing import Folders
+from prefect_trainer.storage.logs import parse_line
 
 EVENTS = "events.jsonl"
 METRICS = "metrics.jsonl"
+T = TypeVar("T")
 
 
-def log_lines(folder: Path, offsets: dict[Path, int], attempt: int | None, node: str | None) -> Iterator[LogLine]:
-    """What is new past `offsets`, attempt by attempt, with the nodes merged by time."""
-    attempts = {int(path.name.removeprefix("attempt-")): path for path in folder.glob("logs/attempt-*")}
-    for number in sorted(attempts):
-        if attempt in (None, number):
-            paths = [path for path in sorted(attempts[number].glob("*.log")) if node in (None, path.stem)]
-            yield from heapq.merge(*(read_lines(path, offsets) for path in paths), key=lambda line: line.time)
+class LogReader:
+    """Reads a job's log files: attempt by attempt, with the nodes merged by time. Each call gives what is new."""
+
+    def __init__(
+        self, folders: Folders, wants_file: Callable[[int, str], bool], wants: Callable[[LogLine], bool]
+    ) -> None:
+        self._folders, self._wants_file, self._wants = folders, wants_file, wants
+        self._offsets: dict[str, int] = {}
+
+    def read(self) -> Iterator[LogLine]:
+        for attempt, names in self._files():
+            yield from heapq.merge(*(self._forwards(name, attempt) for name in names), key=lambda line: line.time)
+
+    def tail(self, count: int) -> list[LogLine]:
+        """Only the last lines, found from the files' ends."""
+        last: list[LogLine] = []
+        for attempt, names in reversed(self._files()):
+            ends = [self._last(name, attempt, count - len(last)) for name in names]
+            last[:0] = deque(heapq.merge(*ends, key=lambda line: line.time), maxlen=count - len(last))
+        return last
+
+    def _files(self) -> list[tuple[int, list[str]]]:
+        by_attempt: dict[int, list[str]] = {}
+        for name in self._folders.names("logs/attempt-*/*.log"):
+            if (parts := re.fullmatch(r"logs/attempt-(\d+)/(.*)\.log", name)) and self._wants_file(
+                int(parts[1]), parts[2]
+            ):
+                by_attempt.setdefault(int(parts[1]), []).append(name)
+        return sorted(by_attempt.items())
+
+    def _forwards(self, name: str, attempt: int) -> Iterator[LogLine]:
+        for end, data in self._folders.file(name).lines(self._offsets.get(name, 0)):
+            self._offsets[name] = end
+            if (line := parse_line(data, attempt)) and self._wants(line):
+                yield line
+
+    def _last(self, name: str, attempt: int, count: int) -> list[LogLine]:
+        backwards = self._folders.file(name).lines_backwards()
+        self._offsets[name], final = next(backwards, (0, b""))
+        lines = (parse_line(data, attempt) for data in chain([final], (data for _, data in backwards)))
+        return [*islice((line for line in lines if line and self._wants(line)), count)][::-1]
 
 
-def followed(read: Callable[[], Iterator[LogLine]], has_ended: Callable[[], bool]) -> Iterator[LogLine]:
-    while not has_ended():
-        yield from read()
-        time.sleep(0.1)
-    yield from read()
+def event_line(event: Event) -> bytes:
+    """By way of json, as pydantic refuses text that is not valid Unicode, which a job's error can hold."""
+    return json.dumps(vars(event) | {"time": event.time.isoformat()}).encode() + b"\n"
 
 
-def add_event(folder: Path, event: Event) -> None:
-    with (folder / EVENTS).open("a", encoding="utf-8") as file:
-        file.write(event.model_dump_json() + "\n")
+def events(folders: Folders) -> list[Event]:
+    return list(_json_lines(folders, EVENTS, Event.model_validate))
 
 
-def events(folder: Path) -> list[Event]:
-    return [Event(**item) for item in _json_lines(folder / EVENTS)]
+def reports(folders: Folders) -> Iterator[Report]:
+    return _json_lines(folders, METRICS, TypeAdapter(Report).validate_python)
 
 
-def reports(folder: Path) -> Iterator[Report]:
-    return (Report(**item) for item in _json_lines(folder / METRICS))
-
-
-def _json_lines(path: Path) -> Iterator[dict[str, Any]]:
-    if path.exists():
-        with path.open("rb") as file:
-            yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+def _json_lines(folders: Folders, name: str, make: Callable[[object], T]) -> Iterator[T]:
+    damaged = 0
+    for _, line in folders.file(name).lines():
+        try:
+            yield make(json.loads(line))
+        except (ValueError, TypeError, RecursionError):
+            damaged += 1
+    if damaged:
+        logging.getLogger("prefect_trainer").warning("%s: %d damaged lines are left out.", folders.main / name, damaged)

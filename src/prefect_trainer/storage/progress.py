@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import signal
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from prefect_trainer.node.frames import Exit
+from prefect_trainer.node.frames import EXIT_CODES, Exit
 
 
 class NodeEnd(BaseModel):
@@ -17,16 +18,22 @@ class NodeEnd(BaseModel):
     out_of_memory: bool = False
     never_started: bool = False
     reason: str = ""
+    unread: bool = False  # its output could not be read, so its exit code decides
+    unanswered: bool = False  # not even the engine could reach it: its machine is taken to be lost
 
     @property
     def outcome(self) -> str:
-        return self.exit_report.outcome if self.exit_report else "vanished"
+        if self.exit_report:
+            return self.exit_report.outcome
+        if not self.unread or self.exit_code in (None, 128 + signal.SIGKILL, 255):
+            return "vanished"
+        return next((outcome for outcome, code in EXIT_CODES.items() if code == self.exit_code), "failed")
 
 
 class NodeProgress(BaseModel):
     frame: int = 0  # the number of the last one read
     time: float | None = None  # of that frame, by the node's clock
-    unframed_lines: int = 0  # read since that frame
+    later_lines: int = 0  # read since that frame's first: its own, and any that came in no frame
     last_unframed: list[str] = []
     log_size: int = 0
     gpus: list[str] = []
@@ -39,20 +46,28 @@ class NodeProgress(BaseModel):
 class WatchState(BaseModel):
     nodes: dict[str, NodeProgress] = {}
     started: bool = False
+    has_run: bool = False  # an earlier attempt had started
     queued: bool = False
     verdict: Literal["timeout", "stalled", "setup"] | None = None  # why the monitor itself ended the attempt
     waiting_for: str = ""
     deadline: float | None = None
+    counted_wait: float = 0  # for the nodes to start, outside any queue
     resumed_from: str | None = None
     checkpoint: str | None = None
+    has_advanced: bool = False  # a step was reported beyond that of `resumed_from`
+    step: int | float | None = None
+    total: int | float | None = None
     metrics: dict[str, Any] = {}
     metrics_size: int = 0
 
     def for_next_attempt(self, nodes: list[str]) -> WatchState:
         return WatchState(
             nodes={name: NodeProgress() for name in nodes},
+            has_run=self.has_run or self.started,
             deadline=self.deadline,
             checkpoint=self.checkpoint,
+            step=self.step,
+            total=self.total,
             metrics=self.metrics,
             metrics_size=self.metrics_size,
         )

@@ -7,29 +7,39 @@ job's logs, which is how other users of that folder know of the job.
 from __future__ import annotations
 
 import json
+import logging
+import math
+import os
 import re
 import shutil
 import time
 from contextlib import suppress
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AwareDatetime, BaseModel, Field
 
 from prefect_trainer.local.home import home, write_whole
 from prefect_trainer.local.locks import is_locked
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
 from prefect_trainer.planning.plan import Plan
-from prefect_trainer.spec.errors import JobNotFound, TrainerError
+from prefect_trainer.spec.errors import DamagedRecord, JobNotFound, TrainerError
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.result import ENDED, Attempt, JobHandle, JobResult, Status
-from prefect_trainer.storage import format_1
+from prefect_trainer.spec.units import seconds
+from prefect_trainer.storage import format_1, spare
+from prefect_trainer.storage.growing import Folders
 from prefect_trainer.storage.places import Place
 from prefect_trainer.storage.progress import WatchState
 
 FORMAT = 2
 COPY = "record.json"
+ID = re.compile(r"[a-z0-9][a-z0-9-]{0,62}")
+MOST_WARNINGS = 100
+_SPARE = "spare"
+_NO_STOP = "no-stop"  # renamed to ask for a stop where no file can be made
 
 
 def now() -> datetime:
@@ -57,6 +67,7 @@ class Handle(BaseModel):
 
 class Record(BaseModel):
     format: Literal[2] = 2
+    serial: int = 0  # counts its saves
     plan: Plan
     place: Place
     control: Path  # the folder of its locks and its stop file
@@ -64,16 +75,22 @@ class Record(BaseModel):
     backend: dict[str, Any]  # without its secrets
     origin: Origin | None = None
     detached: bool = False
-    owner: str = ""
-    created_at: datetime = Field(default_factory=now)
+    owner: str = ""  # the process that drives it
+    user: str | None = None
+    created_at: AwareDatetime = Field(default_factory=now)
 
     status: Status = "queued"
     attempts: list[Attempt] = []
     handle: Handle | None = None  # once every node of the last attempt was started
     cleaned: bool = False
+    stopped_by: str | None = None  # a colleague
     kept: bool = False  # its nodes were left for inspection
+    forgotten: bool = False  # its owner has deleted it, and this is a copy
     spent: dict[str, int] = {}
     retry_at: float | None = None
+    warnings: list[str] = []
+    false_starts: dict[str, int] = {}  # by checkpoint: the attempts from it that failed with no progress
+    lost_hosts: dict[str, float] = {}  # when each was lost
     watch: WatchState = WatchState()
     values: list[Any] = []
     images: dict[str, str] = {}  # name to digest
@@ -102,6 +119,15 @@ class Record(BaseModel):
         return self.place.root / OUR_FOLDER / self.id
 
     @property
+    def files(self) -> Folders:
+        return Folders(self.folder, control_folder(self.id) / "overflow")
+
+    @property
+    def left_file(self) -> Path:
+        """Says that its watcher has given up, though that process may live on."""
+        return self.control / "left"
+
+    @property
     def stop_file(self) -> Path:
         """A stop is asked for apart from the record, which only its watcher writes."""
         return self.control / "stop"
@@ -117,7 +143,23 @@ class Record(BaseModel):
 
     @property
     def saved_at(self) -> float:
-        return max(path.stat().st_mtime for path in (_path(self.id), self.folder / COPY) if path.exists())
+        return max(path.stat().st_mtime for path in (_path(self.id), self.folder / COPY) if os.path.exists(path))
+
+    @property
+    def engine_name(self) -> str:
+        return str(self.backend.get("engine", self.backend_kind))
+
+    def ask_for_stop(self) -> None:
+        try:
+            self.stop_file.touch()
+        except OSError:
+            if not (self.control / _NO_STOP).exists():
+                raise
+            (self.control / _NO_STOP).replace(self.stop_file)
+
+    def warn(self, text: str) -> None:
+        if (text := text[:2000]) not in self.warnings and len(self.warnings) < MOST_WARNINGS:
+            self.warnings.append(text)
 
     def is_watched(self) -> bool:
         return is_locked(self.watcher_lock) or is_locked(self.step_lock)
@@ -130,6 +172,11 @@ class Record(BaseModel):
             Label.WORKSPACE: self.origin.workspace if self.origin else "",
             Label.DETACHED: str(self.detached).lower(),
             Label.KEEP: self.plan.job.keep_nodes,
+            Label.USER: self.user or "",
+            Label.NAME: self.plan.name[:200],
+            Label.OUTPUT: self.place.output,
+            Label.GRACE: str(math.ceil(seconds(self.plan.job.grace_period))),
+            Label.CREATED: str(int(self.created_at.timestamp())),
         }
 
     def job_handle(self) -> JobHandle:
@@ -147,6 +194,12 @@ class Record(BaseModel):
             failure=failure,
             retry_in=max(0.0, round(self.retry_at - time.time(), 1)) if self.retry_at else None,
             attempts=self.attempts,
+            warnings=self.warnings,
+            step=self.watch.step,
+            total=self.watch.total,
+            owner=self.user,
+            backend=self.engine_name,
+            flow_run=self.origin and self.origin.root,
         )
 
     def text(self) -> str:
@@ -155,14 +208,37 @@ class Record(BaseModel):
         return json.dumps(self.model_dump() | {"folder": self.folder}, default=str)
 
     def save(self) -> None:
-        write_whole(_path(self.id), self.text())
+        """Raises `OSError` if it could be written nowhere in our home."""
+        self._write(durably=False)
 
     def commit(self) -> None:
-        """Save it so that it outlasts this machine's crash, and renew the copy."""
-        text = self.text()
-        self.control.mkdir(exist_ok=True)
-        write_whole(self.folder / COPY, text)
-        write_whole(_path(self.id), text, sync=True)
+        """Save it so that it outlasts this machine's crash, and renew the copies."""
+        self._write(durably=True)
+        self.renew_copy()
+
+    def renew_copy(self) -> None:
+        with suppress(OSError):  # the output may be full, read-only or gone, and the job goes on
+            write_whole(self.folder / COPY, self.text())
+
+    def _write(self, durably: bool) -> None:
+        self.serial += 1
+        text, own = self.text(), control_folder(self.id)
+        if not own.exists():
+            own.mkdir()
+        if durably and not (own / _NO_STOP).exists():
+            with suppress(OSError):
+                (own / _NO_STOP).touch()
+        write_spare = partial(spare.write, own / _SPARE, self.serial, text, keep_room=not self.cleaned)
+        try:
+            write_whole(_path(self.id), text, sync=durably)
+        except OSError:
+            if not _path(self.id).exists():
+                raise
+            write_spare()
+        else:
+            if durably:
+                with suppress(OSError):
+                    write_spare()
 
 
 def control_folder(job_id: str) -> Path:
@@ -170,34 +246,59 @@ def control_folder(job_id: str) -> Path:
 
 
 def _path(job_id: str) -> Path:
-    if not re.fullmatch(r"[a-z0-9][a-z0-9-]{0,62}", job_id):
+    if not ID.fullmatch(job_id):
         raise JobNotFound(f"{job_id!r} is not a job's id. See `prefect-trainer list`.")
     return home("jobs") / f"{job_id}.json"
 
 
-def parse(text: str | bytes) -> Record | None:
+def parse(text: str | bytes, job_id: str) -> Record | None:
     """None for a job of format 1 whose output folder, and so whose record, the user has removed."""
-    data = json.loads(text)
-    if data["format"] > FORMAT:
-        raise TrainerError(f"The job {data['plan']['id']} was stored by a newer prefect-trainer. Upgrade to open it.")
-    if "plan" not in data:  # in format 1, our home only pointed to the record
-        return read_copy(Path(data["folder"]))
-    return Record(**(format_1.migrate(data) if data["format"] == 1 else data))
-
-
-def _read(path: Path) -> Record | None:
     try:
-        return parse(path.read_bytes())
+        data = json.loads(text)
+        if data["format"] > FORMAT:
+            raise TrainerError(f"The job {job_id} was stored by a newer prefect-trainer. Upgrade to open it.")
+        if "plan" not in data:  # in format 1, our home only pointed to the record
+            return _read(Path(data["folder"], COPY), job_id)
+        record = Record(**(format_1.migrate(data) if data["format"] == 1 else data))
+        if record.id == job_id and (not record.attempts or list(record.watch.nodes) == record.plan.node_names()):
+            return record
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        pass
+    raise DamagedRecord(job_id)
+
+
+def _read(path: Path, job_id: str) -> Record | None:
+    try:
+        return parse(path.read_bytes(), job_id)
     except (FileNotFoundError, NotADirectoryError):
         return None
 
 
 def read_copy(folder: Path) -> Record | None:
-    return _read(folder / COPY)
+    """None also for one that is damaged, or not ours to read."""
+    with suppress(DamagedRecord, PermissionError):
+        return _read(folder / COPY, folder.name)
+    return None
+
+
+def copies_under(output_root: Path) -> dict[str, Path]:
+    """The folders of the jobs that have their default output there, whoever launched them."""
+    return {path.parent.name: path.parent for path in output_root.glob(f"*/*/{OUR_FOLDER}/*/{COPY}")}
 
 
 def find(job_id: str) -> Record | None:
-    return _read(_path(job_id))
+    second = control_folder(job_id) / _SPARE
+    try:
+        record = _read(_path(job_id), job_id)
+    except DamagedRecord:
+        if not (record := parse(spare.read(second, 0) or b"", job_id)):
+            raise
+        record.warn(f"The record of job {job_id} was damaged, so its second copy is used.")
+        return record
+    if record and (newer := spare.read(second, record.serial)):
+        with suppress(DamagedRecord):  # it is being written
+            return parse(newer, job_id)
+    return record
 
 
 def load(job_id: str) -> Record:
@@ -207,12 +308,18 @@ def load(job_id: str) -> Record:
     return record
 
 
+def all_ids() -> list[str]:
+    return [path.stem for path in home("jobs").glob("*.json") if ID.fullmatch(path.stem)]
+
+
 def all_records() -> list[Record]:
-    """Oldest first."""
+    """Oldest first. One that cannot be read is named in a warning."""
     found = []
-    for path in home("jobs").glob("*.json"):
-        with suppress(TrainerError):
-            found.append(find(path.stem))
+    for job_id in all_ids():
+        try:
+            found.append(find(job_id))
+        except (TrainerError, OSError) as error:
+            logging.getLogger("prefect_trainer").warning("%s", error)
     return sorted(filter(None, found), key=lambda record: record.created_at)
 
 

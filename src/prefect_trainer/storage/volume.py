@@ -15,7 +15,7 @@ from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import Mount
 from prefect_trainer.storage.mounted import OUTPUT, WORK, MountedWorkspace, Needs
 from prefect_trainer.storage.unpacking import Unpacker
-from prefect_trainer.transports.containers.api import Api, Refused
+from prefect_trainer.transports.containers.api import Api
 from prefect_trainer.transports.containers.helpers import created, helper_spec, python_helper
 
 _OPEN_TO_GROUP = "import os, sys\nfor path in sys.argv[1:]: os.chmod(path, 0o775)"
@@ -76,11 +76,7 @@ class VolumeWorkspace(MountedWorkspace):
 
     def _create(self, inputs: dict[str, Path]) -> None:
         for each in self.requests(inputs):
-            try:
-                self._api.call("POST", "/volumes/create", each["request"])
-            except Refused as error:
-                if not error.name_taken:
-                    raise
+            self._api.create_volume(each["volume"], each["request"]["Labels"])
 
     def _fill(self, carrier: str, inputs: dict[str, Path], to_group: bool, is_first: bool) -> None:
         send, root = partial(_upload, self._api, carrier, to_group), self._place.root
@@ -96,6 +92,7 @@ class VolumeWorkspace(MountedWorkspace):
     def _copy_back(self) -> list[str]:
         spec = helper_spec(self._place.sharing.carrier_image, ["true"], {Label.JOB: self._record.id})
         spec.mounts = self.mounts({})
+        self._record.folder.mkdir(parents=True, exist_ok=True)  # if it was removed, the work comes home all the same
         unpacker = Unpacker(self._place.root, {OUTPUT: "", WORK: "work"})
         with created(self._api, spec) as carrier:
             for source, leave_out in ((OUTPUT, (OUR_FOLDER, "work")), (WORK, tuple(self._record.plan.inputs))):

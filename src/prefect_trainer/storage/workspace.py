@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from prefect_trainer.local.home import write_whole
@@ -13,7 +13,7 @@ from prefect_trainer.node import checkpoints
 from prefect_trainer.node.bootstrap import workdir
 from prefect_trainer.packaging import bundle
 from prefect_trainer.planning.planner import Blueprint
-from prefect_trainer.spec.errors import InvalidJob, SetupError
+from prefect_trainer.spec.errors import DamagedRecord, InvalidJob, SetupError
 from prefect_trainer.storage import records
 from prefect_trainer.storage.records import Record
 
@@ -64,8 +64,8 @@ class Workspace:
     def is_staged(self) -> bool:
         return self._bundle.exists()
 
-    def stage(self, blueprint: Blueprint) -> None:
-        """Write the code into `work`, and the bundle that runs the node."""
+    def stage(self, blueprint: Blueprint) -> list[str]:
+        """Write the code into `work`, and the bundle that runs the node. Returns warnings."""
 
         def write(name: str, path: Path) -> None:
             path.write_bytes(blueprint.code[name].content)
@@ -73,14 +73,21 @@ class Workspace:
                 path.chmod(path.stat().st_mode | 0o111)
 
         try:
-            workdir.write_code(self._place.root, {name: file.digest for name, file in blueprint.code.items()}, write)
+            digests = {name: file.digest for name, file in blueprint.code.items()}
+            warnings = workdir.write_code(self._place.root, digests, write)
         except SetupError as error:
             raise InvalidJob(str(error)) from None
         bundle.write(self._bundle, blueprint.programs)
+        return warnings
 
     def renew_bundle(self) -> None:
         """Give the next attempt this version of the node's code, in case the library was upgraded meanwhile."""
-        bundle.write_library(self._bundle)
+        if not (self._bundle / "roles").exists():
+            raise SetupError(
+                f"output: {self._place.root} was removed, and the job's code with it. Launch the job again."
+            )
+        if not bundle.has_this_library(self._bundle):
+            bundle.write_library(self._bundle)
 
     def input_paths(self, inputs: dict[str, Path]) -> dict[str, str]:
         """Where nodes find each input. A single file lies in a folder, so that it keeps its name."""
@@ -98,12 +105,18 @@ class Workspace:
 
     def _holder(self) -> Record | None:
         holder_file = self._ours / "holder"
-        job_id = holder_file.read_text() if holder_file.is_file() else ""
-        copy = records.read_copy(self._ours / job_id) if re.fullmatch(r"[a-z0-9][a-z0-9-]*", job_id) else None
-        return copy and (records.find(job_id) or copy)
+        job_id = holder_file.read_text(errors="replace") if holder_file.is_file() else ""
+        if not records.ID.fullmatch(job_id):
+            return None
+        with suppress(DamagedRecord):
+            if (record := records.find(job_id)) and record.folder.resolve() == (self._ours / job_id).resolve():
+                return record
+        return records.read_copy(self._ours / job_id)
 
 
 def _link(place: Path, target: Path) -> None:
+    if place.is_symlink() and place.readlink() == target:
+        return
     if place.is_symlink():
         place.unlink()
     elif place.is_dir() and not any(place.iterdir()):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 from prefect_trainer.node import checkpoints, frames
 from prefect_trainer.storage.progress import NodeEnd, WatchState
@@ -32,26 +33,27 @@ Entry = Lines | Announcement | frames.Reports | frames.Notice
 def apply(state: WatchState, attempt: int, node: str, item: Item) -> list[Entry]:
     progress = state.nodes[node]
     if not isinstance(item, Framed):
-        progress.unframed_lines += 1
+        progress.later_lines += 1
         return [Lines(node, None, frames.Log(None, "stderr", item))]
     entries: list[Entry] = []
-    if missing := item.number - progress.frame - 1:
-        gap = f"({missing} messages are missing: the engine rotated its log)"
+    if (missing := item.number - progress.frame - 1) > 0:
+        gap = f"({missing} messages are missing: the engine rotated its log, or its disk was full)"
         entries.append(Lines(node, item.time, frames.Log(None, "stderr", gap)))
-    progress.frame, progress.unframed_lines, progress.time = item.number, 0, item.time
+    progress.frame, progress.later_lines, progress.time = item.number, item.last_line, item.time
     match item.frame:
         case frames.Log() as log:
             entries.append(Lines(node, item.time, log))
         case frames.Reports(reports):
             for report in reports:
                 report.attempt = attempt
-                if report.rank == 0:
-                    state.metrics.update(report.metrics)
+                _take_report(state, report)
             entries.append(item.frame)
         case frames.Hello(checkpoint):
             state.resumed_from = _name(checkpoint) or state.resumed_from
-        case frames.Started(checkpoint, gpus):
+        case frames.Started(checkpoint, gpus, time_left):
             progress.gpus = gpus
+            if state.deadline and time_left and not state.started:  # they may have been queued while no one watched
+                state.deadline = max(state.deadline, item.time + time_left - state.counted_wait)
             entries += _start(state, attempt, checkpoint)
         case frames.Saved(name, step) if _name(name) and name != state.checkpoint:
             state.checkpoint = name
@@ -67,6 +69,21 @@ def apply(state: WatchState, attempt: int, node: str, item: Item) -> list[Entry]
             state.metrics |= report.metrics
             state.checkpoint = _name(report.checkpoint) or state.checkpoint
     return entries
+
+
+def _take_report(state: WatchState, report: frames.Report) -> None:
+    if report.rank == 0:
+        state.metrics.update(report.metrics)
+    if report.rank == 0 or state.step is None:
+        state.step = report.step if is_number(report.step) else state.step
+        state.total = report.total if is_number(report.total) else state.total
+    if state.resumed_from and not state.has_advanced and is_number(report.step):
+        state.has_advanced = report.step > checkpoints.step_of(state.resumed_from)
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    """Reports come from the job, so they may hold anything."""
+    return isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value)
 
 
 def _start(state: WatchState, attempt: int, checkpoint: str | None) -> list[Entry]:

@@ -7,26 +7,16 @@ import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
-from prefect_trainer.node.frames import Exit, Fault
+from prefect_trainer.node.frames import Exit, Fault, Outcome
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.result import Failure
 from prefect_trainer.storage.progress import NodeEnd, NodeProgress, WatchState
+from prefect_trainer.supervision import remedies
 
-_CUDA_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory|torch\.OutOfMemoryError|RESOURCE_EXHAUSTED: Out of mem")
-_REMEDIES = (
-    (_CUDA_MEMORY.pattern, "The GPU's memory ran out: lower the batch size, or use mixed precision or more GPUs."),
-    (r"shared memory|/dev/shm|Bus error|SIGBUS|</torch_\w+>", "Shared memory may have run out: raise resources.shm."),
-    (r"No space left on device|Disk quota exceeded", "The disk is full: free space, or lower keep_checkpoints."),
-    (r"No module named", "Add the module to `packages`, or use an image that has it."),
-    (
-        r"Watchdog caught collective operation timeout|(gloo|NCCL).*[Tt]imed? ?out|Timed out waiting \d+ms",
-        "A collective timed out, so some rank was late or skipped it: set stall_timeout to see each rank's stack.",
-    ),
-    (r"terminate called without an active exception", "Call torch.distributed.destroy_process_group() before exiting."),
-)
+_CRASH = re.compile(r"(?!SyntaxError)[\w.]+(Error|Exception)\b")  # a SyntaxError is an old Python's
 _FROM_OUTSIDE = (128 + signal.SIGKILL, 128 + signal.SIGTERM, 255, 0, None)
 
 
@@ -41,6 +31,7 @@ class _Evidence(IntEnum):
     OUT_OF_TIME = auto()  # the nodes did not meet, or the monitor heard nothing
     SILENT = auto()
     STALL = auto()
+    RESET = auto()
     LOST_PEER = auto()
 
 
@@ -62,8 +53,8 @@ class Ending:
 CANCELLED = Ending("cancelled")
 
 
-def conclude(plan: Plan, state: WatchState, stop_requested: bool) -> Ending:
-    failure = diagnose(plan, state)
+def conclude(plan: Plan, state: WatchState, stop_requested: bool, output: str = "the output") -> Ending:
+    failure = diagnose(plan, state, output)
     if failure is None:
         return Ending("succeeded")
     if stop_requested and failure.kind == "interrupted":  # one that had failed by itself before the stop has failed
@@ -71,7 +62,7 @@ def conclude(plan: Plan, state: WatchState, stop_requested: bool) -> Ending:
     return Ending("failed", failure, any(report.transient for report in _reports(state)))
 
 
-def diagnose(plan: Plan, state: WatchState) -> Failure | None:
+def diagnose(plan: Plan, state: WatchState, output: str = "the output") -> Failure | None:
     """None if the attempt succeeded."""
     nodes = [(group, state.nodes[name]) for group in plan.groups for name in group.node_names()]
     if all(node.end and node.end.outcome == "succeeded" for group, node in nodes if not group.service):
@@ -79,16 +70,23 @@ def diagnose(plan: Plan, state: WatchState) -> Failure | None:
     suspects: list[_Suspect] = []
     lost = {report.lost for report in _reports(state)}
     for number, (group, node) in enumerate(nodes):
-        if node.end and node.end.exit_report:
-            suspects += _from_report(plan.job, group, number, node, node.end.exit_report)
+        if node.end and (report := node.end.exit_report):
+            has_peers = len(nodes) > 1 or group.processes != 1 or not group.per_process
+            suspects += (_from_fault(group, number, fault, output, has_peers) for fault in report.faults)
+            suspects += _from_report(plan.job, number, node, report)
+        elif node.end and node.end.outcome != "vanished" and not node.end.out_of_memory:
+            suspects += _from_exit_code(plan.job, number, node, node.end)
         elif not node.killed:
             suspects.append(_without_report(group, number, node, node.end or NodeEnd()))
         elif (state.started or node.frame) and not node.leaving:
-            failure = Failure(kind="interrupted", node=number, message="it stopped answering")
+            failure = Failure(kind="interrupted", node=number, message=_silence(plan.job, state, number, node))
             suspects.append(
                 _Suspect(_Evidence.VANISHED if number in lost else _Evidence.SILENT, node.time or 0, failure)
             )
-    if state.verdict and any(node.killed for _, node in nodes):  # else the nodes ended by themselves after all
+    were_asked = state.verdict == "timeout" and any(node.end and node.end.outcome == "stopped" for _, node in nodes)
+    if were_asked or (
+        state.verdict and any(node.killed for _, node in nodes)
+    ):  # else they ended by themselves after all
         suspects.append(_verdict(plan.job, state))
     if not suspects:
         return Failure(kind="interrupted", message="the nodes were stopped from outside")
@@ -106,8 +104,7 @@ def _reports(state: WatchState) -> list[Exit]:
     return [node.end.exit_report for node in state.nodes.values() if node.end and node.end.exit_report]
 
 
-def _from_report(job: Job, group: Group, number: int, node: NodeProgress, report: Exit) -> Iterator[_Suspect]:
-    yield from (_from_fault(group, number, fault) for fault in report.faults)
+def _from_report(job: Job, number: int, node: NodeProgress, report: Exit) -> Iterator[_Suspect]:
     when = node.time or 0
     if report.outcome == "setup":
         evidence = _Evidence.OUT_OF_TIME if report.gave_up_waiting else _Evidence.SETUP
@@ -126,23 +123,45 @@ def _from_report(job: Job, group: Group, number: int, node: NodeProgress, report
         yield _Suspect(_Evidence.SILENT, number, failure)  # both ends of a cut say so, and the head's word counts
 
 
+def _from_exit_code(job: Job, number: int, node: NodeProgress, end: NodeEnd) -> Iterator[_Suspect]:
+    """For a node whose output could not be read."""
+    unread = "and its output could not be read"
+    if end.outcome in ("failed", "aborted"):
+        failure = Failure(
+            kind="error", node=number, exit_code=end.exit_code if end.outcome == "failed" else None, message=""
+        )
+        failure.message = f"it exited with code {failure.exit_code or 1}, {unread}"
+        yield _Suspect(_Evidence.OWN_ERROR if end.outcome == "failed" else _Evidence.LOST_PEER, number, failure)
+    elif end.outcome != "succeeded":
+        what = "it could not start" if end.outcome == "setup" else "it lost contact with another node"
+        report = Exit(cast(Outcome, end.outcome), message=f"{what}, {unread}", signalled=True)
+        yield from _from_report(job, number, node, report)
+
+
+def _silence(job: Job, state: WatchState, number: int, node: NodeProgress) -> str:
+    is_timed = any(report.lost == number and report.lost_in_silence for report in _reports(state))
+    within = f" for node_timeout ({job.node_timeout})" if is_timed else ""
+    return f"it stopped answering{within}" + (", and so did its machine" if node.end and node.end.unanswered else "")
+
+
 def _without_report(group: Group, number: int, node: NodeProgress, end: NodeEnd) -> _Suspect:
     failure = Failure(
         kind="interrupted", node=number, message="", exit_code=end.exit_code, last_lines=node.last_unframed
     )
     if end.out_of_memory:
         return _Suspect(_Evidence.MEMORY, 0, _out_of_memory(failure, group))
+    crash = next((line for line in node.last_unframed[-1:] if _CRASH.match(line)), "")
     if end.never_started or (not node.frame and end.exit_code not in _FROM_OUTSIDE):
-        cause = end.reason or f"exit code {end.exit_code}; it needs Python 3.9 or newer"
+        cause = end.reason or crash or f"exit code {end.exit_code}; it needs Python 3.9 or newer"
         failure.kind, failure.message = "setup", f"it could not start: {cause}"
         return _Suspect(_Evidence.SETUP, 0, failure)
     failure.message = f"it vanished: {end.reason or f'it was killed (exit code {end.exit_code})'}"
     if end.exit_code == 1 and not end.reason:
-        failure.kind, failure.message = "error", "its supervisor failed"
+        failure.kind, failure.message = "error", ": ".join(filter(None, ["its supervisor failed", crash]))
     return _Suspect(_Evidence.VANISHED, node.time or 0, failure)
 
 
-def _from_fault(group: Group, number: int, fault: Fault) -> _Suspect:
+def _from_fault(group: Group, number: int, fault: Fault, output: str, has_peers: bool) -> _Suspect:
     name = _signal_name(-fault.status) if fault.status < 0 else None
     ending = f"was killed by {name}" if name else f"exited with code {fault.status}"
     if fault.rank is None:
@@ -162,15 +181,15 @@ def _from_fault(group: Group, number: int, fault: Fault) -> _Suspect:
         return _Suspect(_Evidence.MEMORY, fault.time, _out_of_memory(failure, group))
     if fault.rank is None and name in ("SIGKILL", "SIGTERM"):
         return _Suspect(_Evidence.VANISHED, fault.time, failure.model_copy(update={"kind": "interrupted"}))
-    # What it printed earlier says nothing about an exception that it raised later.
-    evidence = "\n".join([failure.message, *([fault.traceback] if fault.traceback else fault.last_lines)])
-    failure.remedy = next((remedy for pattern, remedy in _REMEDIES if re.search(pattern, evidence)), None)
-    if _CUDA_MEMORY.search(evidence):
+    failure.remedy = remedies.remedy(fault, failure.message, output)
+    if remedies.CUDA_MEMORY.search(remedies.evidence(fault, failure.message)):
         failure.kind = "out_of_memory"
-    if fault.follows_a_peer():
-        failure.remedy = "Another rank left early: every rank must make the same collective calls."
-        return _Suspect(_Evidence.LOST_PEER, fault.time, failure)
-    return _Suspect(_Evidence.OWN_ERROR, fault.time, failure)
+    if not has_peers or not fault.follows_a_peer():
+        return _Suspect(_Evidence.OWN_ERROR, fault.time, failure)
+    if remedies.is_plain_reset(fault):
+        return _Suspect(_Evidence.RESET, fault.time, failure)
+    failure.remedy = remedies.LEFT_EARLY
+    return _Suspect(_Evidence.LOST_PEER, fault.time, failure)
 
 
 def _out_of_memory(failure: Failure, group: Group) -> Failure:

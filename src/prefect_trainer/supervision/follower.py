@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import queue
 import time
 from collections.abc import Callable
@@ -11,12 +12,24 @@ from prefect_trainer.engines.base import AnyEngine
 from prefect_trainer.spec.errors import EngineError
 from prefect_trainer.storage.records import Handle, Record
 from prefect_trainer.supervision.journal import Journal
-from prefect_trainer.supervision.monitor import Do, EngineAway, Event, Heard, Killed, Monitor, Note, Phase, Tick
+from prefect_trainer.supervision.monitor import (
+    Do,
+    EngineAway,
+    Event,
+    Heard,
+    Killed,
+    Monitor,
+    Note,
+    Phase,
+    Tick,
+    Unreadable,
+)
 from prefect_trainer.supervision.observer import Observer
-from prefect_trainer.supervision.reader import News, Poller, Reader
+from prefect_trainer.supervision.reader import Lookout, News, Poller, Reader
 from prefect_trainer.supervision.stream import Cursor
 
 TICK = 0.25
+COPY_EVERY = 5  # for colleagues, who see the record's copy
 
 
 class Follower:
@@ -33,23 +46,26 @@ class Follower:
         self._journal, self._observer, self._stop_requested = journal, observer, stop_requested
         self._monitor = Monitor(record.plan, len(record.attempts), record.watch, time.time())
         self._news: News = queue.Queue(32)  # bounded, so that a flood of output waits in the engine
-        self._unsaved = False
+        self._poller = Poller(engine, handle)
+        self._unsaved = self._has_warned = False
+        self._copied_at = time.monotonic()
 
     def run(self, patience: float | None = None) -> bool:
         """False if the nodes still run after `patience` seconds."""
-        poller = Poller(self._engine, self._handle)
-        readers = [
-            Reader(self._engine, self._handle, name, Cursor(progress), poller, self._news)
+        readers: list[Reader | Lookout] = [
+            Reader(self._engine, self._handle, name, Cursor(progress), self._poller, self._news)
             for name, progress in self._record.watch.nodes.items()
             if not progress.end
         ]
+        if self._engine.has_machines:
+            readers.append(Lookout(f"look after {self._record.id}", self._poller, self._news))
         began = next_tick = time.monotonic()
         try:
             for reader in readers:
                 reader.start()
             while self._monitor.phase is not Phase.OVER:
                 if patience is not None and time.monotonic() - began > patience:
-                    self._record.save()
+                    self._save()
                     return False
                 if time.monotonic() >= next_tick:
                     self._tick()
@@ -60,12 +76,13 @@ class Follower:
         finally:
             for reader in readers:
                 reader.closed.set()
+        self._note_hosts()
         return True
 
     def _take(self, news: Event | BaseException) -> None:
         if isinstance(news, BaseException):
             raise news
-        self._unsaved |= isinstance(news, Heard)
+        self._unsaved |= isinstance(news, Heard | Unreadable)
         for action in self._monitor.step(news, time.time()):
             if action is Do.ASK_TO_STOP:
                 with suppress(EngineError):  # they are asked again
@@ -81,13 +98,35 @@ class Follower:
         self._observer.tick()
         was_queued = self._record.watch.queued
         self._take(Tick(self._stop_requested(), backlog=self._news.full()))
-        if self._unsaved or was_queued != self._record.watch.queued:
-            self._unsaved = False
+        self._journal.scribe.catch_up()
+        self._note_hosts()
+        self._unsaved |= was_queued != self._record.watch.queued
+        if self._unsaved:
+            self._save()
+
+    def _note_hosts(self) -> None:
+        for node in self._record.attempts[-1].nodes:
+            node.host = self._poller.hosts.get(node.name, node.host)
+
+    def _save(self) -> None:
+        if self._journal.scribe.is_behind:  # another watcher would skip what we have not written
+            return
+        try:
             self._record.save()
+            self._unsaved = False
+        except OSError as error:
+            if not self._has_warned:
+                self._observer.note(
+                    logging.WARNING, f"The job's record cannot be saved: {error.strerror}. Trying again."
+                )
+            self._has_warned = True
+        if time.monotonic() - self._copied_at > COPY_EVERY:
+            self._copied_at = time.monotonic()
+            self._record.renew_copy()
 
     def _kill(self) -> None:
         try:
-            alive = [name for name, state in self._engine.poll(self._handle).items() if not state.is_over]
+            alive = [name for name, state in self._poller.states().items() if not state.is_over]
             self._engine.kill(self._record.id)
         except EngineError as error:
             if self._stop_requested():

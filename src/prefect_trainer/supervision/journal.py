@@ -11,6 +11,7 @@ from typing import Any
 from prefect_trainer.node import frames
 from prefect_trainer.storage import history, logs
 from prefect_trainer.storage.records import Record
+from prefect_trainer.storage.scribe import Scribe
 from prefect_trainer.supervision.account import Announcement, Entry, Lines
 from prefect_trainer.supervision.observer import Observer
 
@@ -19,9 +20,15 @@ Mask = Callable[[str], str]
 
 
 class Journal:
-    def __init__(self, record: Record, observer: Observer, announce: Announce, mask: Mask) -> None:
-        self._folder, self._attempt, self._state = record.folder, len(record.attempts), record.watch
+    def __init__(self, record: Record, scribe: Scribe, observer: Observer, announce: Announce, mask: Mask) -> None:
+        self.scribe, self._attempt, self._state = scribe, len(record.attempts), record.watch
         self._observer, self._announce, self._mask = observer, announce, mask
+        self._nothing_to_resume = ""
+        if record.plan.job.resume and self._attempt == 1:
+            self._nothing_to_resume = (
+                f"resume: there is nothing to resume from, since {record.place.output} holds no checkpoint. "
+                "Unless the script keeps its own there, it starts from scratch."
+            )
 
     def write(self, entry: Entry) -> None:
         match entry:
@@ -29,13 +36,13 @@ class Journal:
                 self._log(entry)
             case Announcement(verb, message, details):
                 self._announce(verb, message, details)
+                if verb == "started" and self._nothing_to_resume and not self._state.resumed_from:
+                    self._observer.note(logging.WARNING, self._nothing_to_resume)
             case frames.Notice(text):
                 self._observer.note(logging.WARNING, text)
             case frames.Reports(reports):
                 lines = "".join(json.dumps(vars(report)) + "\n" for report in reports).encode()
-                self._state.metrics_size = logs.append_at(
-                    self._folder / history.METRICS, self._state.metrics_size, lines
-                )
+                self._state.metrics_size = self.scribe.append(history.METRICS, self._state.metrics_size, lines)
                 self._observer.reports(reports)
 
     def _log(self, lines: Lines) -> None:
@@ -45,7 +52,5 @@ class Journal:
             progress.last_unframed = [*progress.last_unframed[-19:], text[:2000]]
         source = logs.source_name(lines.node, lines.log.rank)
         data = logs.format_lines(lines.time or time.time(), source, lines.log.stream, text)
-        progress.log_size = logs.append_at(
-            logs.log_path(self._folder, self._attempt, lines.node), progress.log_size, data
-        )
+        progress.log_size = self.scribe.append(logs.log_name(self._attempt, lines.node), progress.log_size, data)
         self._observer.output(source, text)

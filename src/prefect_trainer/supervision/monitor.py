@@ -23,6 +23,8 @@ from prefect_trainer.supervision.stream import Item
 TIME_TO_FOLLOW = 3  # for a failed node's peers to end by themselves
 SLACK = 8  # beyond a limit that the nodes enforce
 TIME_TO_DIE = 15  # for killed nodes to be seen gone
+TIME_TO_ANSWER = 4  # the same, for a node that its gang has not heard for `node_timeout`
+ENGINES_PATIENCE = 40  # how long a cluster has waited for a machine before it calls it unreachable
 REDRAW = 60  # a progress bar that is redrawn in place is heard only this often
 LONGEST_TICK = 2  # after a longer one, we were not listening
 WARN_EVERY = 60
@@ -55,6 +57,22 @@ class EngineAway:
 
 
 @dataclass(frozen=True)
+class Unreadable:
+    """The engine tells a node's state, but does not give its output. With no `error`, it does so again."""
+
+    node: str
+    error: str | None
+    is_lasting: bool = False
+
+
+@dataclass(frozen=True)
+class Unreachable:
+    """The nodes whose machines the engine has lost contact with."""
+
+    nodes: frozenset[str]
+
+
+@dataclass(frozen=True)
 class Tick:
     stop_requested: bool = False
     backlog: bool = False  # there is output that we have yet to read
@@ -78,7 +96,7 @@ class Note:
     text: str
 
 
-Event = Heard | Polled | EngineAway | Tick | Killed
+Event = Heard | Polled | EngineAway | Unreadable | Unreachable | Tick | Killed
 Action = Do | Note | account.Entry
 
 
@@ -89,22 +107,27 @@ class Monitor:
         self._workers = [name for group in plan.groups if not group.service for name in group.node_names()]
         self._grace, self._start_limit = seconds(self._job.grace_period), seconds(self._job.start_timeout)
         self._stall_limit = seconds(self._job.stall_timeout) * STALL_MARGIN if self._job.stall_timeout else math.inf
+        self._node_limit = seconds(self._job.node_timeout)
         self._live = {name for name, node in state.nodes.items() if not node.end}
         self._waiting: dict[str, NodeState] = {}  # the nodes that the engine has yet to start
+        self._unread: set[str] = set()
+        self._has_warned_of_unread = False
+        self._unreachable: frozenset[str] = frozenset()
         self.phase = Phase.WATCHING if self._live else Phase.OVER
         self._ticked = now
         self._warned_at = self._engine_away_at = -math.inf
         self._listened = 0.0  # our own clock, on which the rest are times
         self._heard_at = 0.0
         self._asked_at = -math.inf
-        self._overdue_since = self._phase_ends = math.inf
+        self._overdue_since = self._unreachable_since = self._phase_ends = math.inf
 
     def step(self, event: Event, now: float) -> list[Action]:
         actions: list[Action] = []
         match event:
             case Heard(node, items):
-                self._heard_at = self._listened
+                self._heard_at, self._unreachable_since = self._listened, math.inf
                 self._waiting.pop(node, None)
+                self._unread.discard(node)
                 actions += (entry for item in items for entry in account.apply(self._state, self._attempt, node, item))
                 if self._state.nodes[node].end:
                     self._live.discard(node)
@@ -112,6 +135,10 @@ class Monitor:
                 self._take_state(node, state)
             case EngineAway(error):
                 actions += self._note_outage(error, now)
+            case Unreadable():
+                actions += self._note_unreadable(event)
+            case Unreachable(nodes):
+                self._note_unreachable(nodes)
             case Tick():
                 actions += self._tick(event, now)
             case Killed(nodes):
@@ -126,7 +153,7 @@ class Monitor:
             self._end(node, NodeEnd(reason="it was removed"))
         elif state.is_over:
             facts = {"exit_code": state.exit_code, "out_of_memory": state.out_of_memory, "reason": state.reason}
-            self._end(node, NodeEnd(**facts, never_started=state.phase == "broken"))
+            self._end(node, NodeEnd(**facts, never_started=state.phase == "broken", unread=node in self._unread))
         elif state.phase != "running":
             self._waiting[node] = state
 
@@ -142,6 +169,34 @@ class Monitor:
         self._warned_at = now
         return [Note(logging.WARNING, f"{error}. The job is left running; trying again.")]
 
+    def _note_unreadable(self, event: Unreadable) -> list[Action]:
+        if event.error is None:
+            self._unread.discard(event.node)
+            self._heard_at = self._listened
+            return []
+        self._unread.add(event.node)
+        self._waiting.pop(event.node, None)
+        if not event.is_lasting or self._has_warned_of_unread:
+            return []
+        self._has_warned_of_unread = True
+        consequence = (
+            "Its exit code will decide. Its lines, metrics and return value are missing unless that is mended."
+        )
+        return [Note(logging.WARNING, f"The output of {event.node} cannot be read: {event.error}. {consequence}")]
+
+    def _note_unreachable(self, nodes: frozenset[str]) -> None:
+        """A gang that runs finds out for itself whether a node is lost, as long as one of it is left to say so."""
+        self._unreachable = nodes & self._live
+        is_left_to_us = self._unreachable and (self._unreachable == self._live or not self._state.started)
+        self._unreachable_since = min(self._unreachable_since, self._listened) if is_left_to_us else math.inf
+
+    def _silent_nodes(self) -> set[str]:
+        """The live ones that their gang, or the engine, has waited for in vain."""
+        names = list(self._state.nodes)
+        reports = (node.end.exit_report for node in self._state.nodes.values() if node.end)
+        lost = {report.lost for report in reports if report and report.lost_in_silence}
+        return self._live & ({name for number, name in enumerate(names) if number in lost} | self._unreachable)
+
     def _tick(self, tick: Tick, now: float) -> list[Action]:
         elapsed, self._ticked = max(now - self._ticked, 0), now
         is_deaf = now - self._engine_away_at < LONGEST_TICK and not tick.stop_requested
@@ -151,7 +206,8 @@ class Monitor:
         if self._state.started or elapsed > LONGEST_TICK:  # what we knew of them is out of date
             self._waiting.clear()
         # Asked until they answer: a container's first process ignores signals until it has set its handlers.
-        unaware = tick.stop_requested and not all(self._state.nodes[name].stopping for name in self._live)
+        must_stop = tick.stop_requested or self._state.verdict == "timeout"
+        unaware = must_stop and not all(self._state.nodes[name].stopping for name in self._live)
         if unaware and self._listened - self._asked_at > 1:
             self._asked_at = self._listened
             actions.append(Do.ASK_TO_STOP)
@@ -171,6 +227,8 @@ class Monitor:
             self._start_limit += listened
             if state.deadline:
                 state.deadline += elapsed
+        elif not state.started:
+            state.counted_wait += listened
         reasons = "; ".join(sorted({node.reason for node in self._waiting.values()} - {""})[:3])
         if not reasons or reasons == state.waiting_for:
             return []
@@ -180,17 +238,24 @@ class Monitor:
     def _time_to_end(self, stop_requested: bool, now: float) -> float | None:
         """How much longer the nodes may take, if they have a reason to end."""
         state, slack = self._state, 0 if self._waiting else SLACK
+        may_have_started = state.started or bool(self._unread)
         if stop_requested and self._waiting:
+            return 0
+        if self._listened >= self._unreachable_since + max(self._node_limit - ENGINES_PATIENCE, 0):
             return 0
         if stop_requested or any(state.nodes[name].stopping for name in self._workers):
             return self._grace + SLACK
         if any(node.end and node.end.outcome != "succeeded" for node in state.nodes.values()):
-            return TIME_TO_FOLLOW if state.started else 0.5
+            if self._silent_nodes() == self._live:
+                return 0
+            return TIME_TO_FOLLOW if may_have_started else 0.5
         if state.deadline and now > state.deadline:
             self._overdue_since = min(self._overdue_since, self._listened)
         if self._listened >= self._overdue_since + slack:
             state.verdict = "timeout"
-            return self._grace if state.started else 0
+            return self._grace if may_have_started else 0
+        if self._unread:  # their silence says nothing
+            return None
         if not state.started and self._listened > self._start_limit + slack:
             state.verdict = "setup"
             return 0
@@ -200,13 +265,14 @@ class Monitor:
         return None
 
     def _take_kill(self, nodes: list[str]) -> None:
-        for name in nodes:
+        for name in self._live.intersection(nodes):
             self._state.nodes[name].killed = True
         self.phase, self._heard_at = Phase.KILLED, self._listened
         self._give_up_on_killed()
 
     def _give_up_on_killed(self) -> None:
-        out_of_time = self._listened - self._heard_at > TIME_TO_DIE
-        for name in [name for name in self._live if out_of_time or name in self._waiting]:
-            self._state.nodes[name].killed = True
-            self._end(name, NodeEnd())
+        waited, silent = self._listened - self._heard_at, self._silent_nodes()
+        for name in list(self._live):
+            if name in self._waiting or waited > (TIME_TO_ANSWER if name in silent else TIME_TO_DIE):
+                self._state.nodes[name].killed = True
+                self._end(name, NodeEnd(unanswered=name not in self._waiting))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from prefect_trainer.node.frames import Report
@@ -35,3 +36,42 @@ class Observer:
 
     def wants_stop(self) -> bool:
         return False
+
+
+class Guarded(Observer):
+    """Passes all on, and gives each warning to `keep` as well. No fault of the other observer reaches the job."""
+
+    def __init__(self, other: Observer, keep: Callable[[str], None]) -> None:
+        super().__init__(other.logger)
+        self._other, self._keep = other, keep
+        self._has_failed = False
+
+    def note(self, level: int, text: str) -> None:
+        if level >= logging.WARNING:
+            self._keep(text)
+        self._call(self._other.note, level, text)
+
+    def output(self, source: str, text: str) -> None:
+        self._call(self._other.output, source, text)
+
+    def reports(self, reports: list[Report]) -> None:
+        self._call(self._other.reports, reports)
+
+    def event(self, event: Event) -> None:
+        self._call(self._other.event, event)
+
+    def tick(self) -> None:
+        self._call(self._other.tick)
+
+    def wants_stop(self) -> bool:
+        return self._other.wants_stop()
+
+    def _call(self, method: Callable[..., None], *arguments: object) -> None:
+        try:
+            method(*arguments)
+        except Exception as error:
+            if not self._has_failed:
+                self._has_failed = True
+                self.note(
+                    logging.WARNING, f"Some of what the job says cannot be shown: {error!r}. Its log files have it."
+                )

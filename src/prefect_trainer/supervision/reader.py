@@ -5,16 +5,20 @@ from __future__ import annotations
 import queue
 import threading
 import time
+from abc import ABC, abstractmethod
 from contextlib import suppress
 
 from prefect_trainer.engines.base import AnyEngine, NodeState
-from prefect_trainer.spec.errors import EngineError
+from prefect_trainer.spec.errors import EngineError, EngineUnavailable
 from prefect_trainer.storage.records import Handle
-from prefect_trainer.supervision.monitor import EngineAway, Event, Heard, Polled
+from prefect_trainer.supervision.monitor import EngineAway, Event, Heard, Polled, Unreachable, Unreadable
 from prefect_trainer.supervision.stream import Cursor
 
 _CLOCK_SLACK = 2  # the engine stamps a line a little after the node does, and `since` is in whole seconds
 
+LOOK_EVERY = 3
+PATIENCE_WITH_REFUSAL = 2  # before an output is called unreadable
+PATIENCE_WITH_OUTAGE = 60
 News = queue.Queue[Event | BaseException]
 
 
@@ -26,8 +30,9 @@ class Poller:
         self._lock = threading.Lock()
         self._answer: dict[str, NodeState] | EngineError = {}
         self._began = self._next = 0.0
+        self.hosts: dict[str, str] = {}  # by node, where the engine has said
 
-    def state(self, node: str) -> NodeState | None:
+    def states(self) -> dict[str, NodeState]:
         asked = time.monotonic()
         with self._lock:
             if self._began < asked:
@@ -35,68 +40,109 @@ class Poller:
                 self._poll()
             if isinstance(self._answer, EngineError):
                 raise self._answer.with_traceback(None)
-            return self._answer.get(node)
+            return self._answer
 
     def _poll(self) -> None:
         self._began = time.monotonic()
         try:
             self._answer = self._engine.poll(self._handle)
+            self.hosts = self.hosts | {name: state.host for name, state in self._answer.items() if state.host}
         except EngineError as error:
             self._answer = error
         took = time.monotonic() - self._began  # a large job, or a busy engine, is asked less often
         self._next = time.monotonic() + min(max(self._engine.poll_interval, 2 * took), 5)
 
 
-class Reader(threading.Thread):
-    def __init__(
-        self, engine: AnyEngine, handle: Handle, node: str, cursor: Cursor, poller: Poller, news: News
-    ) -> None:
-        super().__init__(daemon=True, name=f"follow {handle.job} {node}")
-        self._engine, self._handle, self._node = engine, handle, node
-        self._cursor, self._poller, self._news = cursor, poller, news
+class _Teller(threading.Thread, ABC):
+    def __init__(self, name: str, poller: Poller, news: News) -> None:
+        super().__init__(daemon=True, name=name)
+        self._poller, self._news = poller, news
         self.closed = threading.Event()
 
     def run(self) -> None:
         try:
-            self._follow()
+            self._work()
         except BaseException as error:
             self._tell(error)
 
-    def _follow(self) -> None:
-        phase, pause = None, 0.02
-        while not self.closed.is_set():
-            position = self._cursor.position
-            with suppress(EngineError):  # the poll says what has become of the node
-                self._read()
-            if self._cursor.has_ended:
-                return
-            try:
-                state = self._poller.state(self._node)
-            except EngineError as error:
-                self._tell(EngineAway(str(error)))
-                self.closed.wait(0.5)
-                continue
-            before, phase = phase, state and state.phase
-            if phase in ("running", "exited") and phase != before:
-                pause = 0.02
-                if phase == "exited":
-                    continue  # read once more: the stream may have dropped before the node's last words
-            self._tell(Polled(self._node, state))
-            if state is None or state.is_over:
-                return
-            self.closed.wait(pause)
-            pause = 0.02 if position != self._cursor.position else min(pause * 2, 0.5)
-
-    def _read(self) -> None:
-        cursor = self._cursor
-        cursor.reopen()
-        for chunk in self._engine.follow(self._handle, self._node, cursor.time - _CLOCK_SLACK if cursor.time else None):
-            if items := cursor.feed(chunk):
-                self._tell(Heard(self._node, items))
-            if cursor.has_ended or self.closed.is_set():
-                return
+    @abstractmethod
+    def _work(self) -> None: ...
 
     def _tell(self, news: Event | BaseException) -> None:
         while not self.closed.is_set():
             with suppress(queue.Full):
                 return self._news.put(news, timeout=0.5)
+
+
+class Lookout(_Teller):
+    """Asks which machines are unreachable. A reader of one of them would only hang."""
+
+    def _work(self) -> None:
+        while not self.closed.wait(LOOK_EVERY):
+            try:
+                states = self._poller.states()
+            except EngineError:
+                states = {}
+            self._tell(Unreachable(frozenset(name for name, state in states.items() if state.is_unreachable)))
+
+
+class Reader(_Teller):
+    def __init__(
+        self, engine: AnyEngine, handle: Handle, node: str, cursor: Cursor, poller: Poller, news: News
+    ) -> None:
+        super().__init__(f"follow {handle.job} {node}", poller, news)
+        self._engine, self._handle, self._node, self._cursor = engine, handle, node, cursor
+        self._failing_since: float | None = None  # while its state can be read, and its output cannot
+
+    def _work(self) -> None:
+        phase, pause = None, 0.02
+        while not self.closed.is_set():
+            position, error = self._cursor.position, self._read()
+            if self._cursor.has_ended:
+                return
+            try:
+                state = self._poller.states().get(self._node)
+            except EngineError as away:
+                self._tell(EngineAway(str(away)))
+                self._failing_since = self._failing_since and time.monotonic()
+                self.closed.wait(0.5)
+                continue
+            before, phase = phase, state and state.phase
+            may_yet_be_read = self._note(error if phase in ("running", "exited") else None)
+            if phase == "exited" and (before != phase or may_yet_be_read):
+                self.closed.wait(0.5 if error else 0)
+                continue  # read once more: the stream may have dropped before the node's last words
+            self._tell(Polled(self._node, state))
+            if state is None or state.is_over:
+                return
+            is_news = phase != before and phase == "running"
+            self.closed.wait(0.02 if is_news else pause)
+            pause = 0.02 if is_news or position != self._cursor.position else min(pause * 2, 0.5)
+
+    def _read(self) -> EngineError | None:
+        cursor = self._cursor
+        cursor.reopen()
+        since = cursor.time - _CLOCK_SLACK if cursor.time else None
+        try:
+            for chunk in self._engine.follow(self._handle, self._node, since):
+                if items := cursor.feed(chunk):
+                    self._tell(Heard(self._node, items))
+                self._note(None)
+                if cursor.has_ended or self.closed.is_set():
+                    break
+        except EngineError as error:
+            return error
+        return None
+
+    def _note(self, error: EngineError | None) -> bool:
+        """Tell the monitor whether the output can be read. True for an error that may still pass."""
+        if error is None:
+            if self._failing_since:
+                self._tell(Unreadable(self._node, None))
+            self._failing_since = None
+            return False
+        self._failing_since = self._failing_since or time.monotonic()
+        patience = PATIENCE_WITH_OUTAGE if isinstance(error, EngineUnavailable) else PATIENCE_WITH_REFUSAL
+        is_lasting = time.monotonic() - self._failing_since > patience
+        self._tell(Unreadable(self._node, str(error), is_lasting))
+        return not is_lasting

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.result import Failure
 from prefect_trainer.spec.units import seconds
+from prefect_trainer.storage.progress import WatchState
 
 SETUP_RETRIES = 3
+FALSE_STARTS = 2
 LONGEST_DELAY = 300
 
 
@@ -36,3 +38,14 @@ def next_retry(job: Job, failure: Failure, transient: bool, spent: dict[str, int
     if failure.kind == "interrupted":  # nothing suggests that a first lost node will be lost again
         delay -= 1
     return Retry(budget, min(delay, LONGEST_DELAY))
+
+
+def is_false_start(state: WatchState, failure: Failure) -> bool:
+    """Whether an attempt failed by itself, and got no further than the checkpoint that it came from."""
+    is_own_fault = failure.kind in ("error", "out_of_memory", "stalled")
+    return is_own_fault and state.checkpoint == state.resumed_from and not state.has_advanced
+
+
+def passed_over(false_starts: dict[str, int]) -> list[str]:
+    """The checkpoints not to resume from."""
+    return [name for name, count in false_starts.items() if count >= FALSE_STARTS]

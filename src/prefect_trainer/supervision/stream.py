@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
@@ -15,25 +17,47 @@ from prefect_trainer.storage.progress import NodeProgress
 _PARSERS: dict[str, TypeAdapter[Any]] = {frames.kind_of(kind): TypeAdapter(kind) for kind in get_args(frames.Frame)}
 
 
+# A frame's lines, or any one line.
+_ITEM = re.compile(rb"(([\dT:.-]{26})Z #(\d{1,15}) \[(?:rank (\d{1,9})|launcher)( stderr)?\] ).*\n(?:\1.*\n)*|.*\n")
+
+
 @dataclass(frozen=True)
 class Framed:
-    """`frame` is None for one that we do not know, or that does not hold what its kind should."""
+    """`frame` is None for one that we do not know, or that does not hold what its kind should.
+
+    A frame of many lines may come in pieces. `last_line` is the number of this piece's last, counted from 0.
+    """
 
     number: int
     time: float
     frame: frames.Frame | None
+    last_line: int = 0
 
 
 Item = Framed | str  # text is a line that the agent did not write, such as the banner of an image's entry point
 
 
-def parse(line: bytes) -> Item:
-    _, prefix, rest = line.partition(frames.PREFIX)
+def _parse(found: re.Match[bytes]) -> Item:
+    start, stamp, number, rank, is_error = found.groups()
+    if not start:
+        return _parse_line(found[0][:-1])
+    text = found[0][len(start) : -1].replace(b"\n" + start, b"\n").decode(errors="replace")
+    try:
+        when = datetime.fromisoformat(f"{stamp.decode()}+00:00").timestamp()
+    except ValueError:
+        return text
+    log = frames.Log(int(rank) if rank else None, "stderr" if is_error else "stdout", text)
+    return Framed(int(number), when, log, text.count("\n"))
+
+
+def _parse_line(line: bytes) -> Item:
+    before, prefix, rest = line.partition(frames.PREFIX)
     number, _, body = rest.partition(b" ")
     try:
-        fields = json.loads(body) if prefix else {}
+        # Only the first frame can follow a banner that lacks its line's end. Any other would be a job's own text.
+        fields = json.loads(body) if prefix and (not before or number == b"1") else {}
         return Framed(int(number), float(fields["time"]), _typed(fields["kind"], fields))
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         return line.decode(errors="replace").rstrip("\r")
 
 
@@ -50,7 +74,7 @@ class Cursor:
 
     def __init__(self, start: NodeProgress) -> None:
         self.time = start.time
-        self.position = (start.frame, start.unframed_lines)
+        self.position = (start.frame, start.later_lines)
         self.has_ended = False  # the node's last frame has come
         self.reopen()
 
@@ -63,13 +87,25 @@ class Cursor:
         self._partial += chunk
         if b"\n" not in chunk:
             return []
-        *lines, self._partial = self._partial.split(b"\n")
-        items = []
-        for item in (parse(bytes(line)) for line in lines):
-            self._here = (item.number, 0) if isinstance(item, Framed) else (self._here[0], self._here[1] + 1)
-            if self._here > self.position:
-                self.position = self._here
-                items.append(item)
-                if isinstance(item, Framed):
-                    self.time, self.has_ended = item.time, self.has_ended or isinstance(item.frame, frames.Exit)
-        return items
+        end = self._partial.rindex(b"\n") + 1
+        lines, self._partial = bytes(self._partial[:end]), self._partial[end:]
+        return [new for found in _ITEM.finditer(lines) if (new := self._advance(_parse(found))) is not None]
+
+    def _advance(self, item: Item) -> Item | None:
+        """The part of an item that lies past our position."""
+        frame, line = self._here
+        if not isinstance(item, Framed):
+            self._here = (frame, line + 1)
+        else:
+            if item.number == frame:
+                item = replace(item, last_line=line + 1 + item.last_line)
+            self._here = (item.number, item.last_line)
+        if self._here <= self.position:
+            return None
+        if isinstance(item, Framed):
+            if isinstance(item.frame, frames.Log) and item.number == self.position[0]:
+                new = item.frame.text.split("\n")[self.position[1] - item.last_line :]
+                item = replace(item, frame=replace(item.frame, text="\n".join(new)))
+            self.time, self.has_ended = item.time, self.has_ended or isinstance(item.frame, frames.Exit)
+        self.position = self._here
+        return item

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,7 @@ from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.reporting import artifacts, runs
 from prefect_trainer.reporting.observer import observing
 from prefect_trainer.spec.backends import BackendSettings
+from prefect_trainer.spec.errors import LeftRunning
 from prefect_trainer.spec.job import as_job
 from prefect_trainer.spec.result import JobHandle, JobResult
 from prefect_trainer.spec.runtime import CatalogSettings
@@ -33,20 +34,17 @@ BEFORE_SIGKILL = 20  # Prefect kills a cancelled run's process 30 s after its SI
 _OPTIONS: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False, "retries": 0}
 
 
-def _secrets(names: Mapping[str, str]) -> dict[str, str]:
-    return runs.patiently(lambda: resolve.secrets(names))
-
-
 @contextmanager
 def _context(backend: Backend, handle: JobHandle | None = None) -> Iterator[Context]:
     with observing(records.load(handle.id) if handle else None) as observer:
-        yield Context(runs.patiently(lambda: resolve.backend(backend)), observer, _secrets)
+        yield Context(runs.patiently(lambda: resolve.backend(backend)), observer, resolve.secrets)
 
 
 @task(task_run_name=task_name("prepare {job}"), **_OPTIONS)
 def prepare_job(job: JobLike, backend: Backend = None, catalog: CatalogSettings | str | None = None) -> JobHandle:
     """Check the job, snapshot its code and write its record. In a retried run, find the job that it had started."""
     with _context(backend) as context:
+        context.secrets = lambda names: runs.patiently(lambda: resolve.secrets(names))
         return prepare.prepare(as_job(job), resolve.catalog(catalog), context, runs.current_origin())
 
 
@@ -84,14 +82,19 @@ def record_artifacts(result: JobResult) -> None:
 
 @task(task_run_name=task_name("clean up {job}"), **_OPTIONS)
 def clean_up(handle: JobHandle, backend: Backend = None) -> None:
-    """Stop the job if it still runs, giving it its grace period, and remove all that it holds."""
+    """Stop the job if it still runs, giving it its grace period, and remove all that it holds.
+
+    In a `finally` that runs because the job could no longer be watched, it leaves the job running.
+    """
+    if _is_unwinding_from(LeftRunning):
+        return
     with _context(backend, handle) as context:
-        finish.clean_up(handle.id, context, BEFORE_SIGKILL if _is_being_terminated() else None)
+        finish.clean_up(handle.id, context, BEFORE_SIGKILL if _is_unwinding_from(TerminationSignal) else None)
 
 
-def _is_being_terminated() -> bool:
-    """True when we are called from a `finally` that Prefect's SIGTERM handler set off."""
+def _is_unwinding_from(kind: type[BaseException]) -> bool:
+    """True when we are called from a `finally` that such an exception set off."""
     error = sys.exc_info()[1]
-    while error and not isinstance(error, TerminationSignal):
+    while error and not isinstance(error, kind):
         error = error.__context__
     return error is not None

@@ -8,15 +8,15 @@ other after it has acted, so no GPU has two holders even if a claim is removed f
 from __future__ import annotations
 
 import hashlib
-import json
 import re
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefect_trainer.engines import gpus
 from prefect_trainer.engines.base import Gpus, Launch, Waiting
-from prefect_trainer.local.home import home, write_whole
+from prefect_trainer.local.home import home, read_notes, write_notes
 from prefect_trainer.local.waiting import in_parallel
+from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.transports.containers.api import Api, Refused
@@ -25,33 +25,49 @@ from prefect_trainer.transports.containers.specs import Container
 
 INVENTORY_LIFE = 600
 ROUNDS = 40
+# The extra options that can decide whether a GPU is seen. Others, such as ports, would clash with a node's.
+_FOR_DEVICES = ("security_opt", "group_add", "cap_add", "devices", "device_cgroup_rules", "userns_mode", "annotations")
 ACTIVE = ("running", "paused", "stopping", "restarting")
 
 
-def inventory(api: Api, image: str, oci_runtime: str | None, labels: dict[str, str]) -> list[str]:
-    """The engine's GPUs. It may be on another machine, so a container is asked."""
-    cache = home("gpus") / f"{hashlib.sha256(f'{api.address} {oci_runtime}'.encode()).hexdigest()[:16]}.json"
-    if cache.exists() and time.time() - cache.stat().st_mtime < INVENTORY_LIFE:
-        return list(json.loads(cache.read_bytes())["gpus"])
-    spec = helper_spec(image, ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], labels)
-    spec.gpus, spec.oci_runtime = ["all"], oci_runtime
-    try:
-        output = run_once(api, spec)[1]
-    except Refused as error:
-        output = str(error)
+class Inventory(NamedTuple):
+    gpus: list[str]
+    by_uuid: bool  # False where the engine knows them only as `all`, as CDI does on WSL2
+
+
+def inventory(api: Api, image: str, settings: ContainerSettings, labels: dict[str, str]) -> Inventory:
+    """The engine's GPUs. It may be on another machine, so a container is asked, with the settings that nodes get."""
+    key = repr((api.address, settings.oci_runtime, settings.privileged, settings.extra_options))
+    cache = home("gpus") / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    known = read_notes(cache)
+    if known.keys() >= {"gpus", "by_uuid"} and time.time() - cache.stat().st_mtime < INVENTORY_LIFE:
+        return Inventory(known["gpus"], known["by_uuid"])
+
+    def ask(wanted: str) -> str:
+        spec = helper_spec(image, ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], labels)
+        spec.gpus, spec.oci_runtime, spec.env = [wanted], settings.oci_runtime, settings.env
+        options = {name: value for name, value in settings.extra_options.items() if name in _FOR_DEVICES}
+        spec.settings = settings.model_copy(update={"extra_options": options, "healthcheck": []})
+        try:
+            return run_once(api, spec)[1]
+        except Refused as error:
+            return str(error)
+
+    output = ask("all")
     if not (found := re.findall(r"^GPU-[\w-]+", output, re.MULTILINE)):
         raise SetupError(
             f"resources.gpus: {api.name} gives containers no NVIDIA GPU ({output.strip()}). "
             "Install the NVIDIA Container Toolkit; for Podman also run `nvidia-ctk cdi generate`."
         )
-    write_whole(cache, json.dumps({"format": 1, "gpus": found}))
-    return found
+    by_uuid = not api.facts.cdi or "unresolvable CDI device" not in ask(found[0])
+    write_notes(cache, {"gpus": found, "by_uuid": by_uuid})
+    return Inventory(found, by_uuid)
 
 
-def refuse_if_too_many(api: Api, launch: Launch[Any], image: str, oci_runtime: str | None) -> None:
+def refuse_if_too_many(api: Api, launch: Launch[Any], image: str, settings: ContainerSettings) -> None:
     """Call as soon as there is an image to ask with, so that nothing is downloaded for a job that cannot run."""
     if gpus.wants_gpus(launch.plan):
-        present = inventory(api, image, oci_runtime, launch.labels)
+        present = inventory(api, image, settings, launch.labels).gpus
         gpus.assign(launch.plan, present, present)
 
 

@@ -84,6 +84,9 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
                     images[name] = packages.with_packages(self.api, bases[name], launch, env, network, progress)
             inputs = fetch_inputs(launch, progress)
             provision = self._provision(launch, images, inputs)
+            if gpus.wants_gpus(plan):
+                found = claims.inventory(self.api, provision.first_image, self.settings, launch.labels)
+                provision = replace(provision, names_gpus=found.by_uuid)
             users = {role.user: role.image for role in provision.roles.values()}
             launch.workspace.share(Needs(inputs, plan.mounts_over(self.settings.mounts), users), progress)
         return replace(
@@ -95,7 +98,7 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
     def claim_gpus(self, launch: ContainerLaunch, provision: ContainerProvision) -> Gpus | Waiting:
         if not gpus.wants_gpus(launch.plan):
             return {}
-        present = claims.inventory(self.api, provision.first_image, self.settings.oci_runtime, launch.labels)
+        present = claims.inventory(self.api, provision.first_image, self.settings, launch.labels).gpus
         return claims.claim(self.api, launch, provision.first_image, present)
 
     def render(self, launch: ContainerLaunch, provision: ContainerProvision) -> list[ContainerSpec]:
@@ -126,6 +129,23 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
     def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
         return self.api.logs(handle.ids[node], since=since)
 
+    def read(self, handle: Handle, node: str, tail: int | None) -> Iterator[bytes]:
+        return self.api.logs(handle.ids[node], follow=False, tail=tail)
+
+    def find(self, job_id: str) -> Handle | None:
+        nodes = self._containers(job_id, Label.NODE)
+        attempt = max((int(node.labels[Label.ATTEMPT]) for node in nodes), default=None)
+        ids = {node.labels[Label.NODE]: node.id for node in nodes if node.labels[Label.ATTEMPT] == str(attempt)}
+        return Handle(job=job_id, attempt=attempt, ids=ids) if nodes else None
+
+    def mark_cancelled(self, job_id: str, person: str) -> None:
+        """The mark is an empty volume, the one thing with labels that needs neither an image nor a subnet."""
+        self.api.create_volume(_mark_name(job_id), {Label.JOB: job_id, Label.PART: "stop", Label.USER: person})
+
+    def cancelled_by(self, job_id: str) -> str | None:
+        mark = self.api.volume(_mark_name(job_id))
+        return mark["Labels"].get(Label.USER) if mark else None
+
     def ask_to_stop(self, job_id: str) -> None:
         self._signal(job_id, "SIGTERM")
 
@@ -140,11 +160,14 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
         # Nodes go first: a GPU is not free until its node is gone.
         in_parallel(self.api.remove, [item.id for item in found if Label.NODE in item.labels and not keep_nodes])
         in_parallel(self.api.remove, [item.id for item in found if Label.NODE not in item.labels])
-        if not keep_nodes:
-            label = f"{Label.JOB}={job_id}"
-            paths = [f"/networks/{name}" for name in self.api.networks(label)]
-            paths += [] if keep_output else [f"/volumes/{name}" for name in self.api.volumes(label)]
-            in_parallel(self.api.delete, paths)
+        label = f"{Label.JOB}={job_id}"
+        subnets = {} if keep_nodes else self.api.networks(label)
+        volumes = [
+            name for name in self.api.volumes(label) if name == _mark_name(job_id) or not (keep_nodes or keep_output)
+        ]
+        in_parallel(
+            self.api.delete, [*(f"/networks/{name}" for name in subnets), *(f"/volumes/{name}" for name in volumes)]
+        )
 
     def jobs(self) -> dict[str, dict[str, str]]:
         labelled = [*(item.labels for item in self.api.containers(Label.JOB)), *self.api.networks(Label.JOB).values()]
@@ -174,12 +197,12 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
         """Later attempts go on with the image of the first."""
         image = local_image(self.api, launch.image_ids[name]) if name in launch.image_ids else None
         image = image or get_image(self.api, name, self.settings, progress)
-        claims.refuse_if_too_many(self.api, launch, image.id, self.settings.oci_runtime)
+        claims.refuse_if_too_many(self.api, launch, image.id, self.settings)
         user = node_user(self.settings, image, launch.workspace)
         return entrypoints.learn(self.api, image, user, launch.labels, progress)
 
     def _expected_image(self, name: str, launch: ContainerLaunch) -> Image:
-        image = local_image(self.api, name) or Image(f"<{name}, once pulled>")
+        image = local_image(self.api, name, self.settings.platform) or Image(f"<{name}, once pulled>")
         untried = [f"<{' '.join(image.entrypoint)}, if it runs what it is given>", *image.python]
         known = entrypoints.as_known(image, node_user(self.settings, image, launch.workspace))
         image = known or replace(image, python=untried)
@@ -229,6 +252,10 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
             if field := next((field for field, value in values if _names(error, value)), None):
                 raise SetupError(f"{field}: {error}") from None
             raise
+
+
+def _mark_name(job_id: str) -> str:
+    return f"{job_id}-cancelled"
 
 
 def _expected_gpus(group: Group, node: str) -> list[str]:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from prefect_trainer.local.home import home, write_whole
+from prefect_trainer.local.home import home, read_notes, write_whole
 from prefect_trainer.local.waiting import Progress, in_background
 from prefect_trainer.storage.mounted import WORK
 from prefect_trainer.transports.containers.api import Api, Refused
@@ -35,7 +35,7 @@ def as_known(image: Image, user: str) -> Image | None:
         return image
     if re.fullmatch(r"(/.*/)?python(3[\d.]*)?", entrypoint[0]):
         return replace(image, python=entrypoint[:1])
-    known = json.loads(path.read_bytes()) if path.exists() else {}
+    known = read_notes(path)
     if known.get("format") != 1 or ("python" not in known and time.time() - path.stat().st_mtime > _DOUBT):
         return None
     return replace(image, python=known.get("python", image.python), env=known.get("env", {}))

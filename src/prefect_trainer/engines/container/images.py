@@ -26,9 +26,9 @@ PROGRESS_EVERY = 3
 _TRANSIENT = re.compile(r"timeout|timed out|reset by peer|\bEOF\b|toomanyrequests|\b(429|50[0234]) ", re.IGNORECASE)
 
 
-def local_image(api: Api, name: str) -> Image | None:
+def local_image(api: Api, name: str, platform: str | None = None) -> Image | None:
     found = api.image(name)
-    if not found:
+    if not found or (platform and platform.split("/")[:2] != [found.get("Os"), found.get("Architecture")]):
         return None
     config, digests = found.get("Config") or {}, found.get("RepoDigests") or [found["Id"]]
     digest = next((each for each in digests if each.partition("@")[0] in name), digests[0])
@@ -37,7 +37,7 @@ def local_image(api: Api, name: str) -> Image | None:
 
 
 def get_image(api: Api, name: str, settings: ContainerSettings, progress: Progress) -> Image:
-    image = local_image(api, name)
+    image = local_image(api, name, settings.platform)
     if settings.pull_policy == "Always" or (not image and settings.pull_policy == "IfNotPresent"):
         try:
             _pull(api, name, settings, progress)
@@ -46,15 +46,18 @@ def get_image(api: Api, name: str, settings: ContainerSettings, progress: Progre
                 transient = bool(_TRANSIENT.search(str(error)))
                 raise SetupError(_pull_failure(name, str(error), settings), transient=transient) from None
             progress.warn(f"Could not pull {name}, so the local copy is used: {error}")
-        image = local_image(api, name)
+        image = local_image(api, name, settings.platform)
     if not image:
+        name += f" for the platform {settings.platform}" if settings.platform else ""
         raise SetupError(f"image: {api.name} does not have {name}, and pull_policy is {settings.pull_policy}.")
     return image
 
 
 def _pull_failure(image: str, cause: str, settings: ContainerSettings) -> str:
     registry = logins.registry_of(image)
-    if not re.search("denied|unauthorized|auth|password", cause, re.IGNORECASE):
+    if re.search("no matching manifest|no image found in .* for architecture", cause):
+        advice = "It is not built for this engine's platform. Choose one that it has with the backend's `platform`."
+    elif not re.search("denied|unauthorized|auth|password", cause, re.IGNORECASE):
         advice = f"Check its name, and that the engine can reach {registry}."
     elif logins.block_login(image, settings):
         advice = "Check its name, and the backend's registry_username and registry_password."
@@ -71,7 +74,7 @@ def _pull(api: Api, image: str, settings: ContainerSettings, progress: Progress)
     def pull() -> None:
         login = logins.block_login(image, settings) or logins.saved_login(image, api.name)
         headers = {"X-Registry-Auth": base64.urlsafe_b64encode(json.dumps(login).encode()).decode()} if login else {}
-        with closing(api.pull(image, headers)) as response:
+        with closing(api.pull(image, settings.platform, headers)) as response:
             responses.append(response)
             if not abandoned.is_set():
                 items: Any = json_stream(chunk.decode(errors="replace") for chunk in api.chunks(response))
@@ -92,8 +95,8 @@ def _follow(image: str, items: Iterable[dict[str, Any]], progress: Progress) -> 
     layers: dict[str, dict[str, int]] = {}
     shown = time.monotonic()
     for item in items:
-        if item.get("error"):
-            raise Refused(500, item["error"])
+        if error := item.get("error") or (item.get("errorDetail") or {}).get("message"):  # newer engines send only this
+            raise Refused(500, error)
         status = item.get("status") or item.get("stream", "").strip()
         if status == "Downloading":
             layers[item["id"]] = item["progressDetail"]

@@ -33,6 +33,7 @@ class ContainerProvision(Provision):
     inputs: dict[str, str]  # as nodes see them
     port: int  # of the head
     ownership: dict[str, str]  # labels
+    names_gpus: bool = True  # or else a node gets them all, and CUDA keeps it to its own
 
     @property
     def first_image(self) -> str:
@@ -62,8 +63,10 @@ def container_spec(
     env = role.image.env | {"NVIDIA_VISIBLE_DEVICES": "void"} | settings.env | launch.env(group)
     if gpus:
         env["NVIDIA_VISIBLE_DEVICES"] = "void" if facts.cdi else ",".join(gpus)
-    if gpus and settings.privileged:
+    if gpus and (settings.privileged or not provision.names_gpus):
         env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    if settings.network in BUILT_IN_NETWORKS:  # NCCL would take nodes of one host name for one, with one /dev/shm
+        env.setdefault("NCCL_HOSTID", f"{prefix}-{node}")
     head = "127.0.0.1" if settings.network in BUILT_IN_NETWORKS else f"{prefix}-{plan.groups[0].role}-0"
     shm = size_in_bytes(resources.shm) if resources.shm else facts.memory // 2
     has_entrypoint = len(role.image.python) > 1
@@ -79,7 +82,7 @@ def container_spec(
         network=settings.network or plan.id,
         aliases=[] if settings.network else [node],
         mounts=provision.mounts,
-        gpus=gpus,
+        gpus=gpus if provision.names_gpus or not gpus else ["all"],
         cpus=resources.cpus,
         memory=size_in_bytes(resources.memory) if resources.memory else None,
         shm=None if settings.ipc_mode == "host" else shm,

@@ -12,7 +12,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.engines.base import Engine, NodeState
+from prefect_trainer.engines.base import Engine, NodeState, ProvisionAgain
 from prefect_trainer.engines.kubernetes import checks, manifests, records, states
 from prefect_trainer.engines.kubernetes.manifests import PodLaunch, PodProvision
 from prefect_trainer.engines.kubernetes.view import View, selector
@@ -26,7 +26,7 @@ from prefect_trainer.spec.units import seconds
 from prefect_trainer.storage import claim
 from prefect_trainer.storage.claim import ClaimWorkspace
 from prefect_trainer.storage.places import Place
-from prefect_trainer.storage.records import Handle, Record, parse
+from prefect_trainer.storage.records import Handle, Record
 from prefect_trainer.transports.kubernetes import Object, Refused, log_in
 
 TIME_TO_GO = 60  # for killed pods, before their machine is taken to be lost
@@ -37,6 +37,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
     name = "kubernetes"
     settings: KubernetesSettings
     poll_interval = 0.25
+    has_machines = True
 
     def __init__(self, settings: KubernetesSettings) -> None:
         self.api = api = log_in(settings.kubeconfig, settings.context, settings.namespace)
@@ -78,12 +79,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         return [json.loads(json.dumps(manifests.merged(each, where))) for each in objects]
 
     def provision(self, launch: PodLaunch, progress: Progress) -> PodProvision:
-        launched_at = None
-        if launch.plan.job.timeout and not self.settings.queue:  # pods count their time from the cluster's clock
-            launched_at = states.moment(
-                self.api.create(manifests.service(launch), dryRun="All")["metadata"]["creationTimestamp"]
-            )
-        return self._provision(launch, launch.workspace.archive(launched_at))
+        return self._provision(launch, launch.workspace.archive())
 
     def render(self, launch: PodLaunch, provision: PodProvision) -> list[Object]:
         jobs = [manifests.job(self.settings, launch, group, provision) for group in launch.plan.groups]
@@ -101,6 +97,8 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         jobs = in_parallel(self.api.create, [each for each in requests if each["kind"] == "Job"])
         self.api.call("PATCH", self.api.path("services", service["metadata"]["name"]), manifests.owned_by(jobs))
         records.tie_to(self.api, launch.plan.id, service)
+        if launch.avoided:
+            self._wait_for_other_machines(launch, progress)
         return Handle(job=launch.plan.id, attempt=launch.attempt)
 
     def poll(self, handle: Handle) -> dict[str, NodeState]:
@@ -109,17 +107,21 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
 
     def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
         """It yields nothing until a poll has seen the pod run."""
-        found = self._view(handle.job).last.get((handle.attempt or 0, node))
-        if not found or not found.pod or not states.has_output(found.pod):
-            return
-        query = {"container": manifests.CONTAINER, "follow": "true"}
-        if since:
-            query["sinceTime"] = f"{datetime.fromtimestamp(since, timezone.utc):%Y-%m-%dT%H:%M:%SZ}"
-        try:
-            yield from self.api.stream(self.api.path("pods", f"{found.pod['metadata']['name']}/log"), **query)
-        except Refused as error:
-            if error.status not in (400, 404):  # the pod, or its container, is gone
-                raise
+        query = {"sinceTime": f"{datetime.fromtimestamp(since, timezone.utc):%Y-%m-%dT%H:%M:%SZ}"} if since else {}
+        return self._log(handle, node, follow="true", **query)
+
+    def read(self, handle: Handle, node: str, tail: int | None) -> Iterator[bytes]:
+        return self._log(handle, node, **({} if tail is None else {"tailLines": str(tail)}))
+
+    def find(self, job_id: str) -> Handle | None:
+        attempts = [attempt for attempt, _ in self._view(job_id).look()]
+        return Handle(job=job_id, attempt=max(attempts)) if attempts else None
+
+    def mark_cancelled(self, job_id: str, person: str) -> None:
+        records.mark_cancelled(self.api, job_id, person)
+
+    def cancelled_by(self, job_id: str) -> str | None:
+        return records.cancelled_by(self.api, job_id)
 
     def ask_to_stop(self, job_id: str) -> None:
         """A pod past its deadline gets a SIGTERM and its grace period. Unlike a deleted one, it keeps its output."""
@@ -134,18 +136,18 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
             self.api.find("DELETE", self.api.path("jobs", name), propagationPolicy="Background")
         self.api.delete_all("pods", selector(job_id, "node"), fieldSelector=_NOT_OVER, gracePeriodSeconds="1")
 
+    def abandon(self, handle: Handle, nodes: list[str]) -> None:
+        """Such a pod is dropped from the API at once. If its machine comes back, the kubelet ends it."""
+        for (attempt, name), node in self._view(handle.job).look().items():
+            if attempt == handle.attempt and name in nodes and node.pod:
+                self._drop(handle.job, node.pod)
+
     def remove_nodes(self, job_id: str) -> None:
-        self.remove(job_id)
+        self._remove(job_id, keep_nodes=False)
 
     def remove(self, job_id: str, *, keep_nodes: bool = False, keep_output: bool = False) -> None:
-        with suppress(Refused):  # a quota on Jobs may leave no room for its timer; the nodes must go all the same
-            records.keep_for(self.api, job_id, manifests.ttl(self.settings))
-        if not keep_nodes:
-            self.api.delete_all("jobs", selector(job_id, "node"))
-            self._remove_pods(selector(job_id, "node"))
-        self.api.delete_all("secrets", selector(job_id, "files"))
-        self.api.delete_all("services", selector(job_id, "network"))
-        self._views.pop(job_id, None)
+        self._remove(job_id, keep_nodes)
+        records.unmark(self.api, job_id)
 
     def jobs(self) -> dict[str, dict[str, str]]:
         ours = f"{Label.JOB},{Label.PART} in (node,network)"
@@ -156,13 +158,51 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
             if manifests.ALL_LABELS in facts.get("annotations", ())
         }
 
-    def store_record(self, record: Record) -> None:
-        if record.origin:  # only a flow run ever looks for it
-            records.store(self.api, record.id, record.text())
+    def store_record(self, record: Record) -> str | None:
+        return records.store(self.api, record)
+
+    def stored_ids(self) -> list[str]:
+        """By the Jobs that time them, since the right to list Secrets is one to read them all."""
+        timers = self.api.items("jobs", labelSelector=f"{Label.JOB},{Label.PART}={records.PART}")
+        return [timer["metadata"]["labels"][Label.JOB] for timer in timers]
 
     def stored_record(self, job_id: str) -> Record | None:
-        text = records.load(self.api, job_id)
-        return parse(text) if text else None
+        return records.load(self.api, job_id)
+
+    def _log(self, handle: Handle, node: str, **query: str) -> Iterator[bytes]:
+        found = self._view(handle.job).last.get((handle.attempt or 0, node))
+        if not found or not found.pod or not states.has_output(found.pod) or found.state.is_unreachable:
+            return
+        path = self.api.path("pods", f"{found.pod['metadata']['name']}/log")
+        try:
+            yield from self.api.stream(path, container=manifests.CONTAINER, **query)
+        except Refused as error:
+            if error.status not in (400, 404):  # the pod, or its container, is gone
+                raise
+
+    def _wait_for_other_machines(self, launch: PodLaunch, progress: Progress) -> None:
+        """If no other has room, the pods must not rule the lost ones out for good: they may come back."""
+        view = self._view(launch.plan.id)
+        while any(node.state.phase == "starting" and not node.state.host for node in view.look().values()):
+            if time.time() > min(launch.avoided.values()):
+                self.remove_nodes(launch.plan.id)
+                raise ProvisionAgain
+            progress.check()
+            time.sleep(self.poll_interval)
+
+    def _remove(self, job_id: str, keep_nodes: bool) -> None:
+        with suppress(Refused):  # a quota on Jobs may leave no room for its timer; the nodes must go all the same
+            records.keep_for(self.api, job_id, manifests.ttl(self.settings))
+        if not keep_nodes:
+            self.api.delete_all("jobs", selector(job_id, "node"))
+            self._remove_pods(job_id)
+        self.api.delete_all("secrets", selector(job_id, "files"))
+        self.api.delete_all("services", selector(job_id, "network"))
+        self._views.pop(job_id, None)
+
+    def _drop(self, job_id: str, pod: Object) -> None:
+        name = f"metadata.name={pod['metadata']['name']}"
+        self.api.delete_all("pods", selector(job_id, "node"), fieldSelector=name, gracePeriodSeconds="0")
 
     def _provision(self, launch: PodLaunch, archive: bytes = b"") -> PodProvision:
         files = {mount.src for mount in launch.plan.mounts_over(self.settings.mounts) if os.path.isfile(mount.src)}
@@ -171,15 +211,17 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
     def _view(self, job_id: str) -> View:
         return self._views.setdefault(job_id, View(self.api, job_id))
 
-    def _remove_pods(self, pods: str) -> None:
+    def _remove_pods(self, job_id: str) -> None:
         """Returns when none runs, so that the next attempt is alone in the output folder."""
-        began = time.monotonic()
+        began, pods = time.monotonic(), selector(job_id, "node")
         while found := self.api.items("pods", labelSelector=pods):
+            for pod in filter(states.is_unreachable, found):
+                self._drop(job_id, pod)
             # A grace period of 0 drops the pod from the API without waiting for its containers.
             lost = time.monotonic() - began > TIME_TO_GO
             if lost or any(pod["metadata"].get("deletionGracePeriodSeconds", 2) > 1 for pod in found):
                 self.api.delete_all("pods", pods, gracePeriodSeconds="0" if lost else "1")
-            if lost or all(states.is_over(pod) or "nodeName" not in pod["spec"] for pod in found):
+            if lost or all(map(states.needs_no_wait, found)):
                 return
             time.sleep(0.2)
 

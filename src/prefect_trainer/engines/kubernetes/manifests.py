@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prefect_trainer.engines.base import Launch, Provision
-from prefect_trainer.engines.kubernetes.placement import placement
+from prefect_trainer.engines.kubernetes.placement import avoiding, placement
 from prefect_trainer.engines.kubernetes.volumes import SHIPPED, volumes
 from prefect_trainer.node.spec import HEAD, LINK_PORT, ROLE_RANK
 from prefect_trainer.planning.plan import Group
@@ -28,6 +28,8 @@ ENTRY = "entry.py"
 PART = 1_000_000  # of the archive in one Secret. It leaves room for the entry point in the first one's 1 MiB.
 TIME_TO_EXIT = 10  # beyond the grace period, which the node enforces itself
 _LONGEST = 2**31 - 1
+# A mesh's proxy would sit in every collective, and keep the pod alive after its node. The backend can say otherwise.
+_NO_SIDECARS = {"annotations": {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}}
 
 
 PodLaunch = Launch[ClaimWorkspace]
@@ -87,6 +89,9 @@ def job(settings: KubernetesSettings, launch: PodLaunch, group: Group, provision
     marks["labels"][ROLE] = group.role
     marks["annotations"] = settings.annotations | marks["annotations"]
     template = merged({"metadata": marks, "spec": _pod(settings, launch, group, provision)}, settings.pod_patch)
+    template = merged(
+        merged({"metadata": _NO_SIDECARS}, template), {"spec": avoiding(template["spec"], [*launch.avoided])}
+    )
     spec = {
         "completionMode": "Indexed",
         "completions": group.nodes,
@@ -97,7 +102,7 @@ def job(settings: KubernetesSettings, launch: PodLaunch, group: Group, provision
         "ttlSecondsAfterFinished": ttl(settings),
         "template": merged(template, {"metadata": marks, "spec": {"restartPolicy": "Never"}}),
     }
-    if launch.time_left is not None:
+    if launch.time_left is not None:  # the cluster counts it from the Job's admission
         spec["activeDeadlineSeconds"] = math.ceil(max(launch.time_left, 0)) + _grace(launch) + TIME_TO_EXIT
     if settings.queue:
         spec["suspend"] = True

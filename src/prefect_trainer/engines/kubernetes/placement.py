@@ -7,6 +7,8 @@ from prefect_trainer.spec.kubernetes import KubernetesSettings
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.transports.kubernetes import Object
 
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
 
 def placement(settings: KubernetesSettings, job_id: str, group: Group) -> Object:
     affinity: Object = {}
@@ -16,11 +18,20 @@ def placement(settings: KubernetesSettings, job_id: str, group: Group) -> Object
         tolerations.append({"key": settings.gpu_resource, "operator": "Exists", "effect": "NoSchedule"})
     if settings.machines != "any":
         has_label = {"key": settings.gpu_machine_label, "operator": "Exists" if on_gpus else "DoesNotExist"}
-        terms = {"nodeSelectorTerms": [{"matchExpressions": [has_label]}]}
-        affinity["nodeAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": terms}
+        affinity["nodeAffinity"] = {_REQUIRED: {"nodeSelectorTerms": [{"matchExpressions": [has_label]}]}}
     if settings.placement != "any":
         peers = {"labelSelector": {"matchLabels": {Label.JOB: job_id}}, "topologyKey": "kubernetes.io/hostname"}
         affinity["podAffinity" if settings.placement == "pack" else "podAntiAffinity"] = {
             "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": peers}]
         }
     return {"affinity": affinity, "tolerations": tolerations, "nodeSelector": settings.node_selector}
+
+
+def avoiding(spec: Object, machines: list[str]) -> Object:
+    """A patch for a pod's spec. Any one term lets a pod run, so each of them must rule these machines out."""
+    if not machines:
+        return {}
+    terms = spec.get("affinity", {}).get("nodeAffinity", {}).get(_REQUIRED, {}).get("nodeSelectorTerms") or [{}]
+    others = [{"key": "metadata.name", "operator": "NotIn", "values": [name]} for name in machines]
+    terms = [term | {"matchFields": [*term.get("matchFields", ()), *others]} for term in terms]
+    return {"affinity": {"nodeAffinity": {_REQUIRED: {"nodeSelectorTerms": terms}}}}

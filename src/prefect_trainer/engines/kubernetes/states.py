@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from datetime import datetime
 
 from prefect_trainer.engines.base import NodeState
@@ -11,7 +12,18 @@ from prefect_trainer.transports.kubernetes import Object
 
 OVERDUE = 60  # past the time when a deleted pod had to be gone
 _PULL_FAILED = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-_TRANSIENT_PULL = re.compile(r"timeout|timed out|reset by peer|\bEOF\b|toomanyrequests|QPS|\b(429|50[0234]) ", re.I)
+# The cluster tries everything again. These are the causes that no wait will mend; on any other we wait.
+_LASTING_PULL = re.compile(
+    r"not found|manifest unknown|name unknown|does not exist|denied|unauthorized|authentication required|forbidden"
+    r"|no basic auth|invalid reference|parse image|no match for platform|no matching manifest|pull policy of Never",
+    re.IGNORECASE,
+)
+_PASSING_PULL = re.compile(r"timeout|timed out|reset by peer|\bEOF\b|toomanyrequests|QPS|\b(429|50[0234]) ", re.I)
+_LASTING_CONFIG = re.compile(r"not found|couldn't find key|runAsNonRoot|non-root policy|read-only file system")
+_LASTING_REFUSAL = re.compile(r"denied the request|denied request|is forbidden: |is invalid: ")
+_PASSING_REFUSAL = re.compile(
+    r"exceeded quota|status unknown for quota|not yet ready|Operation cannot be fulfilled|timed out"
+)
 _ABSENT = re.compile(r'(persistentvolumeclaim|configmap|secret) "[^"]+" not found|hostPath type check failed')
 
 
@@ -32,8 +44,25 @@ def is_over(pod: Object) -> bool:
     return pod["status"].get("phase") in ("Succeeded", "Failed")
 
 
+def needs_no_wait(pod: Object) -> bool:
+    """Whether a deleted pod has nothing running, or was given up."""
+    return is_over(pod) or "nodeName" not in pod["spec"] or pod["metadata"].get("deletionGracePeriodSeconds") == 0
+
+
 def of_pod(pod: Object, warning: str, now: float) -> NodeState:
     """`warning` is the pod's latest warning event."""
+    return replace(_state(pod, warning, now), host=pod["spec"].get("nodeName"), is_unreachable=is_unreachable(pod))
+
+
+def is_unreachable(pod: Object) -> bool:
+    """When a machine stops reporting, the cluster calls its pods not ready, and leaves the rest of their status."""
+    conditions = {each["type"]: each for each in pod["status"].get("conditions", ())}
+    ready, containers = conditions.get("Ready", {}), conditions.get("ContainersReady", {})
+    is_gated = ready.get("reason") == "ReadinessGatesNotReady"
+    return ready.get("status") == "False" and containers.get("status") == "True" and not is_gated and not is_over(pod)
+
+
+def _state(pod: Object, warning: str, now: float) -> NodeState:
     status, state = pod["status"], container(pod)["state"]
     conditions = {each["type"]: each for each in status.get("conditions", ())}
     disruption = conditions.get("DisruptionTarget", {})
@@ -73,7 +102,7 @@ def of_podless(job: Object, index: int, warning: str) -> NodeState | None:
         return NodeState("queued", reason=f"admission by the queue {queue}" if queue else "its Job is suspended")
     # Pod names differ, and would make a new reason of each refusal.
     reason = re.sub(r'.*pods "[^"]*" is forbidden: ', "", warning)
-    refused = reason != warning and not re.search("exceeded quota|status unknown for quota", reason)
+    refused = _LASTING_REFUSAL.search(warning) and not _PASSING_REFUSAL.search(warning)
     return NodeState("broken" if refused else "starting", reason=reason)
 
 
@@ -82,10 +111,11 @@ def _waiting(pod: Object, waiting: Object, warning: str) -> NodeState:
     if reason in _PULL_FAILED:
         cause = waiting.get("message", "") if reason != "ImagePullBackOff" else warning
         image = container(pod).get("image")
-        if not cause or _TRANSIENT_PULL.search(cause):
+        is_lasting = reason in _PULL_FAILED[2:] or (_LASTING_PULL.search(cause) and not _PASSING_PULL.search(cause))
+        if not is_lasting:
             return NodeState("starting", reason=f"the image {image} is not pulled yet: {cause or reason}")
         return NodeState("broken", reason=f"image: {image} could not be had: {cause}. Check it, and `pull_secrets`.")
-    if reason == "CreateContainerConfigError" and "cache" not in waiting.get("message", ""):
+    if reason == "CreateContainerConfigError" and _LASTING_CONFIG.search(waiting.get("message", "")):
         return NodeState("broken", reason=_explanation(waiting))
     if _ABSENT.search(warning):
         return NodeState("broken", reason=warning)

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -23,10 +23,10 @@ import psutil
 from prefect_trainer.engines import gpus
 from prefect_trainer.engines.base import Engine, Finding, Gpus, Launch, NodeState, Provision, Waiting
 from prefect_trainer.engines.inputs import check_inputs, fetch_inputs
-from prefect_trainer.engines.process import claims
+from prefect_trainer.engines.process import claims, output
 from prefect_trainer.engines.process.venvs import environment_with
 from prefect_trainer.local import owners
-from prefect_trainer.local.home import home, write_whole
+from prefect_trainer.local.home import home, read_notes, write_whole
 from prefect_trainer.local.waiting import Progress
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.bootstrap import keeper
@@ -37,6 +37,7 @@ from prefect_trainer.spec.errors import InvalidJob, SetupError
 from prefect_trainer.storage.records import Handle, Record
 from prefect_trainer.storage.workspace import Workspace
 
+MOST_NODES = 256
 _MARK = "TRAINER_PROCESS_LABEL"  # in the environment of all that a node starts
 _PROBE = "import importlib.util as u, platform; print(platform.python_version(), bool(u.find_spec('torch')))"
 
@@ -62,6 +63,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
 
     def __init__(self, settings: ProcessSettings) -> None:
         self.settings = settings
+        self._elsewhere: dict[str, Path] = {}  # the folders of other homes' jobs
 
     @cached_property
     def _root(self) -> Path:
@@ -72,6 +74,11 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
 
     def check(self, launch: Launch[Workspace]) -> list[str]:
         plan, warnings = launch.plan, []
+        if (nodes := len(plan.node_names())) > MOST_NODES:
+            raise InvalidJob(
+                f"nodes: {nodes} is more than the process backend's limit of {MOST_NODES}, since they all run on this "
+                "machine. Use processes_per_node, or a cluster."
+            )
         if plan.job.mounts:
             raise InvalidJob("mounts: the process backend has no containers. Use `inputs`, or a container backend.")
         self._python()
@@ -122,7 +129,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
             for request in requests:
                 base = folder / request.process
                 env = {**os.environ, **request.env, HEAD: "{}:{}".format(*listener.getsockname())}
-                env |= {keeper.STATUS_FILE: f"{base}.status", _MARK: str(folder.parent)}
+                env |= {keeper.FILES: str(base), _MARK: str(folder.parent)}
                 inherited = claims.descriptors(launch.plan.id, launch.gpus.get(request.process, []))
                 if request is requests[0]:
                     env[LINK_FD] = str(listener.fileno())
@@ -131,22 +138,26 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
         return Handle(job=launch.plan.id, attempt=launch.attempt)
 
     def poll(self, handle: Handle) -> dict[str, NodeState]:
-        return {path.stem: _state(path) for path in self._root.glob(f"{handle.job}/{handle.attempt or '*'}/*.owner")}
+        owner_files = self._folder(handle.job).glob(f"{handle.attempt or '*'}/*.owner")
+        return {path.stem: _state(path) for path in owner_files}
 
     def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
-        base = self._root / handle.job / str(handle.attempt) / node
-        with suppress(FileNotFoundError), open(f"{base}.out", "rb", buffering=0) as output:
-            owner, quiet_since, checked = Path(f"{base}.owner").read_text(), time.monotonic(), 0.0
-            while True:
-                if chunk := output.read(1 << 18):
-                    quiet_since = time.monotonic()
-                    yield chunk
-                    continue
-                if time.monotonic() - checked > 1 or os.path.exists(f"{base}.status"):
-                    checked = time.monotonic()
-                    if not owners.is_alive(owner):
-                        return
-                time.sleep(min(0.01 + (time.monotonic() - quiet_since) / 100, 0.2))
+        return output.follow(self._files(handle, node), since, trim=handle.job not in self._elsewhere)
+
+    def read(self, handle: Handle, node: str, tail: int | None) -> Iterator[bytes]:
+        return output.read(self._files(handle, node), tail)
+
+    def find(self, job_id: str) -> Handle | None:
+        attempts = [int(path.name) for path in self._folder(job_id).glob("*") if path.name.isdecimal()]
+        return Handle(job=job_id, attempt=max(attempts)) if attempts else None
+
+    def mark_cancelled(self, job_id: str, person: str) -> None:
+        with suppress(FileExistsError, FileNotFoundError):
+            (self._folder(job_id) / "cancelled").symlink_to(person)  # which takes no room, and follows no link
+
+    def cancelled_by(self, job_id: str) -> str | None:
+        mark = self._folder(job_id) / "cancelled"
+        return os.readlink(mark) if mark.is_symlink() else None
 
     def ask_to_stop(self, job_id: str) -> None:
         self._signal(job_id, signal.SIGTERM)
@@ -160,10 +171,10 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
         deadline = time.monotonic() + 5
         while not all(node.is_over for node in self.poll(Handle(job=job_id)).values()) and time.monotonic() < deadline:
             time.sleep(0.005)
-        if sys.platform != "linux" or any(
-            not path.with_suffix(".status").exists() for path in folder.glob("*/*.owner")
-        ):
-            _kill_marked(str(folder))
+        if sys.platform != "linux" or any(_exit_code(path) is None for path in folder.glob("*/*.owner")):
+            for process, _ in _marked(str(folder)):  # a keeper could not do its work
+                with suppress(psutil.Error):
+                    process.kill()
         for attempt in folder.glob("[0-9]*"):
             shutil.rmtree(attempt)
 
@@ -174,17 +185,19 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
         claims.release(job_id)
 
     def jobs(self) -> dict[str, dict[str, str]]:
-        found = {}
-        for path in self._root.glob("*/labels.json"):
-            with suppress(FileNotFoundError):
-                found[path.parent.name] = json.loads(path.read_bytes())
-        return found
+        return _labels(self._root.glob("*"))
+
+    def everyones_jobs(self) -> dict[str, dict[str, str]]:
+        """Also those of other homes whose processes we have the right to see."""
+        folders = {Path(mark) for _, mark in _marked()}
+        self._elsewhere |= {folder.name: folder for folder in folders if not (self._root / folder.name).exists()}
+        return _labels(self._elsewhere.values()) | self.jobs()
 
     def examine(self, has_gpus: bool) -> Iterator[Finding]:
         python = self.settings.python or sys.executable
         try:
-            output = subprocess.check_output([os.path.expanduser(python), "-c", _PROBE], text=True, timeout=60)
-            version, has_torch = output.split()[-2:]
+            answer = subprocess.check_output([os.path.expanduser(python), "-c", _PROBE], text=True, timeout=60)
+            version, has_torch = answer.split()[-2:]
         except (OSError, ValueError, subprocess.SubprocessError):
             remedy = "Set the backend's `python` to an interpreter of Python 3.9 or newer."
             yield Finding(check=self.name, status="failed", found=f"{python} does not run", remedy=remedy)
@@ -210,42 +223,73 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
             gpus=claims.present() if gpus.wants_gpus(launch.plan) else [],
         )
 
+    def _folder(self, job_id: str) -> Path:
+        return self._elsewhere.get(job_id) or self._root / job_id
+
+    def _files(self, handle: Handle, node: str) -> Path:
+        return self._folder(handle.job) / str(handle.attempt) / node
+
     def _spawn(self, argv: list[str], env: dict[str, str], inherited: list[int], base: Path) -> None:
-        with open(f"{base}.out", "ab") as output:
+        Path(f"{base}.status").write_text("   ")
+        with open(f"{base}.out", "ab") as spool:
             try:
                 process = subprocess.Popen(
                     argv,
                     env=env,
                     cwd=base.parent,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
+                    stdin=subprocess.PIPE,
+                    stdout=spool,
+                    stderr=spool,
+                    bufsize=0,
                     pass_fds=inherited,
                     start_new_session=True,
                 )
             except OSError as error:
+                if error.filename != argv[0]:
+                    raise
                 raise SetupError(f"cannot start {argv[0]}: {error.strerror}") from None
-        write_whole(Path(f"{base}.owner"), owners.identify(process.pid))
+        owner = owners.identify(process.pid)
         threading.Thread(target=process.wait, daemon=True).start()
+        assert process.stdin
+        with process.stdin, suppress(BrokenPipeError):
+            write_whole(Path(f"{base}.owner"), owner)
+            process.stdin.write(b".")  # it waits for this
 
     def _signal(self, job_id: str, number: int) -> None:
-        for path in self._root.glob(f"{job_id}/*/*.owner"):
-            if owners.is_alive(owner := path.read_text()):
-                machine.send_signal(owners.pid_of(owner), number)
+        folder = self._folder(job_id)
+        pids = [owners.pid_of(owner) for path in folder.glob("*/*.owner") if owners.is_alive(owner := path.read_text())]
+        if job_id in self._elsewhere:  # its files are not ours, and could name any process
+            pids = [process.pid for process, _ in _marked(str(folder)) if process.pid in pids]
+        for pid in pids:
+            machine.send_signal(pid, number)
 
 
 def _state(owner_file: Path) -> NodeState:
-    status = owner_file.with_suffix(".status")
     with suppress(FileNotFoundError):
         if owners.is_alive(owner_file.read_text()):
             return NodeState("running")
-        return NodeState("exited", int(status.read_text() or 128 + signal.SIGKILL))
-    return NodeState("exited", 128 + signal.SIGKILL)
+    code = _exit_code(owner_file)
+    return NodeState("exited", 128 + signal.SIGKILL if code is None else code)
 
 
-def _kill_marked(mark: str) -> None:
-    """For when a keeper could not do its work."""
+def _exit_code(owner_file: Path) -> int | None:
+    with suppress(FileNotFoundError, ValueError):
+        return int(owner_file.with_suffix(".status").read_bytes())
+    return None
+
+
+def _labels(folders: Iterable[Path]) -> dict[str, dict[str, str]]:
+    found = {}
+    for folder in folders:
+        with suppress(OSError):
+            if labels := read_notes(folder / "labels.json"):
+                found[folder.name] = labels
+    return found
+
+
+def _marked(only: str | None = None) -> Iterator[tuple[psutil.Process, str]]:
+    """The processes of nodes, each with its job's folder."""
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.environ().get(_MARK) == mark:
-                process.kill()
+            if (mark := process.environ().get(_MARK)) and only in (None, mark):
+                yield process, mark

@@ -43,8 +43,9 @@ class Child:
         self.failed_at: float | None = None
         self.returned = False
         self.value: Any = None
+        self.full_disk = ""
         self.last_lines: deque[str] = deque(maxlen=20)
-        self._loop, self._on_output = loop, on_output
+        self._loop, self._on_output, self._output_folder = loop, on_output, env["TRAINER_OUTPUT_DIR"]
         self._process = subprocess.Popen(
             argv,
             env=env,
@@ -76,6 +77,7 @@ class Child:
 
     def mark_failed(self) -> None:
         self.failed_at = self.failed_at or time.time()
+        self.full_disk = self.full_disk or machine.full_disk(self._output_folder)
 
     def show_redrawn_lines(self) -> None:
         for name, lines in self._streams.items():
@@ -94,7 +96,7 @@ class Child:
         status = 1 if self.status is None else self.status  # it raised, and was not given the time to exit
         killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL) or "Killed" in message or "SIGKILL" in message
         when, last_lines = self.failed_at or time.time(), list(self.last_lines)
-        return Fault(self.rank, when, status, message, traceback, last_lines, out_of_memory=oom_killer_ran and killed)
+        return Fault(self.rank, when, status, message, traceback, last_lines, oom_killer_ran and killed, self.full_disk)
 
     def _read(self, name: str, pipe: IO[bytes]) -> None:
         data = os.read(pipe.fileno(), _PIPE_SIZE)

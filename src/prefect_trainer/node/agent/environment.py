@@ -22,6 +22,16 @@ def expand(text: str, env: Env) -> str:
     return re.sub(r"\$\{(TRAINER_\w+)\}", lambda match: known.get(match[1], match[0]), text)
 
 
+def python_path(folders: list[str], env: Env, links: Path) -> str:
+    """`folders`, before those that `env` has. One with a colon is named by a link, which `hooks` resolves again."""
+    entries = []
+    for number, folder in enumerate(folders):
+        if os.pathsep in folder:
+            (links / f"link-{number}").symlink_to(folder)
+        entries.append(str(links / f"link-{number}") if os.pathsep in folder else folder)
+    return os.pathsep.join(filter(None, [*entries, env.get("PYTHONPATH")]))
+
+
 def node_env(world: World, checkpoint: str | None) -> Env:
     """What all processes of this node share. The job's own variables, already in ours, win over our defaults."""
     spec, me, group = world.spec, world.me, world.me.group

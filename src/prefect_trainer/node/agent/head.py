@@ -29,6 +29,14 @@ class Phase(Enum):
 @dataclass(frozen=True)
 class Disconnected:
     node: int
+    was_silent: bool = False
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """Whether some node has missed a few heartbeats."""
+
+    exists: bool
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ class Tell:
     message: gang.Message
 
 
-Event = Union[gang.Envelope, Disconnected, Committed, None]  # None: only time has passed
+Event = Union[gang.Envelope, Disconnected, Doubt, Committed, None]  # None: only time has passed
 Action = Union[Tell, Commit, Saved, Notice]
 
 
@@ -69,18 +77,24 @@ class Head:
         self._busy = {node.number for node in nodes}
         self._ledger = Ledger(spec.job, spec.attempt)
         self._phase_ends = now + spec.start_timeout
+        self._in_doubt = False  # then a missing writer may only follow from a lost node
 
     @property
     def wakeup(self) -> float:
         """When to step again if nothing happens."""
-        overdue = self._ledger.next_overdue() if self.phase is Phase.RUNNING else None
+        overdue = self._ledger.next_overdue() if self.phase is Phase.RUNNING and not self._in_doubt else None
         return min(self._phase_ends, overdue or math.inf)
 
     def step(self, event: Event, now: float) -> list[Action]:
         if event is None:
             return self._on_time(now)
         if isinstance(event, Disconnected):
-            return self._lose(event.node)
+            return self._lose(event)
+        if isinstance(event, Doubt):
+            if self._in_doubt:
+                self._ledger.wait_again(now)
+            self._in_doubt = event.exists
+            return []
         if isinstance(event, Committed):
             return self._committed(event.commit, event.error)
         if event.attempt != self._spec.attempt:
@@ -123,7 +137,8 @@ class Head:
 
     def _on_time(self, now: float) -> list[Action]:
         if now < self._phase_ends:
-            return [*map(Notice, self._ledger.take_overdue(now))] if self.phase is Phase.RUNNING else []
+            is_sure = self.phase is Phase.RUNNING and not self._in_doubt
+            return [*map(Notice, self._ledger.take_overdue(now))] if is_sure else []
         if self.phase is Phase.RUNNING:
             return self._close(gang.Stall())
         missing = gang.Missing([node.name for node in self._nodes if node.number not in self._members])
@@ -136,10 +151,11 @@ class Head:
         self.phase, self._phase_ends = Phase.CLOSING, math.inf
         return [Tell(None, message)]
 
-    def _lose(self, node: int) -> list[Action]:
+    def _lose(self, event: Disconnected) -> list[Action]:
+        node = event.node
         if node not in self._members or node not in self._busy:
             return []
-        return self._close(gang.Lost(node, self._nodes[node].name)) + self._done(node)
+        return self._close(gang.Lost(node, self._nodes[node].name, event.was_silent)) + self._done(node)
 
     def _done(self, node: int) -> list[Action]:
         actions: list[Action] = []

@@ -26,6 +26,7 @@ class Ledger:
         self._by_step: dict[int, list[Save]] = {}
         self._by_name: dict[str, Save] = {}
         self._short: dict[str, Save] = {}  # those that lack writers, oldest first
+        self._has_warned = False
 
     def enter(self, rank: int, step: int, writers: int, now: float) -> Save:
         """Each rank's first save of a step is one save, its second another. So is one with other `writers`."""
@@ -50,15 +51,18 @@ class Ledger:
         return save if save.is_whole else None
 
     def next_overdue(self) -> float | None:
-        return next((save.began + TIME_TO_ENTER for save in self._short.values()), None)
+        return None if self._has_warned else next((save.began + TIME_TO_ENTER for save in self._short.values()), None)
+
+    def wait_again(self, now: float) -> None:
+        for save in self._short.values():
+            save.began = now
 
     def take_overdue(self, now: float) -> list[str]:
-        """A warning for each checkpoint that too few ranks have entered in time."""
-        overdue = [save for save in self._short.values() if now >= save.began + TIME_TO_ENTER]
-        for save in overdue:
-            del self._short[save.name]
+        """A warning for the first checkpoint that too few ranks have entered in time. The rest would only repeat it."""
+        if (due := self.next_overdue()) is None or now < due:
+            return []
+        self._has_warned, save = True, next(iter(self._short.values()))
         return [
             f"Only {len(save.entered)} of {save.writers} ranks entered the checkpoint {save.name}, so it cannot be "
             "resumed from. Enter node.checkpoint on every rank, or pass writers=1."
-            for save in overdue
         ]

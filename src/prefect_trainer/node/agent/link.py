@@ -8,18 +8,21 @@ import threading
 import time
 from collections.abc import Callable
 
+from prefect_trainer.node.agent.head import Disconnected, Doubt
+from prefect_trainer.node.agent.heartbeat import Heartbeat
 from prefect_trainer.node.agent.loop import Connection, Fields, Loop, encode
 from prefect_trainer.node.agent.messages import Envelope, Join
-from prefect_trainer.node.spec import LINK_FD
+from prefect_trainer.node.spec import LINK_FD, NodeSpec
 
 
 class HeadLink:
     """Node 0's end. A connection counts once it has sent a `Join` with the gang's token."""
 
     def __init__(
-        self, loop: Loop, port: int, token: str, hear: Callable[[Envelope], None], on_close: Callable[[int], None]
+        self, loop: Loop, port: int, spec: NodeSpec, hear: Callable[[Envelope | Disconnected | Doubt], None]
     ) -> None:
-        self._loop, self._token, self._hear, self._on_close = loop, token, hear, on_close
+        self._loop, self._token, self._hear = loop, spec.token, hear
+        self._heartbeat = Heartbeat(loop, spec.node_timeout, lambda exists: hear(Doubt(exists)))
         self._nodes: dict[Connection, int] = {}
         self._connections: dict[int, Connection] = {}
         self._listener = _listen(port)
@@ -38,29 +41,35 @@ class HeadLink:
         envelope = Envelope.parse(fields)
         if envelope and isinstance(envelope.message, Join) and envelope.message.token == self._token:
             self._nodes[connection], self._connections[envelope.sender] = envelope.sender, connection
+            self._heartbeat.add(connection)
         if envelope and connection in self._nodes:
             self._hear(envelope)
 
     def _closed(self, connection: Connection) -> None:
-        node = self._nodes.pop(connection, None)
+        node, was_silent = self._nodes.pop(connection, None), self._heartbeat.remove(connection)
         if node is not None and self._connections.get(node) is connection:
             del self._connections[node]
-            self._on_close(node)
+            self._hear(Disconnected(node, was_silent))
 
 
 class MemberLink:
-    """Any other node's end. `on_open` is given our own address on the way to the head."""
+    """Any other node's end. `on_open` is given our own address on the way to the head.
+
+    `on_close` is told whether the head fell silent.
+    """
 
     def __init__(
         self,
         loop: Loop,
         head: tuple[str, int],
+        timeout: float,
         on_open: Callable[[str], None],
         hear: Callable[[Envelope], None],
-        on_close: Callable[[], None],
+        on_close: Callable[[bool], None],
     ) -> None:
         self._loop, self._head, self._on_open, self._hear, self._on_close = loop, head, on_open, hear, on_close
         self._connection: Connection | None = None
+        self._heartbeat = Heartbeat(loop, timeout)
 
     def connect(self, after: float = 0) -> None:
         """Keep trying, on a thread: the head may not exist yet, and looking up its name may block."""
@@ -83,15 +92,16 @@ class MemberLink:
 
     def _opened(self, peer: socket.socket) -> None:
         self._connection = Connection(self._loop, _tuned(peer), self._receive, self._closed)
+        self._heartbeat.add(self._connection)
         self._on_open(peer.getsockname()[0])
 
     def _receive(self, _: Connection, fields: Fields) -> None:
         if envelope := Envelope.parse(fields):
             self._hear(envelope)
 
-    def _closed(self, _: Connection) -> None:
+    def _closed(self, connection: Connection) -> None:
         self._connection = None
-        self._on_close()
+        self._on_close(self._heartbeat.remove(connection))
 
 
 def _listen(port: int) -> socket.socket:
@@ -105,11 +115,6 @@ def _listen(port: int) -> socket.socket:
 
 
 def _tuned(peer: socket.socket) -> socket.socket:
-    """Turn on keep-alives: a machine that loses power sends no goodbye, and they notice that within a minute."""
     peer.settimeout(10)
     peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    peer.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in (("TCP_KEEPIDLE", 20), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 4), ("TCP_USER_TIMEOUT", 60_000)):
-        if hasattr(socket, name):
-            peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     return peer

@@ -6,11 +6,14 @@ import json
 import selectors
 import signal
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+
+from prefect_trainer.node.channel import LONGEST_MESSAGE
 
 Fields = dict[str, Any]
 _BUFFER = memoryview(bytearray(1 << 18))  # a fresh one of this size would be mapped and unmapped for each read
@@ -80,28 +83,42 @@ class Connection:
         on_message: Callable[[Connection, Fields], None],
         on_close: Callable[[Connection], None] = lambda _: None,
     ) -> None:
+        self.silent_for = 0.0  # others add to it, and each read resets it
         self._loop, self._socket, self._on_message, self._on_close = loop, peer, on_message, on_close
-        self._partial = b""
+        self._partial = bytearray()
+        self._sending = threading.Lock()
         loop.watch(peer, self._read)
 
     def send(self, line: bytes) -> None:
-        with suppress(OSError):  # the reading side meets the same fault, and reports it
+        """Safe to call from another thread."""
+        with self._sending, suppress(OSError):  # the reading side meets the same fault, and reports it
             self._socket.sendall(line)
+
+    def hang_up(self) -> None:
+        """Both ends then find it closed."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
     def _read(self) -> None:
         try:
             data = bytes(_BUFFER[: self._socket.recv_into(_BUFFER)])
         except OSError:
             data = b""
-        *lines, self._partial = (self._partial + data).split(b"\n")
-        for line in lines:
-            try:
-                message = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(message, dict) and "kind" in message:
-                self._on_message(self, message)
-        if not data or len(self._partial) > 64 << 20:
+        self._partial += data
+        if b"\n" in data:
+            self.silent_for = 0
+            *lines, self._partial = self._partial.split(b"\n")
+            for line in filter(None, lines):
+                self._take(line)
+        if not data or len(self._partial) > LONGEST_MESSAGE:
             self._loop.forget(self._socket)
             self._socket.close()
             self._on_close(self)
+
+    def _take(self, line: bytearray) -> None:
+        try:
+            message = json.loads(line)
+        except (ValueError, RecursionError):
+            return
+        if isinstance(message, dict) and "kind" in message:
+            self._on_message(self, message)

@@ -47,6 +47,16 @@ def oom_kills() -> int:
     return next((int(count[1]) for count in counts if count), 0)
 
 
+def full_disk(output: str) -> str:
+    """The first of the folders that jobs write to whose disk has no room: "output", a path, or nothing."""
+    for folder in (output, os.environ.get("TMPDIR") or "/tmp", os.path.expanduser("~")):
+        with suppress(OSError):
+            disk = os.statvfs(folder)
+            if disk.f_blocks and (disk.f_bavail * disk.f_frsize < 1 << 20 or (disk.f_files and not disk.f_favail)):
+                return "output" if folder == output else folder
+    return ""
+
+
 def reserve_port() -> tuple[socket.socket, int]:
     """A free port. While it is bound and not listening, Linux gives it to no one who does not ask for it by number."""
     holder = socket.socket()

@@ -70,10 +70,11 @@ class Abort:
 
 @dataclass(frozen=True)
 class Lost:
-    """To all: a node's connection broke before it was done."""
+    """To all: a node's connection broke, or fell silent, before it was done."""
 
     node: int
     name: str
+    was_silent: bool = False
 
 
 @dataclass(frozen=True)

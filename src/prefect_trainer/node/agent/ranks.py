@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import signal
-import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,11 +13,14 @@ from pathlib import Path
 from prefect_trainer.node import channel, hooks, launchers
 from prefect_trainer.node.agent import environment, machine
 from prefect_trainer.node.agent.children import Child, kill_descendants
+from prefect_trainer.node.agent.gpu_check import GpuCheck
 from prefect_trainer.node.agent.loop import Connection, Fields, Loop
 from prefect_trainer.node.agent.output import Output
+from prefect_trainer.node.agent.stacks import Stacks
 from prefect_trainer.node.agent.supervisor import CannotStart, Event, Happened, RanksChanged
+from prefect_trainer.node.agent.switchboard import Switchboard
 from prefect_trainer.node.errors import SetupError
-from prefect_trainer.node.frames import Exit, Fault, FrameWriter, Report
+from prefect_trainer.node.frames import Exit, Fault, FrameWriter, Notice, Report
 from prefect_trainer.node.launchers import Env
 from prefect_trainer.node.spec import NodeSpec
 from prefect_trainer.node.text import Masker
@@ -40,7 +42,7 @@ class Ranks:
     ) -> None:
         """`relay` is given what ranks ask of the head."""
         self._loop, self._spec, self._me, self._folder = loop, spec, me, folder
-        self._notify, self._relay = notify, relay
+        self._frames, self._notify, self._relay = frames, notify, relay
         self._mask = Masker(os.environ.get(name, "") for name in spec.secrets)
         self._children: list[Child] = []
         self._output = Output(loop, frames, self._mask, self._children)
@@ -49,11 +51,9 @@ class Ranks:
         self._visible_gpus: list[str] = []
         self._held: dict[int, Env] = {}  # the variables of ranks that wait for the launcher's helper
         self._ending = False  # by our doing, so that an exit is no fault any more
-        (folder / "stacks").mkdir()
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(str(folder / "socket"))
-        self._listener.listen(1024)
-        loop.watch(self._listener, lambda: Connection(loop, self._listener.accept()[0], self._receive))
+        self._gpu_check = GpuCheck(loop, spec.work)
+        self._stacks = Stacks(folder)
+        self._switchboard = Switchboard(loop, folder, self._receive)
         loop.on_signal(signal.SIGCHLD, lambda: notify(self.reap()))
 
     def find_gpus(self) -> list[str]:
@@ -72,8 +72,11 @@ class Ranks:
             return
         env = environment.node_env(world, checkpoint)
         paths = [os.path.normpath(os.path.join(self._spec.work, path)) for path in self._program["paths"]]
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(BUNDLE), *paths, env.get("PYTHONPATH")]))
-        env |= {channel.FOLDER: str(self._folder), "TRAINER_PYTHON": sys.executable}
+        env["PYTHONPATH"] = environment.python_path([str(BUNDLE), *paths], env, self._folder)
+        env |= {channel.FOLDER: str(self._folder), channel.MASKED: json.dumps(self._spec.secrets)}
+        env["TRAINER_PYTHON"] = sys.executable
+        if self._me.group.has_gpus and self._spec.checks_gpus and not self._me.group.service:
+            env |= self._gpu_check.arm(launcher.framework or self._spec.launcher, env)
         if start.helper is not None:
             argv = [sys.executable, "-m", type(launcher).__module__]
             self._children.append(Child(self._loop, None, argv, env | start.helper, self._folder, self._output.log))
@@ -98,16 +101,18 @@ class Ranks:
             while (found := os.waitpid(-1, os.WNOHANG))[0]:
                 if found[0] in by_pid:
                     ended.append((by_pid[found[0]], found[1]))
+                else:
+                    self._read_last_words()
+                    self._gpu_check.reaped(found[0])
         for child, status in ended:
-            for _ in range(2):  # for its last words, whose connection may still wait to be accepted
-                self._loop.read_ready()
+            self._read_last_words()
             child.exited(status, by_us=self._ending)
             child.flush()
         return self._state()
 
     def ask_to_stop(self, only_handlers: bool) -> None:
-        self._ending = True
-        (self._folder / "stop").touch()
+        self._begin_ending()
+        self._switchboard.say_stop()
         for child in self._running():
             pid = child.python_pid or child.pid
             if not self._me.group.per_process:
@@ -118,18 +123,18 @@ class Ranks:
         self._notify(self._state())
 
     def ask_for_stacks(self) -> None:
-        for pid in self._stack_files().keys() & {*machine.descendants(), *(child.pid for child in self._running())}:
+        for pid in self._stacks.hold_all({*machine.descendants(), *(child.pid for child in self._running())}):
             machine.send_signal(pid, hooks.DUMP_SIGNAL)
 
     def kill(self, spare_raised: bool) -> None:
-        self._ending = True
+        self._begin_ending()
         for child in self._children:
             if child.status is None and not (spare_raised and child.failed_at):
                 child.kill()
 
     def close(self, report: Exit) -> None:
         """End everything, pass on the last of its output, and fill in the ranks' part of the node's last frame."""
-        report.stacks = self._stacks() if report.outcome == "stalled" else ""
+        report.stacks = self._mask(self._stacks.read()) if report.outcome == "stalled" else ""
         self.kill(spare_raised=False)
         kill_descendants()
         for _ in range(100):  # bounded: a process that we cannot see may hold a pipe
@@ -142,6 +147,14 @@ class Ranks:
         status = report.faults[0].status if report.faults else int(report.outcome != "succeeded")
         report.exit_code = status if status >= 0 else 128 - status
 
+    def _begin_ending(self) -> None:
+        self._ending = True
+        self._gpu_check.cancel()
+
+    def _read_last_words(self) -> None:
+        for _ in range(2):  # their connection may still wait to be accepted
+            self._loop.read_ready()
+
     def _running(self) -> list[Child]:
         return [child for child in self._children if child.rank is not None and child.status is None]
 
@@ -150,23 +163,15 @@ class Ranks:
         if self._ending and not self._me.group.per_process:  # a shell may be gone while its program still saves
             running = running or bool(machine.descendants())
         started = sum(child.rank is not None for child in self._children)
-        follows = [fault.follows_a_peer() for fault in self._faults()]
-        return RanksChanged(running, started == len(self._me.ranks) and not running, not all(follows), any(follows))
+        all_ended = started == len(self._me.ranks) and not running and not self._gpu_check.is_running
+        has_peers = sum(group.nodes * group.processes for group in self._spec.groups) > 1
+        follows = [has_peers and fault.follows_a_peer() for fault in self._faults()]
+        return RanksChanged(running, all_ended, not all(follows), any(follows))
 
     def _faults(self) -> list[Fault]:
         failed = [child for child in self._children if child.failed_at]
         oom_killer_ran = bool(failed) and machine.oom_kills() > self._oom_kills
         return [child.fault(oom_killer_ran) for child in failed]
-
-    def _stack_files(self) -> dict[int, Path]:
-        return {int(path.name.split("-")[1]): path for path in (self._folder / "stacks").iterdir()}
-
-    def _stacks(self) -> str:
-        dumps = sorted(
-            (int(path.name.split("-")[0]), pid, path.read_text(errors="replace"))
-            for pid, path in self._stack_files().items()
-        )
-        return str(self._mask("".join(f"rank {rank} (pid {pid}):\n{dump}\n" for rank, pid, dump in dumps if dump)))
 
     def _check_gpus(self) -> None:
         if missing := sorted(set(self._spec.gpus) - set(self._visible_gpus)):
@@ -187,9 +192,8 @@ class Ranks:
         except OSError as error:
             self._notify(CannotStart(f"cannot run {argv[0]!r}: {error.strerror}"))
 
-    def _receive(self, connection: Connection, fields: Fields) -> None:
+    def _receive(self, connection: Connection, kind: str, fields: Fields) -> None:
         """What a process sends through `channel`."""
-        kind = fields.pop("kind")
         self._output.active = True
         if kind == "stand-in":
             self._start_rank(fields["env"])
@@ -199,6 +203,12 @@ class Ranks:
             self._notify(Happened.POLLING)
         elif kind in ("enter", "leave"):
             self._relay(connection, kind, fields)
+        elif kind == "torch":
+            self._gpu_check.start("torch", fields["python"])
+        elif kind == "notice":
+            self._frames.write(Notice(self._mask(fields["text"])))
+        elif kind == "setup":
+            self._notify(CannotStart(self._mask(fields["message"])))
         else:
             self._hear_rank(kind, {name: self._mask(value) for name, value in fields.items()})
 
@@ -210,10 +220,9 @@ class Ranks:
             self._output.report(Report(**fields))
         elif kind == "python":
             child.python_pid = fields["pid"]
+            self._stacks.hold(fields["rank"], fields["pid"])
         elif kind == "value":
             child.value, child.returned = fields["value"], True
-        elif kind == "setup":
-            self._notify(CannotStart(fields["message"]))
         elif kind == "error":
             # A subprocess's exception is only evidence. A rank's own fails it at once: it may hang on its way out.
             if fields["main"] or (child.error is None and not self._me.group.per_process):

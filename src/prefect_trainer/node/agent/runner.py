@@ -6,17 +6,16 @@ import itertools
 import math
 import os
 import signal
-import sys
 import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from prefect_trainer.node import checkpoints, launchers
+from prefect_trainer.node import checkpoints, disks, launchers
 from prefect_trainer.node.agent import head, machine
 from prefect_trainer.node.agent import messages as gang
-from prefect_trainer.node.agent.committer import Committer
+from prefect_trainer.node.agent.committer import Committer, choose_checkpoint
 from prefect_trainer.node.agent.link import HeadLink, MemberLink
 from prefect_trainer.node.agent.loop import Connection, Fields, Loop, encode
 from prefect_trainer.node.agent.ranks import Ranks
@@ -31,7 +30,7 @@ from prefect_trainer.node.agent.supervisor import (
     Send,
     Supervisor,
 )
-from prefect_trainer.node.frames import FrameWriter, Hello, Leaving
+from prefect_trainer.node.frames import FrameWriter, Hello, Leaving, Notice, Stream
 from prefect_trainer.node.spec import HEAD, ROLE_RANK, NodeSpec
 from prefect_trainer.node.topology import Member, Node, World, list_nodes
 
@@ -50,13 +49,16 @@ class HeadRunner:
         nodes: list[Node],
         port: int,
         frames: FrameWriter,
-        to_node_zero: Callable[[gang.Envelope], None],
+        to_node_zero: Callable[[Event], None],
     ) -> None:
         self._spec, self._frames, self._to_node_zero = spec, frames, to_node_zero
-        self._link = HeadLink(loop, port, spec.token, self.step, lambda node: self.step(head.Disconnected(node)))
-        newest = checkpoints.latest(Path(spec.output))
-        self.machine = head.Head(spec, nodes, newest.name if newest else None, time.monotonic())
-        self.committer = Committer(spec, self.machine.checkpoint, lambda done: loop.soon(partial(self.step, done)))
+        self._link = HeadLink(loop, port, spec, self.step)
+        checkpoint, warnings = choose_checkpoint(spec)
+        for warning in warnings:
+            frames.write(Notice(warning))
+        self.machine = head.Head(spec, nodes, checkpoint, time.monotonic())
+        superseded = partial(loop.soon, partial(to_node_zero, Happened.SUPERSEDED))
+        self.committer = Committer(spec, checkpoint, lambda done: loop.soon(partial(self.step, done)), superseded)
 
     def step(self, event: head.Event) -> None:
         for action in self.machine.step(event, time.monotonic()):
@@ -72,12 +74,12 @@ class HeadRunner:
 
 
 class Runner:
-    def __init__(self, spec: NodeSpec, folder: Path) -> None:
+    def __init__(self, spec: NodeSpec, folder: Path, output: Stream) -> None:
         self._spec, self._nodes = spec, list_nodes(spec.groups)
         self._me = next(node for node in self._nodes if node.name == f"{spec.role}-{os.environ[ROLE_RANK]}")
         self._loop = Loop()
         self._events: deque[Event] = deque()  # they wait here, so that no step begins inside another
-        self._frames = FrameWriter(open(sys.stdout.fileno(), "wb", closefd=False))  # noqa: SIM115
+        self._frames = FrameWriter(output)
         self._supervisor = Supervisor(spec, self._me, time.monotonic())
         self._ranks = Ranks(self._loop, spec, self._me, folder, self._frames, self._events.append, self._relay)
         self._port_holder, self._port = machine.reserve_port()
@@ -94,6 +96,8 @@ class Runner:
             self._loop.on_signal(number, partial(self._events.append, Happened.SIGTERM))
         self._loop.on_signal(KEEPER_DIED, partial(self._events.append, Happened.KEEPER_DIED))
         self._frames.write(Hello())
+        for warning in self._spec.warnings:
+            self._frames.write(Notice(warning))
         self._open_link()
         while self._handle_events():
             self._frames.flush()
@@ -112,7 +116,8 @@ class Runner:
             self._events.append(Connected(Member(own_host, self._port, gpus)))
 
         if self._me.number:
-            self._link = MemberLink(self._loop, (host, int(port)), opened, self._events.append, self._lose_head)
+            address, timeout = (host, int(port)), self._spec.node_timeout
+            self._link = MemberLink(self._loop, address, timeout, opened, self._events.append, self._lose_head)
             self._link.connect()
             return
         try:
@@ -146,6 +151,7 @@ class Runner:
         elif isinstance(action, gang.Round):
             if self._me.group.service or not launchers.get(self._spec.launcher).reuses_address:
                 self._port_holder.close()
+            self._see_what_node_zero_saw(action.checkpoint)
             self._ranks.start(World(self._spec, self._nodes, self._me, action.members), action.checkpoint)
         elif action is Do.CONNECT:
             assert self._link
@@ -161,6 +167,12 @@ class Runner:
             self._ranks.kill(spare_raised=True)
         else:
             self._frames.write(action)
+
+    def _see_what_node_zero_saw(self, checkpoint: str | None) -> None:
+        if self._spec.on_network_disk:
+            disks.refresh(Path(self._spec.work))
+            if checkpoint:
+                disks.refresh_tree(checkpoints.path_of(Path(self._spec.output), checkpoint))
 
     def _send(self, message: gang.Message) -> None:
         envelope = gang.Envelope(self._spec.attempt, self._me.number, message)
@@ -178,10 +190,10 @@ class Runner:
         self._writers[request] = writer
         self._send(gang.Enter(request, **fields) if kind == "enter" else gang.Leave(request, **fields))
 
-    def _lose_head(self) -> None:
+    def _lose_head(self, was_silent: bool) -> None:
         """Ranks in their grace period go on, and must not wait for answers that cannot come."""
         self._head_is_gone = True
-        self._events.append(Happened.DISCONNECTED)
+        self._events.append(Happened.SILENCE if was_silent else Happened.DISCONNECTED)
         for request in self._writers:
             self._events.append(gang.Envelope(self._spec.attempt, 0, gang.Answer(request, "")))
 
@@ -202,4 +214,4 @@ class Runner:
             report.checkpoint = self._head.machine.checkpoint
         self._frames.write(report)
         self._frames.flush()
-        return report.exit_code
+        return report.own_exit_code()

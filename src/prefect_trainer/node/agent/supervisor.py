@@ -57,6 +57,8 @@ class CannotStart:
 class Happened(Enum):
     TIME = "only time has passed"
     DISCONNECTED = "the link to the head broke"
+    SILENCE = "the head has not answered for `node_timeout`"
+    SUPERSEDED = "a later attempt has taken the output"
     SIGTERM = "the node was asked to stop"
     KEEPER_DIED = "on the process backend, the node was killed"
     ACTIVITY = "a rank printed or reported"
@@ -138,10 +140,10 @@ class Supervisor:
         self.phase = Phase.JOINED
         return []
 
-    def _disconnected(self, _: Happened) -> Actions:
+    def _disconnected(self, event: Happened) -> Actions:
         if self.phase is Phase.CONNECTING:  # a proxy may take a connection and then reset it
             return [Do.CONNECT]
-        return self._lost(gang.Lost(0, self._head_name()))
+        return self._lost(gang.Lost(0, self._head_name(), event is Happened.SILENCE))
 
     def _give_up_waiting(self, message: gang.Missing) -> Actions:
         self.exit.gave_up_waiting = True
@@ -155,7 +157,8 @@ class Supervisor:
     def _start(self, message: gang.Round) -> Actions:
         self._enter(Phase.RUNNING)
         self._ranks = RanksChanged(running=True, all_ended=False)
-        return [Started(message.checkpoint, message.members[self._me.number].gpus), message]
+        time_left = None if self._spec.time_left is None else self._deadline - self._now
+        return [Started(message.checkpoint, message.members[self._me.number].gpus, time_left), message]
 
     def _note_activity(self, _: Happened) -> Actions:
         if not self._spec.stall_timeout or self._now - self._told_active < self._spec.stall_timeout / 10:
@@ -192,8 +195,9 @@ class Supervisor:
         return [Send(gang.Abort()), Do.KILL]
 
     def _lost(self, message: gang.Lost) -> Actions:
-        self.exit.lost = message.node
-        return self._end("lost", f"lost contact with {message.name}")
+        self.exit.lost, self.exit.lost_in_silence = message.node, message.was_silent
+        how = f": it did not answer within node_timeout ({self._spec.node_timeout:g}s)" if message.was_silent else ""
+        return self._end("lost", f"lost contact with {message.name}{how}")
 
     def _stall(self, _: gang.Stall) -> Actions:
         self.exit.outcome = "stalled"
@@ -253,6 +257,8 @@ _TRANSITIONS: dict[object, tuple[tuple[Phase, ...], Callable[[Supervisor, Any], 
     gang.Abort: (_UNDECIDED, lambda supervisor, _: supervisor._end("aborted")),
     gang.Lost: (_UNDECIDED, Supervisor._lost),
     Happened.DISCONNECTED: (_UNDECIDED, Supervisor._disconnected),
+    Happened.SILENCE: (_UNDECIDED, Supervisor._disconnected),
+    Happened.SUPERSEDED: (_ALIVE, lambda supervisor, _: supervisor._end("aborted")),
     Happened.SIGTERM: (_ALIVE, Supervisor._signalled),
     Happened.KEEPER_DIED: (_ALIVE, Supervisor._signalled),
     Happened.TIME: (_ALIVE, Supervisor._on_time),

@@ -14,9 +14,11 @@ import os
 import re
 import shutil
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from prefect_trainer.node.bootstrap import fetch_hub, fetch_s3
 from prefect_trainer.node.bootstrap.programs import Progress, python_argv, run_program
@@ -26,6 +28,7 @@ NEEDS = {"hf": ("huggingface_hub", "huggingface"), "s3": ("s3fs", "s3")}  # the 
 _TRANSIENT_FAULT = 75
 _UNCHECKED = "so the cached copy is used, which may be out of date"
 _FORMAT = 1
+_ABANDONED_AFTER = 3600
 _ENDPOINTS = {"hf": ("HF_ENDPOINT",), "s3": ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE")}
 
 
@@ -90,6 +93,7 @@ def _download(download: Callable[[Path], None], partial: Path, whole: Path) -> N
 
     def show_progress() -> None:
         while not done.wait(3):
+            partial.touch()
             print(f"{_size(partial)} so far", flush=True)
 
     reporter = threading.Thread(target=show_progress, daemon=True)
@@ -98,12 +102,37 @@ def _download(download: Callable[[Path], None], partial: Path, whole: Path) -> N
         download(partial)
         for path in (partial / "whole").rglob("*"):
             path.chmod(0o755 if path.is_dir() else 0o444)
-        (partial / "whole").rename(whole)
+        try:
+            (partial / "whole").rename(whole)
+        except OSError:
+            whole.mkdir(exist_ok=True)  # asks the server, where a look might be answered from a cache
+            if not any(whole.iterdir()):  # else another machine was quicker
+                whole.rmdir()
+                raise
     finally:
         done.set()
         reporter.join()
         shutil.rmtree(partial, ignore_errors=True)
     print(f"fetched {_size(whole)}", flush=True)
+
+
+def _take_turn(lock: IO[str]) -> None:
+    """This only saves a second download. Between machines a lock may be refused, or not be seen."""
+    with suppress(OSError):
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print("waiting for another job that fetches it", flush=True)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+
+
+def _partial_folder(folder: Path) -> Path:
+    """One for each machine or pod. Those that no one has worked in for a long time are removed."""
+    for other in folder.glob("partial*"):
+        with suppress(OSError):
+            if time.time() - other.stat().st_mtime > _ABANDONED_AFTER:
+                shutil.rmtree(other)
+    return folder / f"partial-{os.uname().nodename}"
 
 
 def fetch(source: str, cache: Path) -> Path:
@@ -122,13 +151,9 @@ def fetch(source: str, cache: Path) -> Path:
     whole = folder / f"version-{_digest(version)}"
     if not whole.exists():
         with (folder / "lock").open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                print("waiting for another job that fetches it", flush=True)
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            _take_turn(lock)
             if not whole.exists():
-                _download(download, folder / "partial", whole)
+                _download(download, _partial_folder(folder), whole)
     os.utime(whole)  # the one that was current last is the one to fall back on
     return next(whole.iterdir())
 

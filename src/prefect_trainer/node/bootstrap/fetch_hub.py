@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-ADDRESS = re.compile(r"hf://(?:(model|dataset)s/)?([\w.-]+(?:/[\w.-]+)?)(?:@([^/]+))?(?:/(.*?))?/?")
+_REVISION = r"refs/(?:convert/\w+|pr/\d+)|[^/]+"  # only the Hub's own may have a slash as it is; others write %2F
+ADDRESS = re.compile(rf"hf://(?:(model|dataset)s/)?([\w.-]+(?:/[\w.-]+)?)(?:@({_REVISION}))?(?:/(.*?))?/?")
 
 
 def _parts(source: str) -> tuple[str, str, str, str]:

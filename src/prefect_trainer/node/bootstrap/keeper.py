@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import shutil
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 from prefect_trainer.node.agent import machine
@@ -15,15 +16,18 @@ from prefect_trainer.node.agent.children import kill_descendants
 from prefect_trainer.node.agent.runner import KEEPER_DIED
 from prefect_trainer.node.spec import LINK_FD
 
-STATUS_FILE = "TRAINER_STATUS_FILE"
+FILES = "TRAINER_NODE_FILES"  # the path of the node's `.out` and `.status`, without that ending
 KILL_NODE = signal.SIGUSR1
 
 
-def fork_if_asked(folder: Path) -> None:
+def wait_for_word() -> None:
+    """The launcher writes a byte once it has noted this process. If it dies first, no one would know of the node."""
+    if not os.read(0, 1):
+        os._exit(1)
+
+
+def fork(folder: Path, status_file: Path) -> None:
     """Returns in the agent; never in the keeper."""
-    status_file = os.environ.pop(STATUS_FILE, None)
-    if not status_file:
-        return
     machine.adopt_orphans()
     agent = os.fork()
     if not agent:
@@ -36,5 +40,6 @@ def fork_if_asked(folder: Path) -> None:
     status = os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1])
     kill_descendants()
     shutil.rmtree(folder, ignore_errors=True)
-    Path(status_file).write_text(str(status if status >= 0 else 128 - status))
+    with suppress(OSError), status_file.open("r+") as file:  # in place, which a full disk allows
+        file.write(f"{status if status >= 0 else 128 - status:3d}")
     os._exit(0)

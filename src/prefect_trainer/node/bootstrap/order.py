@@ -12,7 +12,6 @@ START = "start.py"  # the bundle's script that starts a node
 class Order:
     output: str  # as users are told it
     resume: bool
-    launched_at: float | None  # by the nodes' clock; None for a job that first waits in a queue
     cache: str  # for pip and inputs, shared with other nodes and jobs
     read_only: dict[str, str]  # where the scratch and cache folders can be seen without the right to write
     code: dict[str, str]  # name to digest

@@ -2,22 +2,40 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import shutil
+import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.agent.runner import Runner
 from prefect_trainer.node.bootstrap import keeper
 from prefect_trainer.node.spec import SPEC, NodeSpec
+from prefect_trainer.node.spool import Spool
 
 
 def main() -> None:
-    folder = Path(tempfile.mkdtemp(prefix="prefect-trainer-"))
-    keeper.fork_if_asked(folder)
+    files = os.environ.pop(keeper.FILES, None)
+    if files:
+        keeper.wait_for_word()
+    folder = _private_folder()
+    if files:
+        keeper.fork(folder, Path(f"{files}.status"))
     machine.adopt_orphans()
     machine.give_user_a_home(folder / "home")
-    status = Runner(NodeSpec.parse(os.environ[SPEC]), folder).run()
+    output = Spool(Path(f"{files}.out")) if files else open(sys.stdout.fileno(), "wb", closefd=False)  # noqa: SIM115
+    status = Runner(NodeSpec.parse(os.environ[SPEC]), folder, output).run()
+    output.close()
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(status)
+
+
+def _private_folder() -> Path:
+    """Where its socket is a file, the path must be short. systemd's cleaner leaves a locked folder alone."""
+    folder = tempfile.mkdtemp(prefix="prefect-trainer-", dir=None if sys.platform == "linux" else "/tmp")
+    with suppress(OSError):
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
+    return Path(folder)

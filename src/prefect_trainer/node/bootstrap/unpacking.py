@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import shutil
@@ -16,13 +15,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from prefect_trainer.node import checkpoints
+from prefect_trainer.node import checkpoints, disks
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.bootstrap import fetch, packages, workdir
 from prefect_trainer.node.bootstrap.order import FILE, START, Order
 from prefect_trainer.node.errors import SetupError
-from prefect_trainer.node.frames import Exit, FrameWriter
-from prefect_trainer.node.spec import SPEC, NodeSpec
+from prefect_trainer.node.frames import PREFIX, Exit, FrameWriter
+from prefect_trainer.node.spec import ROLE_RANK, SPEC, NodeSpec
 from prefect_trainer.node.text import Masker
 
 _HAS_MODULE = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
@@ -39,7 +38,8 @@ def set_up(archive: Path, arrived_at: float) -> None:
     try:
         with zipfile.ZipFile(archive) as files:
             setup = _Setup(spec, files, archive.parent, mask)
-            setup.write_code()
+            if setup.fills_output:
+                setup.write_code()
             setup.install_packages()
             inputs = {name: setup.place_input(name, source) for name, source in setup.order.inputs.items()}
         archive.unlink()
@@ -51,9 +51,11 @@ def set_up(archive: Path, arrived_at: float) -> None:
             message += " A user other than root needs securityContext.fsGroup in `pod_patch`."
         _leave(Exit("setup", message=message))
     time_left = spec.time_left
-    if time_left is not None:  # pulling and installing count toward the deadline
-        time_left = max(time_left - max(time.time() - (setup.order.launched_at or arrived_at), 0), 0.001)
-    os.environ[SPEC] = replace(spec, inputs=inputs, time_left=time_left).text()
+    if time_left is not None:  # pulling and installing count toward the deadline. A queue does not.
+        time_left = max(time_left - max(time.time() - arrived_at, 0), 0.001)
+    os.environ[SPEC] = replace(
+        spec, inputs=inputs, time_left=time_left, on_network_disk=spec.output_is_kept, warnings=setup.warnings
+    ).text()
     if setup.python != sys.executable:
         os.environ["PATH"] = os.pathsep.join([os.path.dirname(setup.python), os.environ.get("PATH", os.defpath)])
         os.execv(setup.python, [setup.python, str(archive.parent / "node" / START)])
@@ -65,25 +67,30 @@ class _Setup:
     def __init__(self, spec: NodeSpec, files: zipfile.ZipFile, scratch: Path, mask: Masker) -> None:
         self.order = Order(**json.loads(files.read(FILE)))
         self.python = sys.executable
+        self.warnings: list[str] = []
+        is_first = spec.role == spec.groups[0].role and os.environ[ROLE_RANK] == "0"
+        self.fills_output = is_first or not spec.output_is_kept  # one that is not kept is each node's own
         self._spec, self._files, self._scratch, self._mask = spec, files, scratch, mask
         self._pip_env = {**os.environ, "PIP_CACHE_DIR": f"{self.order.cache}/pip"}
 
     def note(self, text: str) -> None:
-        print(self._mask(text), flush=True)
+        print(self._mask(text).replace(PREFIX.decode(), "@ "), flush=True)  # or a package's build could forge a frame
 
-    warn = note
+    def warn(self, text: str) -> None:
+        self.warnings.append(self._mask(text))
 
     def check(self) -> None:
         """A stop comes as a signal."""
 
     def write_code(self) -> None:
+        """Only node 0 does this, so that no lock is needed. The others look at nothing there until all have met."""
         output = Path(self._spec.output)
+        disks.refresh(output / "checkpoints")
         if not self.order.resume and checkpoints.any_by_others(output, self._spec.job):
             raise SetupError(checkpoints.NEEDS_RESUME.format(output=self.order.output))
         (output / workdir.OUR_FOLDER).mkdir(exist_ok=True)
-        with (output / workdir.OUR_FOLDER / "code.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            workdir.write_code(output, self.order.code, lambda name, path: self._extract(f"work/{name}", path))
+        disks.Fence(output / workdir.OUR_FOLDER, self._spec.job, self._spec.attempt).take()
+        self.warnings += workdir.write_code(output, self.order.code, lambda name, to: self._extract(f"work/{name}", to))
 
     def install_packages(self) -> None:
         """Into the image's own environment if we may write there, and else over it."""
@@ -104,7 +111,8 @@ class _Setup:
         )
         own.symlink_to(next(views, folder))
         try:
-            shared.symlink_to(own)
+            if self.fills_output:
+                shared.symlink_to(own)
         except FileExistsError:
             if not shared.is_symlink() or shared.readlink() != own:
                 raise SetupError(f"inputs.{name}: the output already holds work/{name}. Rename one of them.") from None
@@ -142,4 +150,4 @@ def _leave(report: Exit) -> NoReturn:
     frames = FrameWriter(open(1, "wb", closefd=False))  # noqa: SIM115
     frames.write(report)
     frames.flush()
-    os._exit(1)
+    os._exit(report.own_exit_code())

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import gc
 import importlib.util
+import json
 import os
 import sys
 
+from prefect_trainer.node import channel
 from prefect_trainer.node.errors import SetupError
 from prefect_trainer.node.launchers import Start
 from prefect_trainer.node.launchers.torch_direct import TorchDirect, torchrun_flags
@@ -19,9 +21,9 @@ from prefect_trainer.node.topology import World
 from prefect_trainer.node.torch_store import wait_for_store
 
 _STAND_IN = """
-import json, os, socket
+import json, os, socket, sys
 with socket.socket(socket.AF_UNIX) as agent:
-    agent.connect(os.path.join(os.environ["TRAINER_NODE_FOLDER"], "socket"))
+    agent.connect(json.loads(sys.argv[1]))
     agent.sendall(json.dumps({"kind": "stand-in", "env": dict(os.environ)}).encode() + b"\\n")
     agent.recv(1)
 """
@@ -54,7 +56,8 @@ def main() -> None:
     gc.enable()
     if os.environ["PET_NODE_RANK"] != "0":
         wait_for_store(os.environ["PET_MASTER_ADDR"], int(os.environ["PET_MASTER_PORT"]))
-    run.main([f"--rdzv_id={os.environ['TRAINER_JOB_ID']}", "--no_python", sys.executable, "-I", "-S", "-c", _STAND_IN])
+    stand_in = [sys.executable, "-I", "-S", "-c", _STAND_IN, json.dumps(channel.address(os.environ[channel.FOLDER]))]
+    run.main([f"--rdzv_id={os.environ['TRAINER_JOB_ID']}", "--no_python", *stand_in])
 
 
 if __name__ == "__main__":

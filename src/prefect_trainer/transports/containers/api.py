@@ -63,8 +63,8 @@ class Api(ABC):
         """Those of all the engine's networks."""
 
     @abstractmethod
-    def pull(self, image: str, headers: dict[str, str]) -> requests.Response:
-        """A stream of JSON objects. A failure may arrive as one with an `error`."""
+    def pull(self, image: str, platform: str | None, headers: dict[str, str]) -> requests.Response:
+        """A stream of JSON objects. A failure may arrive as one with an `error` or an `errorDetail`."""
 
     @abstractmethod
     def commit(self, container: str, repository: str, tag: str) -> None: ...
@@ -121,6 +121,16 @@ class Api(ABC):
 
     def volumes(self, label: str) -> list[str]:
         return [item["Name"] for item in self.labelled("/volumes", label)]
+
+    def volume(self, name: str) -> dict[str, Any] | None:
+        return self.find(f"/volumes/{name}")
+
+    def create_volume(self, name: str, labels: dict[str, str]) -> None:
+        try:
+            self.call("POST", "/volumes/create", {"Name": name, "Labels": labels})
+        except Refused as error:
+            if not error.name_taken:
+                raise
 
     def network(self, name: str) -> dict[str, Any] | None:
         return self.find(f"/networks/{quote(name, safe='')}")
@@ -181,26 +191,24 @@ class Api(ABC):
                 raise
 
     def logs(
-        self, container: str, *, since: float | None = None, timeout: float = QUIET_STREAM, follow: bool = True
+        self,
+        container: str,
+        *,
+        since: float | None = None,
+        timeout: float = QUIET_STREAM,
+        follow: bool = True,
+        tail: int | None = None,
     ) -> Iterator[bytes]:
-        """Both streams. Each piece comes behind an 8-byte header that ends with its length.
+        """Both streams.
 
         docker-py's reader will not do: it turns the time-out off, so a dead connection hangs, and yields line by line.
         """
         params = {"follow": str(follow).lower(), "stdout": "true", "stderr": "true"}
         params |= {"since": str(int(since))} if since else {}
-        buffer = b""
-        for chunk in self.stream("GET", f"/containers/{container}/logs", params=params, timeout=timeout):
-            buffer += chunk
-            pieces, start = [], 0
-            while len(buffer) >= start + 8:
-                end = start + 8 + struct.unpack_from(">I", buffer, start + 4)[0]
-                if end > len(buffer):
-                    break
-                pieces.append(buffer[start + 8 : end])
-                start = end
-            buffer = buffer[start:]
-            yield b"".join(pieces)
+        params |= {"tail": str(tail)} if tail is not None else {}
+        response = self.call("GET", f"/containers/{container}/logs", params=params, timeout=timeout, stream=True)
+        with closing(response), suppress(*[EngineUnavailable] if follow else []):  # a follower opens it again
+            yield from _without_headers(self.chunks(response))
 
     def stream(self, method: str, path: str, **options: Any) -> Iterator[bytes]:
         with closing(self.call(method, path, stream=True, **options)) as response:
@@ -224,3 +232,19 @@ class Api(ABC):
     def download(self, container: str, folder: str) -> Iterator[bytes]:
         """Names start inside the folder. Without the dot, the engines differ in that."""
         return self.stream("GET", f"/containers/{container}/archive", params={"path": f"{folder}/."}, timeout=LONG)
+
+
+def _without_headers(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Each piece of a log comes behind 8 bytes that end with its length."""
+    buffer = b""
+    for chunk in chunks:
+        buffer += chunk
+        pieces, start = [], 0
+        while len(buffer) >= start + 8:
+            end = start + 8 + struct.unpack_from(">I", buffer, start + 4)[0]
+            if end > len(buffer):
+                break
+            pieces.append(buffer[start + 8 : end])
+            start = end
+        buffer = buffer[start:]
+        yield b"".join(pieces)

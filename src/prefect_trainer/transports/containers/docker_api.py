@@ -84,6 +84,8 @@ class DockerApi(Api):
         }
         if spec.network not in BUILT_IN_NETWORKS:
             options["hostname"] = spec.name
+        if spec.gpus and self.facts.selinux:  # or the driver's devices cannot be opened
+            options["security_opt"] = ["label=disable"]
         if settings := spec.settings:
             options |= {
                 "privileged": settings.privileged,
@@ -123,8 +125,9 @@ class DockerApi(Api):
         pools = (network["IPAM"]["Config"] or () for network in self.call("GET", "/networks").json())
         return [each.get("Subnet", "") for pool in pools for each in pool]
 
-    def pull(self, image: str, headers: dict[str, str]) -> requests.Response:
+    def pull(self, image: str, platform: str | None, headers: dict[str, str]) -> requests.Response:
         params = {"fromImage": image} | ({} if parse_repository_tag(image)[1] else {"tag": "latest"})
+        params |= {"platform": platform} if platform else {}
         return self.call("POST", "/images/create", params=params, headers=headers, stream=True, timeout=LONG)
 
     def commit(self, container: str, repository: str, tag: str) -> None:

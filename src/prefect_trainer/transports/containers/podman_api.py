@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
 import re
 import time
@@ -15,7 +14,7 @@ import requests
 from podman.api import APIClient
 
 from prefect_trainer.local import private_apis
-from prefect_trainer.local.home import home, write_whole
+from prefect_trainer.local.home import home, read_notes, write_notes
 from prefect_trainer.spec.errors import InvalidJob, SetupError
 from prefect_trainer.spec.mounts import Mount
 from prefect_trainer.transports import ssh
@@ -60,9 +59,10 @@ class PodmanApi(Api):
         socket = os.stat(self.address.removeprefix("unix://"))
         name = hashlib.sha256(f"{self.address} {socket.st_ino} {socket.st_mtime_ns}".encode()).hexdigest()[:16]
         path = home("engines") / f"{name}.json"
-        if not path.exists() or time.time() - path.stat().st_mtime > _INFO_LIFE:
-            write_whole(path, json.dumps({"format": 1, "host": super()._info()["host"]}))
-        return dict(json.loads(path.read_bytes()))
+        info = read_notes(path)
+        if "host" not in info or time.time() - path.stat().st_mtime > _INFO_LIFE:
+            write_notes(path, info := {"host": super()._info()["host"]})
+        return info
 
     def _facts(self, info: dict[str, Any]) -> Facts:
         host = info["host"]
@@ -93,7 +93,7 @@ class PodmanApi(Api):
             "oci_runtime": spec.oci_runtime,
             "shm_size": spec.shm,
             "stop_timeout": 0,  # removing is not stopping: the grace period is over by then
-            "log_configuration": {"driver": "k8s-file"},  # journald drops lines under load
+            "log_configuration": {"driver": "k8s-file", "size": 1 << 30},  # journald drops lines under load
             "mounts": [_mount(mount) for mount in spec.mounts if mount.type in ("bind", "tmpfs")],
             "volumes": [
                 {"Name": m.src, "Dest": m.dst, "Options": _options(m)} for m in spec.mounts if m.type == "volume"
@@ -109,6 +109,8 @@ class PodmanApi(Api):
             request |= {"hostname": spec.name, "Networks": {spec.network: {"aliases": spec.aliases}}}
         if devices and self.facts.rootless:  # they are opened through one of the user's groups
             request["annotations"] = {"run.oci.keep_original_groups": "1"}
+        if spec.gpus and self.facts.selinux:  # or the driver's devices cannot be opened
+            request["selinux_opts"] = ["disable"]
         if settings := spec.settings:
             request |= {
                 "privileged": settings.privileged,
@@ -165,6 +167,9 @@ class PodmanApi(Api):
     def volumes(self, label: str) -> list[str]:
         return [item["Name"] for item in self.labelled("/volumes/json", label)]
 
+    def volume(self, name: str) -> dict[str, Any] | None:
+        return self.find(f"/volumes/{name}/json")
+
     def network(self, name: str) -> dict[str, Any] | None:
         return self.find(f"/networks/{quote(name, safe='')}/json")
 
@@ -175,13 +180,14 @@ class PodmanApi(Api):
         networks = self.call("GET", "/networks/json").json()
         return [each["subnet"] for network in networks for each in network.get("subnets") or ()]
 
-    def pull(self, image: str, headers: dict[str, str]) -> requests.Response:
+    def pull(self, image: str, platform: str | None, headers: dict[str, str]) -> requests.Response:
         """A job means the same on both engines: a short name is Docker Hub's, and a loopback registry needs no TLS."""
         registry = registry_of(image)
         params = {
             "reference": image if image.startswith((f"{registry}/", f"index.{registry}/")) else f"{registry}/{image}"
         }
         params |= {"tlsVerify": "false"} if re.fullmatch(r"(localhost|127(\.\d+){3}):\d+", registry) else {}
+        params |= dict(zip(("OS", "Arch", "Variant"), platform.split("/"), strict=False)) if platform else {}
         return self.call("POST", "/images/pull", params=params, headers=headers, stream=True, timeout=LONG)
 
     def commit(self, container: str, repository: str, tag: str) -> None:

@@ -1,0 +1,46 @@
+"""Forgetting a job. Its output folder stays."""
+
+import logging
+import time
+from contextlib import suppress
+
+from prefect_trainer import engines
+from prefect_trainer.engines import registry
+from prefect_trainer.lifecycle.colleagues import stop_nodes
+from prefect_trainer.lifecycle.session import Context, engine_of
+from prefect_trainer.spec.errors import TrainerError
+from prefect_trainer.storage import records
+
+
+def delete_ended(job_id: str, context: Context) -> None:
+    record = records.load(job_id)
+    if record.kept:
+        engine_of(record, context.backend).remove(job_id)
+    while record.is_watched():  # its watcher reads the record once more
+        time.sleep(0.05)
+    record.forgotten = True  # or its copies would show it as a colleague's
+    record.renew_copy()
+    with suppress(TrainerError):
+        if not registry.of_kind(record.backend_kind).local_output:
+            engine = engine_of(record, context.backend)
+            if engine.stored_record(job_id):
+                engine.store_record(record)
+    records.forget(job_id)
+
+
+def delete_damaged(job_id: str, context: Context) -> None:
+    """Where it ran is not known, so it is looked for on the given backend, and on those that need no settings."""
+    usual = [each.settings(**each.names[name]) for each in registry.registrations() for name in each.usual]
+    for settings in [*filter(None, [context.backend]), *usual]:
+        try:
+            engine = engines.connect(settings)
+            labels = engine.jobs().get(job_id)
+        except TrainerError:
+            if settings is context.backend:
+                raise
+            continue
+        if labels is not None:
+            context.observer.note(logging.WARNING, f"Job {job_id} is removed from {engine.name}.")
+            stop_nodes(engine, job_id, labels)
+            engine.remove(job_id, keep_output=True)
+    records.forget(job_id)

@@ -1,0 +1,82 @@
+"""What a job takes from the launching side at each attempt: copied variables and secrets."""
+
+import fnmatch
+import hashlib
+import json
+import os
+import re
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from prefect_trainer.engines import registry
+from prefect_trainer.local.home import read_notes
+from prefect_trainer.spec.errors import InvalidJob, SetupError
+from prefect_trainer.storage.records import Record
+
+SecretLoader = Callable[[Mapping[str, str]], dict[str, str]]
+_DIGESTS = "variables.json"
+_OF_THE_SHELL = re.compile(r"_|PWD|OLDPWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|(TERM|SSH_|TMUX|XDG_|DBUS_|PREFECT_).*")
+_last_secrets: dict[str, dict[str, str]] = {}  # by job
+
+
+def copied(patterns: list[str]) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if any(fnmatch.fnmatchcase(name, p) for p in patterns)}
+
+
+def load_secrets(record: Record, load: SecretLoader, warn: Callable[[str], None]) -> dict[str, str]:
+    """Afresh, or if Prefect is away, as they were last time."""
+    if not record.plan.job.secrets:
+        return {}
+    try:
+        _last_secrets[record.id] = load(record.plan.job.secrets)
+    except InvalidJob as error:
+        raise SetupError(str(error)) from None
+    except Exception as error:
+        if record.id not in _last_secrets:
+            raise
+        warn(f"The job's secrets cannot be read afresh ({type(error).__name__}), so it keeps the values that it had.")
+    return _last_secrets[record.id]
+
+
+def forget_secrets(job_id: str) -> None:
+    _last_secrets.pop(job_id, None)
+
+
+def remember(record: Record) -> None:
+    """Note salted digests of the variables that the job gets from us, so that another watcher can compare its own."""
+    given, salt = _given(record), secrets.token_hex(16)
+    notes = {"format": 1, "salt": salt, "digests": {name: _digest(salt, value) for name, value in given.items()}}
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    with suppress(OSError), open(os.open(record.control / _DIGESTS, flags, 0o600), "w") as file:
+        json.dump(notes, file)
+
+
+def as_at_launch(record: Record, warn: Callable[[str], None]) -> dict[str, str]:
+    """The copied variables, for a watcher that another process than the launcher has started."""
+    notes, patterns, ours = read_notes(record.control / _DIGESTS), record.plan.job.copy_env, _given(record)
+    if "digests" not in notes:
+        if patterns:
+            warn("copy_env: the retry takes its variables from the process that took the job over.")
+        return copied(patterns)
+    then = notes["digests"]
+    changed = sorted(name for name in then if name not in ours or _digest(notes["salt"], ours[name]) != then[name])
+    if needed := [name for name in changed if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]:
+        raise SetupError(
+            f"copy_env: the job's launcher has died, and {', '.join(needed)} is missing or has another value where "
+            "the job was taken over. Launch it again from a shell that has it, with its `output` and `resume: true`."
+        )
+    if inherited := [name for name in changed if not _OF_THE_SHELL.fullmatch(name)]:
+        warn(
+            f"The retry inherits from the shell that took the job over, which lacks or changes {', '.join(inherited)}."
+        )
+    return {name: value for name, value in copied(patterns).items() if name in then}
+
+
+def _given(record: Record) -> dict[str, str]:
+    """Nodes that are not containers inherit all of ours."""
+    return copied(record.plan.job.copy_env if registry.of_kind(record.backend_kind).runs_images else ["*"])
+
+
+def _digest(salt: str, value: str) -> str:
+    return hashlib.sha256(os.fsencode(salt + value)).hexdigest()[:16]

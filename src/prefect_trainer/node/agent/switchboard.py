@@ -1,0 +1,59 @@
+"""The agent's end of `channel`."""
+
+from __future__ import annotations
+
+import os
+import socket
+import struct
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from prefect_trainer.node import channel
+from prefect_trainer.node.agent.loop import Connection, Fields, Loop
+from prefect_trainer.node.text import is_deeper
+
+DEEPEST = 200  # JSON that is nested deeper overflows the stack of whoever stores it
+
+
+class Switchboard:
+    def __init__(self, loop: Loop, folder: Path, hear: Callable[[Connection, str, Fields], None]) -> None:
+        self._loop, self._hear = loop, hear
+        self._stop_lines: set[Connection] = set()
+        self._is_stopping = False
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(channel.address(str(folder)))
+        self._listener.listen(1024)
+        loop.watch(self._listener, self._accept)
+
+    def say_stop(self) -> None:
+        """Turn `should_stop` true."""
+        self._is_stopping = True
+        for line in self._stop_lines:
+            line.hang_up()
+
+    def _accept(self) -> None:
+        peer = self._listener.accept()[0]
+        if _is_ours(peer):
+            Connection(self._loop, peer, self._receive, self._stop_lines.discard)
+        else:
+            peer.close()
+
+    def _receive(self, connection: Connection, fields: Fields) -> None:
+        kind = fields.pop("kind")
+        if kind == "polls" and self._is_stopping:
+            connection.hang_up()
+        elif kind == "polls":
+            self._stop_lines.add(connection)
+            connection.send(b".")
+        elif is_deeper(fields, DEEPEST):
+            kind, fields = "notice", {"text": f"A {kind} was dropped: it was nested over {DEEPEST} deep."}
+        self._hear(connection, kind, fields)
+
+
+def _is_ours(peer: socket.socket) -> bool:
+    """A socket that is no file has no permissions, so any user of the machine can connect."""
+    if sys.platform != "linux":
+        return True
+    _, user, _ = struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return user in (os.getuid(), 0)

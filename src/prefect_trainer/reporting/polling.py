@@ -1,0 +1,106 @@
+"""Looking for cancelled flow runs, with one request at a time for all of this process's jobs.
+
+Prefect sends no signal to a subflow or to a task on a thread, so we look at the runs' states ourselves. Prefect Cloud
+allows an account 400 requests a minute, so all that we repeat is slower as jobs are added, and after a 429.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import httpx
+from prefect.client.orchestration import SyncPrefectClient, get_client
+from prefect.client.schemas.filters import FlowRunFilter
+
+from prefect_trainer.storage.records import Origin
+
+POLL_EVERY = 3
+SECONDS_A_JOB = 1  # between two updates of any job's progress
+LONGEST_BACK_OFF = 20  # times the usual pause
+PAGE = 200
+
+
+@dataclass(eq=False)
+class _Watch:
+    client: SyncPrefectClient
+    runs: set[str]
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+
+class _Poller:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.watches: list[_Watch] = []
+        self.back_off = 1.0
+        self._lock = threading.Lock()
+        self._is_running = False
+
+    def add(self, watch: _Watch) -> None:
+        with self._lock:
+            self.watches.append(watch)
+            if not self._is_running:
+                self._is_running = True
+                threading.Thread(target=self._run, daemon=True, name="poll for cancels").start()
+
+    def remove(self, watch: _Watch) -> None:
+        with self._lock:
+            self.watches = [each for each in self.watches if each is not watch]
+
+    def _run(self) -> None:
+        while True:
+            time.sleep((POLL_EVERY + len(self.watches) / 10) * self.back_off)
+            with self._lock:
+                watches, self._is_running = self.watches.copy(), bool(self.watches)
+            if not watches:
+                return
+            for client in {watch.client.api_url: watch.client for watch in watches}.values():
+                with minding_the_limit():
+                    self._poll(client, [watch for watch in watches if watch.client.api_url == client.api_url])
+
+    def _poll(self, client: SyncPrefectClient, watches: list[_Watch]) -> None:
+        runs = sorted({run for watch in watches for run in watch.runs})
+        for first in range(0, len(runs), PAGE):
+            wanted = FlowRunFilter(id={"any_": runs[first : first + PAGE]}, state={"type": {"any_": _CANCELLED}})
+            cancelled = {str(run.id) for run in client.read_flow_runs(flow_run_filter=wanted)}
+            for watch in watches:
+                if watch.runs & cancelled:
+                    watch.cancelled.set()
+
+
+_CANCELLED = ["CANCELLING", "CANCELLED"]
+_poller = _Poller()
+os.register_at_fork(after_in_child=_poller.reset)
+
+
+@contextmanager
+def watching_for_cancel(origin: Origin | None) -> Iterator[threading.Event]:
+    if not origin:
+        yield threading.Event()
+        return
+    watch = _Watch(get_client(sync_client=True), set(dict(origin.lineage)))
+    _poller.add(watch)
+    try:
+        yield watch.cancelled
+    finally:
+        _poller.remove(watch)
+
+
+def paced(pause: float) -> float:
+    """How long one job should wait between two requests that it would like to make every `pause` seconds."""
+    return max(pause, len(_poller.watches) * SECONDS_A_JOB) * _poller.back_off
+
+
+@contextmanager
+def minding_the_limit() -> Iterator[None]:
+    """For a request that will be repeated anyway. No failure of it says anything about the job."""
+    try:
+        yield
+        _poller.back_off = max(_poller.back_off * 0.8, 1)
+    except Exception as error:  # the API may be away, or its client closed under us at a run's end
+        if isinstance(error, httpx.HTTPStatusError) and error.response.status_code == 429:
+            _poller.back_off = min(_poller.back_off * 2, LONGEST_BACK_OFF)

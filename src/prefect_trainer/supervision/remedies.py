@@ -1,0 +1,47 @@
+"""One line of advice for a rank's fault, where some fits."""
+
+import re
+import signal
+
+from prefect_trainer.node.frames import Fault
+
+CUDA_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory|torch\.OutOfMemoryError|RESOURCE_EXHAUSTED: Out of mem")
+LEFT_EARLY = "Another rank left early: every rank must make the same collective calls."
+_DISK_IS_FULL = re.compile(r"No space left on device|Disk quota exceeded")
+_PLAIN_RESET = re.compile(r"Errno 104\]|ConnectionResetError|curl: ")
+_BY_PATTERN = (
+    (CUDA_MEMORY.pattern, "The GPU's memory ran out: lower the batch size, or use mixed precision or more GPUs."),
+    (r"shared memory|/dev/shm|Bus error|SIGBUS|</torch_\w+>", "Shared memory may have run out: raise resources.shm."),
+    (r"No module named.*\s*\Z", "Add the module to `packages`, or use an image that has it."),
+    (
+        r"Watchdog caught collective operation timeout|(gloo|NCCL).*[Tt]imed? ?out|Timed out waiting \d+ms",
+        "A collective timed out, so some rank was late or skipped it: set stall_timeout to see each rank's stack.",
+    ),
+    (r"terminate called without an active exception", "Call torch.distributed.destroy_process_group() before exiting."),
+)
+
+
+def evidence(fault: Fault, message: str) -> str:
+    """What a rank printed earlier says nothing about an exception that it raised later, or about a kill."""
+    if fault.traceback:
+        return f"{fault.traceback}\n{message}"
+    was_killed = -fault.status in (signal.SIGKILL, signal.SIGTERM)
+    return "\n".join([message, *([] if was_killed else fault.last_lines)])
+
+
+def remedy(fault: Fault, message: str, output: str) -> str | None:
+    text = evidence(fault, message)
+    if found := next((remedy for pattern, remedy in _BY_PATTERN if re.search(pattern, text)), None):
+        return found
+    if fault.full_disk == "output" and fault.status > 0:  # libraries have many words for a write that failed
+        return f"The disk is full at {output}: free space, or lower keep_checkpoints."
+    if not _DISK_IS_FULL.search(text):
+        return None
+    if fault.full_disk:
+        return f"The disk is full at {fault.full_disk} on that node: free space there."
+    return f"The disk is full, that of {output} or another: free space, or lower keep_checkpoints."
+
+
+def is_plain_reset(fault: Fault) -> bool:
+    """Whether a connection was reset that no library for collectives had made. It may as well be a download's."""
+    return bool(_PLAIN_RESET.search(fault.message or "\n".join(fault.last_lines[-3:])))
