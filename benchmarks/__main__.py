@@ -13,8 +13,8 @@ from pathlib import Path
 from benchmarks.bench import Bench, WrongResult
 from prefect_trainer.spec.errors import TrainerError
 
-ROWS = ("imports", "launch", "release", "flow", "failure", "gang_stop", "recovery", "steps", "logs", "scale", "quiet")
-BY_DEFAULT = ROWS[:-1]
+BY_DEFAULT = ("imports", "launch", "release", "flow", "failure", "gang_stop", "recovery", "steps", "logs", "scale")
+ROWS = (*BY_DEFAULT, "quiet", "power_loss")
 
 
 def row_names(text: str) -> list[str]:
@@ -36,7 +36,7 @@ def main() -> int:
         type=row_names,
         default=BY_DEFAULT,
         metavar="NAME[,NAME]",
-        help=f"of {', '.join(ROWS)}. `quiet` takes 10 minutes, and runs only when it is named.",
+        help=f"of {', '.join(ROWS)}. The last two run only when named: one takes 10 minutes, and one pulls plugs.",
     )
     parser.add_argument("--rounds", type=count, help="by default each row has its own count")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to see that the rows run")

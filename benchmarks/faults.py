@@ -10,19 +10,27 @@ import argparse
 import os
 import random
 import shlex
+import shutil
 import signal
 import subprocess
 import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 
 NODES = 2
-FAULTS_PER_JOB = 10
-KINDS = ("kill_rank", "kill_node", "remove_node", "kill_flow", "cancel", "restart_engine")
+FAULTS_PER_JOB = 12
+LASTS = 3  # seconds, of a fault that passes
+KINDS = (
+    *("kill_rank", "kill_node", "remove_node", "kill_flow", "cancel"),
+    *("full_disk", "read_only", "delete_output", "suspend_flow", "prefect_away", "tear_record"),
+    "restart_engine",
+)
 
 # A fifth of its time goes to saving, so that many faults land in a checkpoint. It ends only once `go` exists.
 SCRIPT = """
@@ -65,12 +73,14 @@ class Victim:
         from prefect.client.orchestration import get_client
 
         from prefect_trainer.storage import records
-        from support import launchers
+        from support import disks, launchers, servers
         from support.waiting import until
 
         self.site, self.dice, self.restart, self.stack, self.until = site, dice, restart, stack, until
         self.api = stack.enter_context(get_client(sync_client=True))
-        job = make_job(site, runtime).model_dump(mode="json", exclude_unset=True)
+        self.relay = stack.enter_context(servers.Relay(urlsplit(os.environ["PREFECT_API_URL"]).port))
+        self.disk = stack.enter_context(disks.small(Path(tempfile.mkdtemp(dir=".")).absolute(), "64m"))
+        job = make_job(site, runtime).model_dump(mode="json", exclude_unset=True) | {"output": f"{self.disk}/out"}
         backend = launchers.saved_backend(site)
         self.run_id = launchers.deploy("train", "prefect_trainer.flows:train", job=job, backend=backend)
         self.start_flow()
@@ -84,8 +94,9 @@ class Victim:
         from support.launchers import running
 
         self.api.set_flow_run_state(self.run_id, Pending(), force=True)
-        quiet = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
-        self.flow = self.stack.enter_context(running("-m", "prefect.engine", self.run_id, env=quiet))
+        env = {"PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL"}
+        env["PREFECT_API_URL"] = f"http://127.0.0.1:{self.relay.port}/api"
+        self.flow = self.stack.enter_context(running("-m", "prefect.engine", self.run_id, env=env))
 
     def wait_for_moment(self, training: bool) -> int:
         """Gives the live attempt's number."""
@@ -97,9 +108,15 @@ class Victim:
         self.until(is_live, 240, "a live attempt")
         attempt = len(self.record().attempts)
         if training:
-            self.site.wait_for_line(self.id, "training", NODES, attempt=attempt)
+            self.until(lambda: self.is_training(attempt) or not is_live() or len(self.record().attempts) > attempt)
+            if not self.is_training(attempt):  # the last fault has cost this attempt too
+                return self.wait_for_moment(training)
         time.sleep(self.dice.uniform(0, 1))
         return attempt
+
+    def is_training(self, attempt: int) -> bool:
+        is_live = not self.record().attempts[attempt - 1].ended_at
+        return is_live and len(self.site.lines(self.id, regex="^training", attempt=attempt)) == NODES
 
     def suffer(self, kind: str) -> str | None:
         """What went wrong, if anything."""
@@ -114,12 +131,12 @@ class Victim:
         elif kind == "restart_engine":
             subprocess.run(self.restart, check=True, stderr=subprocess.DEVNULL)
             expected = {"kind": "interrupted"} if self.site.name == "docker" else None
-        elif kind == "cancel":
-            return self.cancel()
+        elif kind in ("cancel", "delete_output"):
+            return getattr(self, kind)()
+        elif kind in ("full_disk", "read_only"):
+            return self.spoil_disk(kind, attempt)
         else:
-            self.flow.kill()
-            self.flow.wait()
-            self.start_flow()
+            getattr(self, kind)()
             expected = None
         if expected is None:
             now = self.wait_for_moment(training=False)
@@ -128,6 +145,52 @@ class Victim:
         failure = self.record().attempts[attempt - 1].failure
         found = failure and failure.model_dump(include=set(expected))
         return None if found == expected else f"{kind}: expected {expected}, found {failure!r}"
+
+    def kill_flow(self) -> None:
+        self.flow.kill()
+        self.flow.wait()
+        self.start_flow()
+
+    def suspend_flow(self) -> None:
+        self.flow.send_signal(signal.SIGSTOP)
+        time.sleep(LASTS)
+        self.flow.send_signal(signal.SIGCONT)
+
+    def prefect_away(self) -> None:
+        self.relay.cut()
+        time.sleep(LASTS)
+        self.relay.mend()
+
+    def tear_record(self) -> None:
+        record = self.record()
+        for path in (record.control.with_suffix(".json"), record.folder / "record.json"):
+            os.truncate(path, self.dice.randrange(200))
+
+    def spoil_disk(self, kind: str, attempt: int) -> str | None:
+        """The job's own saves fail meanwhile. Nothing else may."""
+        from support import disks
+
+        with disks.full(self.disk) if kind == "full_disk" else disks.remounted_read_only(self.disk):
+            time.sleep(LASTS)
+        time.sleep(LASTS)  # for an attempt that the fault has doomed to end
+        last = self.wait_for_moment(training=True)
+        cause = str(self.disk) if kind == "full_disk" else "Read-only file system"
+        failures = [each.failure for each in self.record().attempts[attempt - 1 : last - 1]]
+        wrong = [each for each in failures if each.kind != "error" or cause not in each.describe()]
+        return f"{kind}: found {wrong[0]!r}" if wrong else None
+
+    def delete_output(self) -> str | None:
+        """It must stay in sight and stoppable. A retried run then trains from the start, to the same weights."""
+        from prefect_trainer import Client
+
+        (self.disk / "out").rename(self.disk / "deleted")
+        shutil.rmtree(self.disk / "deleted", ignore_errors=True)
+        is_listed = self.id in [job.id for job in Client().list()]
+        Client().stop(self.id)
+        self.flow.wait()
+        left = self.site.leftovers(self.id) + job_processes(self.id)
+        self.start_flow()
+        return None if is_listed and not left else f"delete_output: listed is {is_listed}, and left is {left}"
 
     def cancel(self) -> str | None:
         from prefect.states import Cancelling
@@ -189,7 +252,7 @@ def campaign(site: Any, kinds: list[str], seed: int, restart: list[str]) -> list
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engines", default="docker=40,process=20,podman=20,rootless=20", help="faults for each")
+    parser.add_argument("--engines", default="docker=48,process=22,podman=24,rootless=24", help="faults for each")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--restart", default="", help="a command that restarts the engine named after it")
     options = parser.parse_args()

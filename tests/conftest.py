@@ -1,5 +1,6 @@
 """One behaviour suite, run against every engine: a test that takes `site` runs once for each."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -68,6 +69,23 @@ def site(request, tmp_path, monkeypatch):
     site = sites.open_site(request.param)
     yield site
     site.close(may_leave_jobs=bool(request.node.get_closest_marker("leaves_jobs")))
+
+
+@pytest.fixture
+def cli(capsys):
+    """The command line in this process, which is quicker. Gives the exit status, standard output and standard error."""
+    from prefect_trainer.cli import execute
+
+    logger = logging.getLogger("prefect_trainer")
+    before = logger.handlers, logger.propagate, logger.level
+
+    def call(*argv):
+        capsys.readouterr()
+        return execute(argv), *capsys.readouterr()
+
+    yield call
+    logger.handlers, logger.propagate = before[:2]
+    logger.setLevel(before[2])
 
 
 @pytest.fixture

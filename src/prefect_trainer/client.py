@@ -189,7 +189,9 @@ class Client:
                 return (job.created_at(), job.result()) if job.exists() else None
             return None
 
-        found += filter(None, in_parallel(look, self._foreign_jobs(engine)))
+        found += filter(
+            None, in_parallel(look, [job for job in self._foreign_jobs(engine) if job.is_shared or only_backend])
+        )
         return [result for _, result in sorted(found, key=lambda pair: pair[0])]
 
     def _until_cleaned(self, job_id: str) -> Iterator[JobResult]:

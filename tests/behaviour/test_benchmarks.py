@@ -7,12 +7,13 @@ import pytest
 
 from benchmarks.__main__ import ROWS
 from benchmarks.bench import ROOT
+from support import machines
 from support.waiting import missing
 
 
 @pytest.mark.slow
 @pytest.mark.on("docker")
-@pytest.mark.parametrize("row", ROWS)
+@pytest.mark.parametrize("row", [row for row in ROWS if row != "power_loss"])
 def test_a_row_gives_its_table(site, row):
     if row == "launch" and not (ROOT / ".cache" / "peers").exists():
         missing("the other launchers are not installed: run `make tools`")
@@ -20,3 +21,11 @@ def test_a_row_gives_its_table(site, row):
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "| --- |" in done.stdout
+
+
+@pytest.mark.disruptive
+@pytest.mark.on("kubernetes")
+def test_the_row_that_pulls_a_plug_gives_its_table(site):
+    machines.settings()
+    argv = [sys.executable, "-m", "benchmarks", "--small", "--only", "power_loss"]
+    assert "| --- |" in subprocess.check_output(argv, cwd=ROOT, text=True)

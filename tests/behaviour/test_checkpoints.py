@@ -157,3 +157,64 @@ def test_outside_a_job_the_node_calls_are_harmless(tmp_path):
     )
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert output.splitlines() == [f"False None {tmp_path}", "True set()"]
+
+
+@pytest.mark.on("process")
+def test_one_ranks_save_and_then_everyones_of_the_same_step_are_two_whole_checkpoints(site):
+    def fit():
+        if folder := node.latest_checkpoint():
+            return sorted(path.name for path in folder.glob("rank-*"))
+        if os.environ["RANK"] == "0":
+            save([10], writers=1)
+        while len(list(node.output_dir().glob("checkpoints/*/*/complete.json"))) < 1:
+            time.sleep(0.02)
+        save([10])
+        while len(list(node.output_dir().glob("checkpoints/*/*/complete.json"))) < 2:
+            time.sleep(0.02)
+        sys.exit(1)
+
+    assert site.run(fit, processes_per_node=2, retries=1, retry_delay=0).values == [["rank-0", "rank-1"]] * 2
+
+
+@pytest.mark.on("process")
+@pytest.mark.parametrize("advances", [False, True])
+def test_after_two_attempts_with_no_progress_the_checkpoint_before_is_used_and_none_is_deleted(site, advances):
+    def fit():
+        attempt = int(os.environ["TRAINER_ATTEMPT"])
+        save([1, 2] if attempt == 1 else [])
+        node.report(step=3 if advances else 2)
+        if attempt < 4:
+            raise ValueError("cannot load it")
+        step = resumed_step()
+        save([3, 4, 5])
+        return step
+
+    result = site.run(fit, retries=3, retry_delay=0, keep_checkpoints=2)
+    assert (result.value, steps_in(result.output)) == ((2, [2, 4, 5]) if advances else (1, [1, 2, 4, 5]))
+    assert ["failed with no progress" in warning for warning in result.warnings] == [True] * (not advances)
+
+
+@pytest.mark.on("process")
+def test_torn_checkpoints_go_when_the_next_attempt_starts(site):
+    def die_saving():
+        with node.checkpoint(1):
+            os._exit(1)
+
+    assert steps_in(site.fail(die_saving, retries=4, retry_delay=0, keep_checkpoints="all").output) == [1]
+
+
+def test_resuming_keeps_the_scripts_own_snapshot_and_drops_the_source_files_that_are_gone(site):
+    script = (
+        "import os; print(open('snapshot.pt').read(), os.path.exists('old')); open('snapshot.pt', 'w').write('new')"
+    )
+    output = "kept" if site.name == "kubernetes" else Path("../out").absolute()
+    first = {"fit.py": script, "old/gone.py": "", "snapshot.pt": "stale"}
+    site.run(script="fit.py", files=first, output=output)
+    result = site.run(script="fit.py", files={"fit.py": script, "snapshot.pt": "staler"}, output=output, resume=True)
+    assert site.lines(result.id) == ["new False"]
+    assert "work/snapshot.pt is not used" in result.warnings[0]
+
+
+def test_resuming_from_an_output_that_holds_nothing_warns(site):
+    (warning,) = site.run(command=["true"], output="mistyped", resume=True).warnings
+    assert "nothing to resume from" in warning

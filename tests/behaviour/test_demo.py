@@ -50,7 +50,7 @@ def test_the_readmes_flow_runs_from_a_package_in_an_image_without_prefect(site, 
     Path("mine/flow.py").write_text(example.replace('resources={"gpus": 1}', f"image={site.image('torch')!r}"))
     with running("-c", "from mine.flow import pipeline; pipeline()") as flow:
         assert flow.wait() == 0
-    (result,) = site.client().list()
+    (result,) = site.own_jobs()
     assert result.value["loss"] < 0.01
 
 
@@ -83,4 +83,4 @@ def test_an_installed_package_runs_a_container_job_from_elsewhere_without_torch(
             Path(name).write_bytes((ROOT / "examples/hello" / name).read_bytes())
     command = ["run", "job.yaml", "--backend", "docker", "--set", f"image={site.image('torch')}"]
     subprocess.run([tools / "prefect-trainer", *command], check=True)
-    assert site.client().list()[0].values == [30, 30]
+    assert site.own_jobs()[0].values == [30, 30]

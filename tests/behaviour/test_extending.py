@@ -41,7 +41,7 @@ def test_another_package_adds_an_engine_through_its_entry_point(site, tmp_path):
     assert (status, lines) == ("succeeded", [str(min(os.nice(0) + 10, 19))] * 2)
     assert "NicedBackend" in tabs
     # Without the package its job can still be read.
-    assert [job.status for job in site.client().list()] == ["succeeded"]
+    assert [job.status for job in site.own_jobs()] == ["succeeded"]
 
 
 @pytest.mark.on("process")

@@ -5,6 +5,13 @@ import pytest
 from benchmarks.faults import KINDS, campaign
 
 
-@pytest.mark.on("docker")
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.on("process", "docker")
 def test_a_job_ends_with_undisturbed_weights_after_one_fault_of_each_kind(site, prefect_server):
     assert campaign(site, [kind for kind in KINDS if kind != "restart_engine"], seed=1, restart=[]) == []
+
+
+@pytest.mark.on("process")
+def test_a_job_ends_with_undisturbed_weights_after_a_few(site, prefect_server):
+    assert campaign(site, ["kill_rank", "cancel", "tear_record"], seed=1, restart=[]) == []

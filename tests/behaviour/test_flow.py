@@ -188,6 +188,6 @@ def test_prefects_own_time_limit_cleans_up_too(site):
 
     with pytest.raises(FlowRunTimeoutError):
         train.with_options(timeout_seconds=5)(site.job(wait_for_stop), site.backend)
-    (result,) = site.client().list()
+    (result,) = site.own_jobs()
     assert result.status == "cancelled"
     assert not site.leftovers(result.id)

@@ -205,7 +205,7 @@ def test_a_function_that_holds_something_that_cannot_travel_is_refused(site):
     lock = threading.Lock()
     with pytest.raises(InvalidJob, match=r"cannot travel.*lock"):
         site.run(lambda: lock.locked())
-    assert not site.client().list()
+    assert not site.own_jobs()
 
 
 @pytest.mark.on("process")

@@ -158,7 +158,7 @@ def test_cancelling_a_deployments_run_during_a_pull_leaves_nothing(site, registr
     run_id = launchers.deploy("train", "prefect_trainer.flows:train", **parameters)
     with launchers.executing(run_id) as runner, get_client(sync_client=True) as api:
         until(lambda: f"Pulling {name}" in Run(run_id).log(), 240)
-        (job,) = site.client().list()
+        (job,) = site.own_jobs()
         assert site.leftovers(job.id) == [job.id], "its network"
         api.set_flow_run_state(run_id, Cancelling())
         runner.wait()

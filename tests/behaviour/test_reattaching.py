@@ -74,7 +74,7 @@ def test_a_retried_deployment_attaches_to_its_running_job_and_goes_on_from_the_s
         until(lambda: records.load(job_id).is_watched())
         release(site, job_id)
         runner.wait()
-    (result,) = site.client().list()
+    (result,) = site.own_jobs()
     assert (result.status, len(result.attempts), has_completed(run_id)) == ("succeeded", 1, True)
     assert_counted_once(site, job_id)
 
@@ -92,7 +92,7 @@ def test_a_retried_parent_finds_both_of_its_equal_jobs_finished_and_starts_neith
         runner.wait()
     assert has_completed(run_id)
     assert (home() / "seen").read_text().split() == [first, second]
-    assert [(job.status, len(job.attempts)) for job in site.client().list()] == [("succeeded", 1)] * 2
+    assert [(job.status, len(job.attempts)) for job in site.own_jobs()] == [("succeeded", 1)] * 2
     assert_counted_once(site, second)
 
 

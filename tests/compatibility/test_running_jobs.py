@@ -36,7 +36,7 @@ def test_one_whose_watcher_lives_is_followed_stopped_resumed_from_and_deleted(si
     with by_the_release(site, old_source, "submit", counter(site, output="kept")) as launcher:
         assert launcher.wait() == 0
     job_id, client = counting(site), site.client()
-    assert [(job.id, job.status) for job in client.list()] == [(job_id, "running")]
+    assert [(job.id, job.status) for job in site.own_jobs()] == [(job_id, "running")]
     stopped = client.stop(job_id)
     assert (stopped.status, site.leftovers(job_id)) == ("cancelled", [])
     resumed = site.run(command=["cat", "${TRAINER_CHECKPOINT}/1"], output=stopped.output, resume=True)

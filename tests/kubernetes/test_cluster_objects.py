@@ -211,3 +211,34 @@ def test_the_catalog_reads_the_clusters_runtimes_namespace_first(site, create, m
     assert find_runtime(both, CatalogSettings(sources=["kubernetes://default?context=tests"])).image == "the-clusters"
     with pytest.raises(InvalidJob, match=r"is not kubernetes://\[NAMESPACE\]"):
         find_runtime(both, CatalogSettings(sources=["kubernetes://a/b"]))
+
+
+def test_with_no_right_to_read_logs_a_live_pod_is_left_alone_and_its_exit_code_decides(site, own_namespace):
+    namespace, settings = own_namespace
+    role = cluster.collection("rbac.authorization.k8s.io/v1", "Role", namespace) + "/prefect-trainer"
+    rules = [rule for rule in site.api.call("GET", role)["rules"] if "pods/log" not in rule["resources"]]
+    site.api.call("PATCH", role, {"rules": rules})
+    result = site.client(**settings).run(site.job(command=["sleep", "32"], nodes=2, start_timeout=20))
+    assert len(result.attempts) == 1
+    assert 'cannot get resource "pods/log"' in result.warnings[-1]
+
+
+def test_sidecars_are_off_unless_the_backend_asks_for_them(site):
+    def annotations(**settings):
+        return site.client(**settings).dry_run(site.job(command=["true"]))["requests"][-1]["spec"]["template"][
+            "metadata"
+        ]
+
+    assert (
+        annotations()["annotations"].items()
+        >= {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}.items()
+    )
+    assert annotations(annotations={"linkerd.io/inject": "enabled"})["annotations"]["linkerd.io/inject"] == "enabled"
+
+
+def test_a_record_that_no_secret_holds_is_stored_without_its_values_and_the_user_is_told(site):
+    result = site.run(lambda: os.urandom(450_000).hex(), processes_per_node=3)
+    assert [len(value) for value in result.values] == [900_000] * 3
+    assert "over the 1 MiB that a Secret holds" in result.warnings[0]
+    stored = site.engine.stored_record(result.id)
+    assert (stored.status, stored.values, stored.warnings) == ("succeeded", [], result.warnings)

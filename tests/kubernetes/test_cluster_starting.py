@@ -7,8 +7,9 @@ import pytest
 
 from prefect_trainer import InvalidJob, JobFailed
 from prefect_trainer.engines.kubernetes import view
+from prefect_trainer.storage import records
 from prefect_trainer.transports.kubernetes import Api
-from support.launchers import counter
+from support.launchers import counter, program, running
 from support.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.on("kubernetes")]
@@ -99,6 +100,26 @@ def test_waiting_for_admission_is_queued_and_counts_toward_no_limit(site):
     assert done.result().value == "ran"
 
 
+@pytest.mark.parametrize("is_watched", [True, False])
+def test_a_queue_that_the_backend_does_not_name_uses_up_no_timeout_either(site, is_watched):
+    """Kueue suspends every Job where a queue is named `default`."""
+    body = """
+        from prefect_trainer.engines.kubernetes import manifests
+        render = manifests.job
+        manifests.job = lambda *arguments: manifests.merged(render(*arguments), {"spec": {"suspend": True}})
+        Client(backend).run(job)
+    """
+    with running(program(site, site.job(command=["sh", "-c", "echo up; sleep 11"], timeout=22), body)) as launcher:
+        (job_id,) = until(lambda: [record.id for record in records.all_records() if record.watch.queued])
+        if not is_watched:
+            launcher.kill()
+            launcher.wait()
+        time.sleep(32)  # the wait in the queue itself
+        admit(site, job_id)
+        until(lambda: site.running(job_id))
+        assert site.client().wait(job_id).status == "succeeded"
+
+
 def test_a_job_that_its_queue_takes_back_is_interrupted_and_can_be_stopped_in_the_queue(site):
     job_id, done = site.start(lambda: print("up") or time.sleep(600), client=site.client(queue="team"), nodes=2)
     admit(site, job_id)
@@ -111,7 +132,7 @@ def test_a_job_that_its_queue_takes_back_is_interrupted_and_can_be_stopped_in_th
 
 @pytest.mark.xdist_group("cluster-chips")
 def test_a_pod_preempted_by_the_scheduler_is_interrupted_and_the_job_goes_on(site, create):
-    (machine,) = site.api.call("GET", "/api/v1/nodes")["items"]
+    (machine,) = site.api.call("GET", "/api/v1/nodes", labelSelector="!lab/machine")["items"]
     path, one = f"/api/v1/nodes/{machine['metadata']['name']}", {"example.com/seat": "1"}
     site.api.call("PATCH", f"{path}/status", {"status": {"capacity": one, "allocatable": one}})
     urgent = create("PriorityClass", "scheduling.k8s.io/v1", value=1000)
@@ -171,4 +192,4 @@ def test_a_poll_of_200_pending_pods_makes_as_many_calls_as_one_of_2(site, monkey
 def test_what_the_cluster_cannot_honour_is_refused_by_name(site, settings, fields, error):
     with pytest.raises(InvalidJob, match=error):
         site.client(**settings).run(site.job(lambda: None, **fields))
-    assert site.client().list() == []
+    assert site.own_jobs() == []

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import subprocess
 import sys
 import urllib.request
 import uuid
@@ -196,3 +197,32 @@ def test_an_input_that_cannot_be_had_is_refused_before_anything_starts(site, mon
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(InvalidJob, match=rf"inputs\.data: .*{message}"):
         site.client().dry_run(site.job(read_inputs, inputs={"data": source}))
+
+
+@pytest.mark.parametrize("revision", ["refs/convert/parquet", "refs/pr/12"])
+@pytest.mark.on("process")
+def test_one_of_the_hubs_own_revisions_is_not_split_at_its_slashes(site, hub, revision):
+    name = next(iter(hub.files))
+    inputs = {"data": f"hf://datasets/team/data@{revision}/{name}"}
+    result = site.run(command=["cat", "${TRAINER_INPUT_DATA}"], inputs=inputs, env=hub.variables)
+    assert "\n".join(site.lines(result.id)) == hub.files[name].strip()
+    assert hub.requests[0] == f"/api/datasets/team/data/revision/{revision}"
+
+
+@pytest.mark.on("process")
+def test_two_machines_that_see_no_lock_of_the_other_both_get_a_whole_input(site, hub, tmp_path):
+    def fetching(machine):
+        code = (
+            f"import fcntl, os; fcntl.flock = lambda *_: None; real = os.uname()\n"
+            f"os.uname = lambda: os.uname_result((real[0], {machine!r}, *real[2:]))\n"
+            "from prefect_trainer.node.bootstrap import fetch\n"
+            f"fetch.main('hf://datasets/team/data', {str(tmp_path)!r})"
+        )
+        return subprocess.Popen([sys.executable, "-c", code], env=os.environ | hub.variables, stdout=subprocess.PIPE)
+
+    hub.flowing.clear()
+    both = [fetching("one"), fetching("other")]
+    until(lambda: len(hub.downloads) > len(set(hub.downloads)))
+    hub.flowing.set()
+    (folder,) = {Path(process.communicate()[0].decode().splitlines()[-1]) for process in both}
+    assert {name: (folder / name).read_text() for name in hub.files} == hub.files

@@ -60,9 +60,10 @@ def manifest(kind, name, api_version="v1", **fields):
     return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **fields}
 
 
-def make_claim(name, folder, namespace=NAMESPACE):
-    folder.mkdir(parents=True, exist_ok=True)
-    folder.chmod(0o777)
+def make_claim(name, folder, namespace=NAMESPACE, is_here=True):
+    if is_here:
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o777)
     both = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
     volume = both | {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(folder)}}
     volume["claimRef"] = {"namespace": namespace, "name": name}

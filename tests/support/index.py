@@ -76,7 +76,7 @@ def package_index(site, held=False):
         address = site.lines(job_id, regex="serving on")[0].split()[-1]
         yield Index(name, f"http://user:${{INDEX_PASSWORD}}@{address}/simple", job_id, settings)
     finally:
-        for result in reversed(site.client().list()):
+        for result in reversed(site.own_jobs()):
             site.client().stop(result.id)
         if settings:
             for image in package_images(site):
@@ -86,5 +86,5 @@ def package_index(site, held=False):
 
 def package_images(site):
     """The images that this test's jobs have made."""
-    labels = [f"prefect-trainer.job={result.id}" for result in site.client().list()]
+    labels = [f"prefect-trainer.job={result.id}" for result in site.own_jobs()]
     return [image["Id"] for label in labels for image in site.api.labelled("/images/json", label)]

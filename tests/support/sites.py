@@ -83,6 +83,10 @@ class Site:
         new = until(lambda: ({r.id for r in records.all_records()} - before) or (future.done() and future.result()))
         return next(iter(new)) if isinstance(new, set) else new.id, future
 
+    def own_jobs(self):
+        """A client with a backend would also list those of the tests that run beside this one."""
+        return Client().list()
+
     def lines(self, job_id, **filters):
         return [line.text for line in self.client().logs(job_id, **filters)]
 

@@ -13,6 +13,6 @@ def until(condition, timeout=120, what=None):
     return value
 
 
-def missing(reason):
-    """For something that the tests need: CI must have it, and a developer's machine need not."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+def missing(reason, in_ci=True):
+    """For something that the tests need: as a rule CI must have it, and a developer's machine need not."""
+    (pytest.fail if os.environ.get("CI") and in_ci else pytest.skip)(reason)

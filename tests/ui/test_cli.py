@@ -15,7 +15,6 @@ import pytest
 import yaml
 
 from prefect_trainer import InvalidJob
-from prefect_trainer.cli import execute
 from prefect_trainer.cli.overrides import load_job
 from prefect_trainer.cli.parser import build_parser
 from support import docs
@@ -47,23 +46,6 @@ def project(site):
     Path("train.py").write_text(SCRIPT)
     Path("job.yaml").write_text("script: train.py\nruntime: plain\n")
     return site
-
-
-@pytest.fixture
-def cli(capsys):
-    """In this process, which is quicker. Gives the exit status, standard output and standard error."""
-    import logging
-
-    logger = logging.getLogger("prefect_trainer")
-    before = logger.handlers, logger.propagate, logger.level
-
-    def call(*argv):
-        capsys.readouterr()
-        return execute(argv), *capsys.readouterr()
-
-    yield call
-    logger.handlers, logger.propagate = before[:2]
-    logger.setLevel(before[2])
 
 
 def typed(*argv):
@@ -267,7 +249,7 @@ def test_runtimes_shows_the_packages_of_an_image_and_leaves_nothing(site, cli):
     assert status == 0, err
     assert json.loads(out)["image"] == image
     assert json.loads(out)["packages"]["torch"].startswith("2.")
-    assert site.client().list() == []
+    assert site.own_jobs() == []
     assert not list(Path(os.environ["PREFECT_TRAINER_HOME"]).glob("runs/*/*"))
 
 

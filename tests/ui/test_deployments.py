@@ -81,7 +81,7 @@ def test_a_process_worker_runs_a_scheduled_job_whose_output_outlasts_the_run(sit
     first = min(runs, key=lambda run: run.expected_start_time)
     assert first.auto_scheduled
     assert until(Run(first.id).ended, 300).is_completed()
-    (result,) = site.client().list()
+    (result,) = site.own_jobs()
     assert Path(result.output, "work/model.txt").read_text() == result.id
     api.delete_deployment(deployment)
 
@@ -119,7 +119,7 @@ def test_serve_starts_all_that_is_needed_and_ends_it(site, background, tmp_path)
     deployment = api.get("/deployments/name/train/on-demand").json()["id"]
     run = api.post(f"/deployments/{deployment}/create_flow_run", json={}).json()["id"]
     until(lambda: api.get(f"/flow_runs/{run}").json().get("state_type") in ("COMPLETED", "FAILED", "CRASHED"), 300)
-    assert [result.values for result in site.client().list()] == [[30, 30]]
+    assert [result.values for result in site.own_jobs()] == [[30, 30]]
     serving.send_signal(signal.SIGINT)
     serving.wait()
     assert not is_healthy(f"{url}/api")
@@ -188,6 +188,6 @@ def test_the_examples_of_the_docs_run(site, prefect_server, pool, monkeypatch):
     for example in docs.blocks("prefect.md", "python"):
         exec(example.replace('"training"', repr(pool)), {})
     assert [deployment.entrypoint for deployment in served] == ["prefect_trainer.flows.training.train"]
-    assert [result.status for result in site.client().list()] == ["succeeded"] * 2
+    assert [result.status for result in site.own_jobs()] == ["succeeded"] * 2
     listed = yaml.safe_load((docs.ROOT / "deployments/prefect.yaml").read_text())["deployments"]
     assert all(f"/{each['name']}`" in (docs.ROOT / "docs/prefect.md").read_text() for each in listed)

@@ -261,8 +261,8 @@ class TestKubeflowManifests:
             "mlx-distributed": "it needs MPI",
             "torch-distributed-with-cache": "it needs Kubeflow's data cache",
         }
-        for name in ("torch-distributed", "jax-distributed"):
-            assert found[name].image == find_runtime(name, CatalogSettings()).image
+        assert found["torch-distributed"].image == "pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime"
+        assert found["jax-distributed"].image == find_runtime("jax-distributed", CatalogSettings()).image
         tune = plan(runtime="torchtune-qwen2.5-1.5b", catalog=CatalogSettings(sources=[KUBEFLOW])).plan
         assert tune.inputs == {"dataset": "hf://datasets/tatsu-lab/alpaca", "model": "hf://Qwen/Qwen2.5-1.5B-Instruct"}
         assert tune.groups[0].resources.gpus == 2

@@ -74,3 +74,37 @@ def test_a_rotated_log_leaves_a_named_gap_and_a_checkpoints_name_is_never_a_path
     (gap,) = account.apply(state, 1, "node-0", Framed(10, 0, Saved("../../etc", 1)))
     assert "7 messages are missing" in gap.log.text
     assert state.checkpoint is None
+
+
+def test_a_reset_download_gets_no_advice_about_ranks_and_comes_before_a_peers_error():
+    reset = "ConnectionResetError: [Errno 104] Connection reset by peer"
+    assert cause(raised(reset, at=1)).remedy is None
+    failure = cause(raised(PEER, at=1), raised(reset, at=2))
+    assert (failure.message, failure.remedy) == (reset, None)
+    assert "Another rank left early" in cause(raised(PEER, at=1), NodeEnd(exit_report=Exit("succeeded"))).remedy
+
+
+def test_a_killed_ranks_old_lines_are_labelled_and_give_it_no_cause():
+    old = ["warning: No module named 'apex'", "CUDA out of memory, so trying a smaller batch"]
+    failure = cause(NodeEnd(exit_report=Exit("failed", faults=[Fault(0, 1, -9, last_lines=old)])))
+    assert (failure.kind, failure.remedy) == ("error", None)
+    assert failure.describe().splitlines()[1:] == ["Its last lines were:", *old]
+
+
+@pytest.mark.parametrize(
+    ("codes", "expected"),
+    [
+        ((0, 0), None),
+        ((121, 3), ("error", 1)),
+        ((122, 137), ("interrupted", 1)),
+        ((124, 124), ("timeout", None)),
+        ((123, 123), ("stalled", None)),
+        ((0, 143), ("interrupted", 1)),
+        ((121, 119), ("setup", 1)),
+        ((0, None), ("interrupted", 1)),
+    ],
+)
+def test_exit_codes_tell_the_cause_when_no_output_can_be_read(codes, expected):
+    ends = (NodeEnd(exit_code=code, unread=True) for code in codes)
+    failure = cause(*ends)
+    assert (failure and (failure.kind, failure.node)) == expected

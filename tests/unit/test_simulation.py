@@ -41,7 +41,9 @@ def schedule(seed):
             faults.append(Fault(kind, victim, at, attempt, lasts))
     script = Script(steps=3, polls=dice.random() < 0.5, ignores_sigterm=dice.random() < 0.2)
     limits = {"stall_timeout": dice.choice((20, 90)), "start_timeout": 30, "grace_period": dice.choice((2, 10))}
-    return Simulation(seed, nodes, services, script, faults, retries=2, **limits)
+    return Simulation(
+        seed, nodes, services, script, faults, retries=2, node_timeout=dice.choice((10, 60, 200)), **limits
+    )
 
 
 def check_cause(job, attempt):
@@ -90,7 +92,9 @@ def check(job):
             )
             assert lines == (rank.printed[: len(lines)] if unreadable else rank.printed)
     assert all(len(job.world.shards[name]) == len(job.attempts[0].gang.workers) for name in job.world.complete)
-    assert not job.notices or any(attempt.struck for attempt in job.attempts)
+    assert not job.notices or any(
+        f.kind in ("hang", "exit_early", "stop", "preempt") for a in job.attempts for f in a.struck
+    )
 
 
 @pytest.mark.parametrize("first", [0, 1000, *(pytest.param(n * 1000, marks=pytest.mark.slow) for n in range(2, 20))])
@@ -150,7 +154,9 @@ def test_the_deadline_holds_with_its_grace_period_and_is_not_retried(script, wat
     job = Simulation(script=script, faults=watcher, timeout=20, grace_period=5, retries=3).run()
     (attempt,) = job.attempts
     assert attempt.ending.failure.kind == "timeout"
-    assert all(rank.step < 25 and rank.node.exit_code == 1 for rank in attempt.gang.workers)  # they ended by themselves
+    assert all(
+        rank.step < 25 and rank.node.exit_code == 124 for rank in attempt.gang.workers
+    )  # they ended by themselves
     if script.polls:
         assert [rank.saved for rank in attempt.gang.workers] == [rank.step for rank in attempt.gang.workers]
 
@@ -180,7 +186,7 @@ def test_a_job_that_ignores_a_stop_gets_its_grace_period_and_no_more():
 def test_with_no_watcher_a_failed_rank_stops_its_gang_and_a_later_watcher_retries():
     faults = [Fault("restart_watcher", at=1, lasts=500), Fault("raise_error", 0, at=3)]
     job = Simulation(nodes=3, script=Script(9), faults=faults, retries=1).run()
-    assert [node.exit_code for node in job.attempts[0].gang.nodes] == [1, 1, 1]
+    assert [node.exit_code for node in job.attempts[0].gang.nodes] == [1, 121, 121]
     assert (job.status, job.failures[0].message) == ("succeeded", "ValueError: from 0")
 
 
@@ -203,3 +209,24 @@ def test_a_watcher_that_heard_nothing_for_long_kills_no_healthy_job(kind):
     job = Simulation(script=Script(300), faults=[Fault(kind, at=3, lasts=200)], stall_timeout=5).run()
     check(job)
     assert job.failures == [None]
+
+
+@pytest.mark.parametrize("node_timeout", [10, 60, 300])
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_machine_that_loses_power_costs_node_timeout_and_seconds_and_draws_no_warning(node_timeout, victim):
+    for seed in range(20):
+        fault = Fault("power_off", victim, at=3 + seed / 10)
+        job = Simulation(seed, 3, script=Script(9), faults=[fault], node_timeout=node_timeout).run()
+        assert (job.status, job.failures[0].kind, job.failures[0].node, job.notices) == (
+            "succeeded",
+            "interrupted",
+            victim,
+            [],
+        )
+        assert node_timeout <= job.attempts[0].ended_at - fault.at < node_timeout + 9
+
+
+def test_a_gang_that_was_all_on_the_lost_machine_is_given_up_once_the_engine_says_so():
+    job = Simulation(nodes=1, script=Script(9), faults=[Fault("power_off", at=3)]).run()
+    assert (job.status, job.failures[0].message) == ("succeeded", "it stopped answering, and so did its machine")
+    assert 60 < job.attempts[0].ended_at - 3 < 72

@@ -159,6 +159,7 @@ class Engine(ABC, Generic[W, P, R]):
     name: str
     settings: BackendSettings  # with what was detected filled in, so that the same engine is found again
     poll_interval = 0.02  # the least time between two polls
+    is_shared = True  # it holds the jobs of all who use it, so they belong in a program's list
     has_machines = False  # which can be lost one by one
 
     def place(self, output: str | None, default: str) -> Place:

@@ -33,6 +33,7 @@ TIME_TO_NOTICE = 6  # for its watcher, when no node runs
 class ForeignJob:
     def __init__(self, engine: AnyEngine, job_id: str, labels: dict[str, str], folder: Path | None) -> None:
         self.engine, self.id, self.labels = engine, job_id, labels
+        self.is_shared = engine.is_shared or folder is not None  # through the engine, or through `output_root`
         output = Path(labels.get(Label.OUTPUT, ""))
         self._folder = folder or (output / OUR_FOLDER / job_id if output.is_absolute() else None)
 

@@ -85,7 +85,7 @@ class Job(Strict):
     roles: dict[Text, Role] = Field(default_factory=dict, description="Groups of nodes, instead of `nodes`.")
     start_timeout: Duration = Field("30m", description="How long the nodes may take to start.")
     stall_timeout: Duration | None = Field(None, description="How long all nodes may be silent.")
-    node_timeout: Duration = Field("60s", description="How long a node may not answer its gang before it is lost.")
+    node_timeout: Duration = Field("1m", description="How long a node may not answer its gang before it is lost.")
     grace_period: Duration = Field("30s", description="How long the job gets to save when it is stopped.")
     interruption_retries: Count = Field(3, ge=0, description="More attempts after a node is lost.")
     retry_delay: Duration | None = Field(None, description="A fixed wait between attempts, instead of back-off.")

@@ -113,9 +113,10 @@ class Simulation:
         return node.is_alive and not node.cut_off()
 
     def power_off(self, node, fault):
-        """The engine goes on saying that it runs."""
+        """The engine goes on saying that it runs, and after a while that it is unreachable."""
         struck = self.cut_off(node, fault)
-        node.is_off |= struck
+        if struck:
+            node.is_off, node.off_since = True, self.world.now
         return struck
 
     def reset_peers(self, node, fault):
@@ -192,6 +193,9 @@ class Simulation:
                 self._step(monitor.EngineAway("the engine does not answer"))
             elif any([self._read(name, node) for name, node in zip(self._names, attempt.gang.nodes, strict=True)]):  # noqa: C419
                 self._saved = self._state.model_dump() if world.dice.random() < 0.2 else self._saved
+            if world.now >= self._engine_back:
+                off = (node.place.name for node in attempt.gang.nodes if world.now > node.off_since + 45)
+                self._step(monitor.Unreachable(frozenset(off)))
             if self._monitor.phase is monitor.Phase.OVER:
                 return self._close(attempt)
         world.after(TICK, self._tick)

@@ -114,6 +114,7 @@ class Node:
         self.gang, self.world, self.place, self.number = gang_, gang_.world, place, place.number
         self.rank, self.output = Rank(self), io.BytesIO()
         self.phase, self.exit_code = "starting", None  # as the engine sees it; None once it is removed
+        self.off_since = math.inf
         self.is_off = self.is_cut = self.is_ending = self._head_is_gone = False
         self.resets = 0  # how often a proxy takes its connection, and then resets it
         self.supervisor = self.head = self._up = self._asked = None
@@ -196,8 +197,11 @@ class Node:
         self.is_cut = True
         for node in self.gang.nodes if self.number == 0 else [self]:
             if node._up:
-                node._up.cut()
-                self.gang.nodes[0].down[node.number].cut()
+                node._up.cut(self.gang.spec.node_timeout)
+                self.gang.nodes[0].down[node.number].cut(self.gang.spec.node_timeout)
+                self.world.after(
+                    min(4, self.gang.spec.node_timeout / 2), self.gang.nodes[0].step_head, head.Doubt(True)
+                )
 
     def _wires(self):
         return [self._up] if self._up else self.down.values()
@@ -214,13 +218,15 @@ class Node:
             self.world.after(0.5, self._connect)
         else:
             if self.number:
-                self._up = Wire(self.world, first.step_head, lambda: first.step_head(head.Disconnected(self.number)))
+                self._up = Wire(
+                    self.world, first.step_head, lambda silent: first.step_head(head.Disconnected(self.number, silent))
+                )
                 first.down[self.number] = Wire(self.world, self.step, self._lose_head)
             self.step(Connected(Member(f"10.0.0.{self.number}", 1, [])))
 
-    def _lose_head(self):
+    def _lose_head(self, was_silent):
         self._head_is_gone = True
-        self.step(Happened.DISCONNECTED)
+        self.step(Happened.SILENCE if was_silent else Happened.DISCONNECTED)
         if self._asked:
             self.ask(self._asked)
 
@@ -263,9 +269,10 @@ class Node:
         report = self.supervisor.exit
         report.faults, report.values = [self.rank.fault] if self.rank.fault else [], [self.rank.step]
         report.checkpoint = self.head.checkpoint if self.head else None
+        report.exit_code = int(report.outcome != "succeeded")
         self.write(frames.Leaving())
         self.write(report)
-        self.die(int(report.outcome != "succeeded"))
+        self.die(report.own_exit_code())
 
     def _set_timer(self):
         wakeup = min(self.supervisor.wakeup, self.head.wakeup if self.head else math.inf)

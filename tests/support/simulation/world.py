@@ -4,8 +4,6 @@ import heapq
 import itertools
 import random
 
-KEEP_ALIVE = 60  # until a connection that says no goodbye is seen to be dead
-
 
 class World:
     def __init__(self, seed, latency=0.05):
@@ -39,13 +37,13 @@ class Wire:
         self._carry(self._receive, envelope)
 
     def close(self):
-        self._carry(self._closed)
+        self._carry(self._closed, False)
 
-    def cut(self):
-        """What is on its way is lost, and the far end finds out only by its keep-alives."""
+    def cut(self, node_timeout):
+        """What is on its way is lost, and the far end finds out only by the heartbeats that it misses."""
         if not self._is_cut:
             self._is_cut = True
-            self._world.after(KEEP_ALIVE, self._closed)
+            self._world.after(node_timeout, self._closed, True)
 
     def _carry(self, action, *arguments):
         self._free_at = max(self._free_at + 1e-6, self._world.now + self._world.delay())

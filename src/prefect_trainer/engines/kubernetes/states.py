@@ -15,7 +15,8 @@ _PULL_FAILED = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImag
 # The cluster tries everything again. These are the causes that no wait will mend; on any other we wait.
 _LASTING_PULL = re.compile(
     r"not found|manifest unknown|name unknown|does not exist|denied|unauthorized|authentication required|forbidden"
-    r"|no basic auth|invalid reference|parse image|no match for platform|no matching manifest|pull policy of Never",
+    r"|no basic auth|invalid reference|parse image|no match for platform|no matching manifest|pull policy of Never"
+    r"|no such host|x509: |HTTP response to HTTPS client",
     re.IGNORECASE,
 )
 _PASSING_PULL = re.compile(r"timeout|timed out|reset by peer|\bEOF\b|toomanyrequests|QPS|\b(429|50[0234]) ", re.I)

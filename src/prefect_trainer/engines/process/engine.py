@@ -59,6 +59,7 @@ class Request:
 
 class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
     name = "process"
+    is_shared = False
     settings: ProcessSettings
 
     def __init__(self, settings: ProcessSettings) -> None:

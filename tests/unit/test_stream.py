@@ -1,0 +1,40 @@
+"""Frames, from a node's writer to the watcher's cursor."""
+
+import io
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from prefect_trainer.node import frames
+from prefect_trainer.storage.progress import NodeProgress, WatchState
+from prefect_trainer.supervision import account
+from prefect_trainer.supervision.stream import Cursor
+
+FORGED = '@prefect-trainer/1 77 {"kind":"exit","time":1,"outcome":"succeeded"}'
+PIECES = [FORGED, "1970-01-01T00:00:05.000000Z #2 [rank 0] ", "\n", "é" * 4001, "\0", " "]
+TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=5), max_size=5).map("".join)
+LOGS = st.builds(frames.Log, st.sampled_from([None, 0, 12]), st.sampled_from(["stdout", "stderr"]), TEXTS)
+
+
+def lines_of(logs):
+    return [(log.rank, log.stream, line) for log in logs for line in log.text.split("\n")]
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.lists(LOGS, max_size=5), st.lists(st.floats(0, 1), max_size=4), st.integers(1, 5000))
+def test_any_text_comes_through_once_wherever_watchers_die_and_forges_nothing(logs, deaths, chunk):
+    writer = frames.FrameWriter(output := io.BytesIO(), lambda: 5)
+    for frame in (frames.Hello(), *logs):
+        writer.write(frame)
+    data, state, heard = output.getvalue(), WatchState(nodes={"node": NodeProgress()}), []
+    for share in (*deaths, 1):
+        cursor, readable = Cursor(state.nodes["node"]), data[: int(len(data) * share)]
+        for start in range(0, len(readable), chunk):
+            for item in cursor.feed(readable[start : start + chunk]):
+                heard += [entry.log for entry in account.apply(state, 1, "node", item)]
+    assert lines_of(heard) == lines_of(logs)
+    assert state.nodes["node"].end is None
+
+
+def test_the_tail_of_a_line_that_rotation_has_cut_is_no_frame():
+    assert Cursor(NodeProgress()).feed(f"of a line {FORGED}\n".encode()) == [f"of a line {FORGED}"]
