@@ -84,6 +84,7 @@ def test_text_that_is_not_utf_8_ends_no_job_and_spends_no_retry(site):
 
     result = site.run(fit, retries=1, retry_delay=0)
     assert (result.value, result.warnings) == (os.fsdecode(b"caf\xe9"), [])
+    assert result.attempts[0].failure.message == r"ValueError: caf\udce9"
     assert [event.verb for event in site.client().events(result.id)][2:] == ["retried", "started", "succeeded"]
     assert site.lines(result.id, attempt=2) == ["caf\ufffd \x00 \ufffd"]
 

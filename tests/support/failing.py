@@ -3,6 +3,8 @@
 `python -m support.failing KIND SETTINGS JOB SEED SHARE` prints what went wrong, and how many faults struck, as JSON.
 """
 
+import faulthandler
+import fcntl
 import json
 import logging
 import os
@@ -15,7 +17,7 @@ from errno import EIO, ENOSPC
 from prefect_trainer import Client, Job, engines
 from prefect_trainer.engines.base import Engine
 from prefect_trainer.engines.registry import of_kind
-from prefect_trainer.lifecycle import loop
+from prefect_trainer.lifecycle import loop, persistence
 from prefect_trainer.lifecycle.prepare import prepare
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.spec.errors import EngineUnavailable, LeftRunning
@@ -51,6 +53,8 @@ class Saboteur:
             raise error
 
     def audit(self, event, arguments):
+        if event == "fcntl.flock" and arguments[1] == fcntl.LOCK_UN:
+            return  # letting go of a lock touches no disk
         if self.is_on and event in FILE_EVENTS and not str(arguments[0]).startswith("/proc"):
             self.meet(event, OSError(*self.dice.choice([(ENOSPC, "No space left on device"), (EIO, "I/O error")])))
 
@@ -85,6 +89,7 @@ def run(saboteur, backend, job):
 
 def main(kind, settings, job, seed, share):
     logging.disable()
+    persistence.PATIENCE = 20
     backend, job = of_kind(kind).settings(**json.loads(settings)), Job(**json.loads(job))
     saboteur = Saboteur()
     saboteur.dice = dice = random.Random(int(seed))
@@ -94,6 +99,7 @@ def main(kind, settings, job, seed, share):
     expected, operations = run(saboteur, backend, job), sorted(saboteur.seen.items())
     wrong, struck = [], 0
     for operation, count in dice.sample(operations, round(len(operations) * float(share))):
+        faulthandler.dump_traceback_later(150, exit=True)
         saboteur.target = (operation, dice.randint(1, count))
         try:
             found = run(saboteur, backend, job)

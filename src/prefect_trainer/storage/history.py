@@ -67,7 +67,7 @@ class LogReader:
 
 
 def event_line(event: Event) -> bytes:
-    """By way of json, as pydantic refuses text that is not valid Unicode, which a job's error can hold."""
+    """By way of json, as pydantic refuses text that is not valid Unicode, which a job's name or path can be."""
     return json.dumps(vars(event) | {"time": event.time.isoformat()}).encode() + b"\n"
 
 

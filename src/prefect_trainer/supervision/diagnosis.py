@@ -151,7 +151,7 @@ def _without_report(group: Group, number: int, node: NodeProgress, end: NodeEnd)
     if end.out_of_memory:
         return _Suspect(_Evidence.MEMORY, 0, _out_of_memory(failure, group))
     crash = next((line for line in node.last_unframed[-1:] if _CRASH.match(line)), "")
-    if end.never_started or (not node.frame and end.exit_code not in _FROM_OUTSIDE):
+    if end.never_started or (not node.frame and (crash or end.exit_code not in _FROM_OUTSIDE)):
         cause = end.reason or crash or f"exit code {end.exit_code}; it needs Python 3.9 or newer"
         failure.kind, failure.message = "setup", f"it could not start: {cause}"
         return _Suspect(_Evidence.SETUP, 0, failure)

@@ -66,7 +66,18 @@ def _typed(kind: str, fields: dict[str, Any]) -> frames.Frame | None:
         frame: frames.Frame = _PARSERS[kind].validate_python(format_1.exit_report(fields) if kind == "exit" else fields)
     except (KeyError, ValidationError):
         return None
+    if isinstance(frame, frames.Notice):
+        frame.text = _showable(frame.text)
+    elif isinstance(frame, frames.Exit):
+        frame.message = _showable(frame.message)
+        for fault in frame.faults:
+            fault.message, fault.traceback = _showable(fault.message), _showable(fault.traceback)
     return frame
+
+
+def _showable(text: str) -> str:
+    """An error about a file name that is not UTF-8 holds surrogates, which no log or API takes."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 class Cursor:
