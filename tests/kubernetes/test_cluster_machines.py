@@ -22,7 +22,8 @@ def fit(steps=10**6):
     """Every rank saves a shard at each step. The first attempt never ends by itself."""
     folder, size = node.latest_checkpoint(), int(os.environ["WORLD_SIZE"])
     shards = sorted(path.read_text() for path in folder.glob("shard-*")) if folder else ["0"] * size
-    assert shards == shards[:1] * size, shards
+    if shards != shards[:1] * size:
+        raise ValueError(f"a torn checkpoint: {shards}")
     first, attempt = int(shards[0]) + 1, os.environ["TRAINER_ATTEMPT"]
     for step in range(first, first + (10**6 if attempt == "1" else steps)):
         with node.checkpoint(step) as folder:
@@ -72,7 +73,7 @@ def test_a_lone_node_that_is_cut_off_is_replaced_and_saves_nothing_when_it_comes
     away = site.pod(job_id, "node-0")["spec"]["nodeName"]
     with machines.harmed(away, "cut"):
         site.wait_for_line(job_id, "saved", 10, attempt=2)
-    until(lambda: "prefect_trainer.node" not in machines.command(away, "run", "ps", "-ef"), what="its end")
+    until(lambda: "shipped/entry.py" not in machines.command(away, "run", "ps", "-ef"), what="its end")
     result = client.stop(job_id)
     assert (len(result.attempts), done.result().warnings) == (2, [])
     assert result.checkpoint.endswith("attempt-2")
