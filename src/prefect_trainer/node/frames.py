@@ -11,8 +11,10 @@ import json
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal, Protocol, Union
+
+from prefect_trainer.node.data import data
 
 PREFIX = b"@prefect-trainer/1 "
 
@@ -31,14 +33,14 @@ _PEER_ERROR = re.compile(
 )
 
 
-@dataclass
+@data
 class Hello:
     """The agent runs."""
 
     checkpoint: str | None = None  # only from a node of format 1, which chose its own
 
 
-@dataclass
+@data
 class Started:
     """The round has begun, from this checkpoint and with these GPUs on this node."""
 
@@ -47,7 +49,7 @@ class Started:
     time_left: float | None = None
 
 
-@dataclass
+@data
 class Log:
     """Whole lines. `rank` is None for the launcher's helper."""
 
@@ -56,7 +58,7 @@ class Log:
     text: str
 
 
-@dataclass
+@data
 class Report:
     """What a rank gave to `node.report`. The watcher fills in the attempt."""
 
@@ -68,12 +70,12 @@ class Report:
     attempt: int = 0
 
 
-@dataclass
+@data
 class Reports:
     reports: list[Report]
 
 
-@dataclass
+@data
 class Saved:
     """The head has committed a checkpoint."""
 
@@ -81,24 +83,24 @@ class Saved:
     step: int
 
 
-@dataclass
+@data
 class Notice:
     """A warning for the user."""
 
     text: str
 
 
-@dataclass
+@data
 class Stopping:
     """The grace period has begun."""
 
 
-@dataclass
+@data
 class Leaving:
     """The node has ended. Its last frame follows once its processes are gone, which can take a while."""
 
 
-@dataclass
+@data
 class Fault:
     """A process that ended badly. `rank` is None for the launcher's helper."""
 
@@ -115,7 +117,7 @@ class Fault:
         return bool(_PEER_ERROR.search(self.message or "\n".join(self.last_lines)))
 
 
-@dataclass
+@data
 class Exit:
     """The last frame. It repeats the node's whole final state, because engines rotate logs."""
 

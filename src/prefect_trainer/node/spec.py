@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, field
+
+from prefect_trainer.node.data import data
 
 SPEC = "TRAINER_NODE_SPEC"  # a `NodeSpec`
 ROLE_RANK = "TRAINER_ROLE_RANK"  # which of its role's nodes this is
@@ -12,7 +14,7 @@ LINK_FD = "TRAINER_LINK_FD"  # for node 0, if the engine has opened that port fo
 LINK_PORT = 29399  # where nodes have a network of their own
 
 
-@dataclass(frozen=True)
+@data
 class Group:
     """The nodes of one role."""
 
@@ -24,7 +26,7 @@ class Group:
     has_gpus: bool = False
 
 
-@dataclass(frozen=True)
+@data
 class NodeSpec:
     job: str
     attempt: int

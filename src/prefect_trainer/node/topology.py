@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from prefect_trainer.node.data import data
 from prefect_trainer.node.spec import Group, NodeSpec
 
 
-@dataclass(frozen=True)
+@data
 class Node:
     number: int
     group: Group
@@ -19,7 +18,7 @@ class Node:
         return f"{self.group.role}-{self.role_rank}"
 
 
-@dataclass(frozen=True)
+@data
 class Member:
     """What a node tells the head when it joins. `port` is free for the job's own use."""
 
@@ -44,7 +43,7 @@ def list_nodes(groups: list[Group]) -> list[Node]:
     return nodes
 
 
-@dataclass(frozen=True)
+@data
 class World:
     """One round, as one node sees it. `members` is in the order of `nodes`."""
 

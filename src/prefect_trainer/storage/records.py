@@ -213,14 +213,13 @@ class Record(BaseModel):
 
     def commit(self) -> None:
         """Save it so that it outlasts this machine's crash, and renew the copies."""
-        self._write(durably=True)
-        self.renew_copy()
+        self.renew_copy(self._write(durably=True))
 
-    def renew_copy(self) -> None:
+    def renew_copy(self, text: str | None = None) -> None:
         with suppress(OSError):  # the output may be full, read-only or gone, and the job goes on
-            write_whole(self.folder / COPY, self.text())
+            write_whole(self.folder / COPY, text or self.text())
 
-    def _write(self, durably: bool) -> None:
+    def _write(self, durably: bool) -> str:
         self.serial += 1
         text, own = self.text(), control_folder(self.id)
         if not own.exists():
@@ -239,6 +238,7 @@ class Record(BaseModel):
             if durably:
                 with suppress(OSError):
                     write_spare()
+        return text
 
 
 def control_folder(job_id: str) -> Path:

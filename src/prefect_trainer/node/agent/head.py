@@ -7,12 +7,12 @@ starts, saves and stops as one even when no one watches.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from enum import Enum
 from typing import Union
 
 from prefect_trainer.node.agent import messages as gang
 from prefect_trainer.node.agent.ledger import Ledger
+from prefect_trainer.node.data import data
 from prefect_trainer.node.frames import Notice, Saved
 from prefect_trainer.node.spec import NodeSpec
 from prefect_trainer.node.topology import Member, Node
@@ -26,20 +26,20 @@ class Phase(Enum):
     CLOSING = "the gang has a reason to end"
 
 
-@dataclass(frozen=True)
+@data
 class Disconnected:
     node: int
     was_silent: bool = False
 
 
-@dataclass(frozen=True)
+@data
 class Doubt:
     """Whether some node has missed a few heartbeats."""
 
     exists: bool
 
 
-@dataclass(frozen=True)
+@data
 class Commit:
     """An action: mark this checkpoint as complete, and come back with `Committed`."""
 
@@ -49,13 +49,13 @@ class Commit:
     request: int
 
 
-@dataclass(frozen=True)
+@data
 class Committed:
     commit: Commit
     error: str = ""
 
 
-@dataclass(frozen=True)
+@data
 class Tell:
     """An action: send a message to one node, or with None to all that have joined."""
 

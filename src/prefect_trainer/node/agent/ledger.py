@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from prefect_trainer.node import checkpoints
+from prefect_trainer.node.data import data
 
 TIME_TO_ENTER = 60  # for all of a checkpoint's writers, once the first has
 
 
-@dataclass
+@data
 class Save:
     name: str
     step: int

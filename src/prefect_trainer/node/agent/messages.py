@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Literal, Union, get_args
 
+from prefect_trainer.node.data import data
 from prefect_trainer.node.topology import Member
 
 
-@dataclass(frozen=True)
+@data
 class Join:
     """To the head, as a node's first words."""
 
@@ -16,12 +16,12 @@ class Join:
     member: Member
 
 
-@dataclass(frozen=True)
+@data
 class Welcome:
     """The node has joined. Until then, whatever took its connection may not have been the head."""
 
 
-@dataclass(frozen=True)
+@data
 class Round:
     """All have joined: the members in the order of their nodes, and the one checkpoint to resume from."""
 
@@ -29,46 +29,46 @@ class Round:
     checkpoint: str | None
 
 
-@dataclass(frozen=True)
+@data
 class Missing:
     """To node 0: these had not joined when the time was up."""
 
     names: list[str]
 
 
-@dataclass(frozen=True)
+@data
 class Release:
     """To all: the launcher's helper is ready for the ranks."""
 
 
-@dataclass(frozen=True)
+@data
 class Polls:
     """To all: some rank asks `should_stop`."""
 
 
-@dataclass(frozen=True)
+@data
 class Active:
     """To the head: a rank has printed or reported."""
 
 
-@dataclass(frozen=True)
+@data
 class Stall:
     """To all: no node has been active for `stall_timeout`."""
 
 
-@dataclass(frozen=True)
+@data
 class Stop:
     """To all: the grace period begins."""
 
     reason: Literal["stopped", "timeout"]
 
 
-@dataclass(frozen=True)
+@data
 class Abort:
     """To all: a node has failed."""
 
 
-@dataclass(frozen=True)
+@data
 class Lost:
     """To all: a node's connection broke, or fell silent, before it was done."""
 
@@ -77,22 +77,22 @@ class Lost:
     was_silent: bool = False
 
 
-@dataclass(frozen=True)
+@data
 class Done:
     """To the head: this node's ranks have ended."""
 
 
-@dataclass(frozen=True)
+@data
 class Finish:
     """To all: the nodes that train are done, so services stop."""
 
 
-@dataclass(frozen=True)
+@data
 class Dismiss:
     """To node 0: every node is done, so the head is needed no longer."""
 
 
-@dataclass(frozen=True)
+@data
 class Enter:
     """To the head: a rank wants a checkpoint's folder. `request` comes back in the `Answer`."""
 
@@ -102,7 +102,7 @@ class Enter:
     writers: int
 
 
-@dataclass(frozen=True)
+@data
 class Leave:
     """To the head: a rank has written its part of a checkpoint, and synced it."""
 
@@ -111,7 +111,7 @@ class Leave:
     name: str
 
 
-@dataclass(frozen=True)
+@data
 class Answer:
     """To the node that sent `Enter` or `Leave`. `error` says why the checkpoint could not be committed."""
 
@@ -142,7 +142,7 @@ Message = Union[
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 
 
-@dataclass(frozen=True)
+@data
 class Envelope:
     """A message belongs to one attempt's round, and is ignored in any other."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Union
 
 from prefect_trainer.node.agent import messages as gang
+from prefect_trainer.node.data import data
 from prefect_trainer.node.frames import Exit, Outcome, Started, Stopping
 from prefect_trainer.node.spec import NodeSpec
 from prefect_trainer.node.topology import Member, Node
@@ -31,14 +31,14 @@ class Phase(Enum):
     ENDED = "it exits"
 
 
-@dataclass(frozen=True)
+@data
 class Connected:
     """The link to the head is open, and this is how the others can reach us."""
 
     member: Member
 
 
-@dataclass(frozen=True)
+@data
 class RanksChanged:
     """`failed`: by a fault of its own. `lost_peer`: with an error that follows another's."""
 
@@ -48,7 +48,7 @@ class RanksChanged:
     lost_peer: bool = False
 
 
-@dataclass(frozen=True)
+@data
 class CannotStart:
     message: str
     transient: bool = False
@@ -66,7 +66,7 @@ class Happened(Enum):
     HELPER_READY = "the launcher's helper is ready for the ranks"
 
 
-@dataclass(frozen=True)
+@data
 class Send:
     """To the head."""
 

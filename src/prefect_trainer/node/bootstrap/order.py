@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from prefect_trainer.node.data import data
 
 FILE = "order.json"
 START = "start.py"  # the bundle's script that starts a node
 
 
-@dataclass(frozen=True)
+@data
 class Order:
     output: str  # as users are told it
     resume: bool

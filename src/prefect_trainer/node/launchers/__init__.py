@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from importlib import import_module
 from typing import Literal
 
+from prefect_trainer.node.data import data
 from prefect_trainer.node.topology import Node, World
 
 Env = dict[str, str]
 
 
-@dataclass(frozen=True)
+@data
 class Start:
     """How a node's ranks come to run.
 
