@@ -161,6 +161,7 @@ def _launch(session: Session, variables: Variables, progress: _Progress) -> None
         launch = replace(launch, gpus=gpus, time_left=deadline - time.time() if deadline else None)
         with suppress(ProvisionAgain):
             record.handle = engine.submit(launch, engine.render(launch, provision), progress)
+    record.watch.watched_at = time.time()
     session.commit()
 
 

@@ -46,7 +46,6 @@ class Started:
 
     checkpoint: str | None = None
     gpus: list[str] = field(default_factory=list)
-    time_left: float | None = None
 
 
 @data

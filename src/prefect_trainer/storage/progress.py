@@ -51,7 +51,8 @@ class WatchState(BaseModel):
     verdict: Literal["timeout", "stalled", "setup"] | None = None  # why the monitor itself ended the attempt
     waiting_for: str = ""
     deadline: float | None = None
-    counted_wait: float = 0  # for the nodes to start, outside any queue
+    watched_at: float | None = None
+    unwatched_wait: float = 0  # for the nodes to start. It may have been a queue, so the deadline was put off by it.
     resumed_from: str | None = None
     checkpoint: str | None = None
     has_advanced: bool = False  # a step was reported beyond that of `resumed_from`

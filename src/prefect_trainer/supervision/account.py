@@ -50,10 +50,10 @@ def apply(state: WatchState, attempt: int, node: str, item: Item) -> list[Entry]
             entries.append(item.frame)
         case frames.Hello(checkpoint):
             state.resumed_from = _name(checkpoint) or state.resumed_from
-        case frames.Started(checkpoint, gpus, time_left):
+        case frames.Started(checkpoint, gpus):
             progress.gpus = gpus
-            if state.deadline and time_left and not state.started:  # they may have been queued while no one watched
-                state.deadline = max(state.deadline, item.time + time_left - state.counted_wait)
+            if state.deadline and state.watched_at and not state.started:  # take back what turns out to be no queue
+                state.deadline -= min(max(state.watched_at - item.time, 0), state.unwatched_wait)
             entries += _start(state, attempt, checkpoint)
         case frames.Saved(name, step) if _name(name) and name != state.checkpoint:
             state.checkpoint = name

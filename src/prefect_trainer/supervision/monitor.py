@@ -114,7 +114,7 @@ class Monitor:
         self._has_warned_of_unread = False
         self._unreachable: frozenset[str] = frozenset()
         self.phase = Phase.WATCHING if self._live else Phase.OVER
-        self._ticked = now
+        state.watched_at = state.watched_at or now
         self._warned_at = self._engine_away_at = -math.inf
         self._listened = 0.0  # our own clock, on which the rest are times
         self._heard_at = 0.0
@@ -198,7 +198,7 @@ class Monitor:
         return self._live & ({name for number, name in enumerate(names) if number in lost} | self._unreachable)
 
     def _tick(self, tick: Tick, now: float) -> list[Action]:
-        elapsed, self._ticked = max(now - self._ticked, 0), now
+        elapsed, self._state.watched_at = max(now - (self._state.watched_at or now), 0), now
         is_deaf = now - self._engine_away_at < LONGEST_TICK and not tick.stop_requested
         listened = 0 if tick.backlog or is_deaf else min(elapsed, LONGEST_TICK)
         self._listened += listened
@@ -227,8 +227,9 @@ class Monitor:
             self._start_limit += listened
             if state.deadline:
                 state.deadline += elapsed
-        elif not state.started:
-            state.counted_wait += listened
+        elif not state.started and state.deadline and elapsed > LONGEST_TICK:
+            state.deadline += elapsed
+            state.unwatched_wait += elapsed
         reasons = "; ".join(sorted({node.reason for node in self._waiting.values()} - {""})[:3])
         if not reasons or reasons == state.waiting_for:
             return []

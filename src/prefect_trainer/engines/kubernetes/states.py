@@ -16,7 +16,7 @@ _PULL_FAILED = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImag
 _LASTING_PULL = re.compile(
     r"not found|manifest unknown|name unknown|does not exist|denied|unauthorized|authentication required|forbidden"
     r"|no basic auth|invalid reference|parse image|no match for platform|no matching manifest|pull policy of Never"
-    r"|no such host|x509: |HTTP response to HTTPS client",
+    r"|no such host|x509: |HTTP response to HTTPS client|not look like a TLS",
     re.IGNORECASE,
 )
 _PASSING_PULL = re.compile(r"timeout|timed out|reset by peer|\bEOF\b|toomanyrequests|QPS|\b(429|50[0234]) ", re.I)

@@ -157,8 +157,7 @@ class Supervisor:
     def _start(self, message: gang.Round) -> Actions:
         self._enter(Phase.RUNNING)
         self._ranks = RanksChanged(running=True, all_ended=False)
-        time_left = None if self._spec.time_left is None else self._deadline - self._now
-        return [Started(message.checkpoint, message.members[self._me.number].gpus, time_left), message]
+        return [Started(message.checkpoint, message.members[self._me.number].gpus), message]
 
     def _note_activity(self, _: Happened) -> Actions:
         if not self._spec.stall_timeout or self._now - self._told_active < self._spec.stall_timeout / 10:
