@@ -83,8 +83,9 @@ def run(saboteur, backend, job):
     result = client.wait(job_id, 100)
     own_failures = [a.failure.message for a in result.attempts if a.failure and a.failure.kind == "error"]
     last_lines = [line.text for line in client.logs(job_id, attempt=len(result.attempts))]
-    nodes = engines.connect(backend).poll(engines.Handle(job=job_id))
-    return [result.status, result.values, own_failures, sorted(last_lines), list(nodes)]
+    engine = engines.connect(backend)
+    left = [*engine.poll(engines.Handle(job=job_id)), *engine.jobs().keys() & {job_id}]
+    return [result.status, result.values, own_failures, sorted(last_lines), left]
 
 
 def main(kind, settings, job, seed, share):

@@ -140,7 +140,8 @@ class Site:
                 left[record.id] += self.leftovers(record.id)
             if left[record.id]:
                 self.engine.remove(record.id)
-        assert not {job_id: found for job_id, found in left.items() if found}
+        left = {job_id: found for job_id, found in left.items() if found}
+        assert not left, f"left on the engine: {left}"
 
 
 class ProcessSite(Site):

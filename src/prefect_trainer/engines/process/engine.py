@@ -182,7 +182,8 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
     def remove(self, job_id: str, *, keep_nodes: bool = False, keep_output: bool = False) -> None:
         if not keep_nodes:
             self.remove_nodes(job_id)
-            shutil.rmtree(self._root / job_id, ignore_errors=True)
+            with suppress(FileNotFoundError):
+                shutil.rmtree(self._root / job_id)
         claims.release(job_id)
 
     def jobs(self) -> dict[str, dict[str, str]]:
