@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer import InvalidJob, JobFailed
-from support.docs import ROOT
-from support.waiting import missing
+from support.projects import other_python
 
 PIPELINE = '''
 from __future__ import annotations
@@ -109,10 +108,7 @@ CELLS = [
 
 @pytest.fixture(scope="session")
 def old_python():
-    python = ROOT / ".cache/python39/bin/python"
-    if not python.exists():
-        missing("no Python 3.9; run `make tools`")
-    return str(python)
+    return other_python("3.9")
 
 
 @pytest.fixture

@@ -113,6 +113,7 @@ def test_a_container_runs_its_own_program_or_the_one_given(site):
         "own words\n": [],
         "own $WORD\n": [sdk.TrainerArgs(["$WORD"])],
         "given\n": [sdk.TrainerCommand(["printenv"]), sdk.TrainerArgs(["WORD"])],
+        "0 given $(WORD) $(X)\n": [sdk.TrainerCommand(["echo", "$(PET_NODE_RANK)", "$(WORD)", "$$(WORD)", "$(X)"])],
     }
     names = {said: client.train("plain", trainer=trainer, options=chosen) for said, chosen in options.items()}
     assert [finished_logs(client, name) for name in names.values()] == list(options)

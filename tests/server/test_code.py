@@ -11,6 +11,7 @@ import pytest
 from prefect_trainer import InvalidJob
 from prefect_trainer.packaging import snapshot
 from prefect_trainer.storage import records
+from support.projects import write
 from support.sites import CONTAINERS
 
 pytestmark = pytest.mark.on("process")
@@ -20,12 +21,6 @@ SHOW = "import json, os; print(json.dumps([open('value.txt').read(), os.access('
 def git(*arguments):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     return subprocess.run(["git", *identity, *arguments], check=True, capture_output=True, text=True).stdout.strip()
-
-
-def write(files):
-    for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
 
 
 def commit(files):
@@ -89,7 +84,7 @@ def test_the_ignore_rules_agree_with_git(site):
         }
         write(rules)
         expected = git("ls-files", "-z", "--others", "--exclude-per-directory=.gitignore").split("\0")[:-1]
-        assert sorted(snapshot.working_tree(Path.cwd(), set())) == sorted(expected), rules
+        assert sorted(snapshot.working_tree(Path.cwd(), set()).files) == sorted(expected), rules
 
 
 def test_a_commit_travels_whole_with_its_links_and_under_its_own_ignore_rules(site):
@@ -146,3 +141,21 @@ def test_home_and_the_root_are_not_shipped_unless_named(site, monkeypatch):
     monkeypatch.chdir("/")
     with pytest.raises(InvalidJob, match="all of / would be shipped"):
         site.run(module="train")
+
+
+def test_committed_files_are_shipped_in_spite_of_gitignore_as_far_as_they_fit(site):
+    write({"data/listed.txt": "", ".prefectignore": "listed.txt"})
+    sparse("data/large.bin", 101)
+    commit({".gitignore": "data/", "toy/data/__init__.py": "", "data/small.csv": ""})
+    write({"data/new.csv": ""})
+    assert code(site)["files"] == [".gitignore", ".prefectignore", "data/small.csv", "toy/data/__init__.py"]
+
+
+@pytest.mark.parametrize("line", ["import toy.data", "from toy import data", "open('toy/data/rows.csv')"])
+def test_the_remedy_for_what_was_ignored_names_the_rule(site, line):
+    write({".gitignore": "data/", "toy/__init__.py": "", "toy/data/__init__.py": "", "train.py": line})
+    write({"toy/data/rows.csv": ""})
+    remedy = site.fail(script="train.py").failure.remedy
+    assert remedy.startswith("toy/data was not shipped, because of `data/` in .gitignore")
+    write({".prefectignore": "!toy/data"})
+    assert site.run(script="train.py").status == "succeeded"

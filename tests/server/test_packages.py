@@ -5,15 +5,18 @@ import os
 import subprocess
 import sys
 import uuid
+import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from prefect_trainer import InvalidJob, JobFailed
 from prefect_trainer.local.home import home
-from prefect_trainer.packaging.requirements import requirement_lines
+from prefect_trainer.packaging.requirements import read_requirements
 from prefect_trainer.storage import records
 from support.index import PASSWORD, package_images, package_index
+from support.projects import write
 from support.sites import CONTAINERS
 from support.waiting import until
 
@@ -142,7 +145,7 @@ def test_a_variable_in_a_requirement_is_part_of_what_is_cached(site):
 
 def test_a_requirements_file_may_be_utf16_and_may_include_itself(tmp_path):
     (tmp_path / "r.txt").write_text("a==1\n-r r.txt\nb ; os_name == 'posix'\n", encoding="utf-16")
-    assert requirement_lines([str(tmp_path / "r.txt")], ["https://x/simple", "http://y:81/simple"]) == [
+    assert read_requirements([str(tmp_path / "r.txt")], ["https://x/simple", "http://y:81/simple"], set()).lines == [
         "--index-url https://x/simple",
         "--extra-index-url http://y:81/simple",
         "--trusted-host y:81",
@@ -156,7 +159,9 @@ def test_a_requirements_file_may_be_utf16_and_may_include_itself(tmp_path):
     ("fields", "message"),
     [
         ({"packages": "absent.txt"}, "absent.txt: No such file"),
-        ({"packages": "-e ."}, "names local files"),
+        ({"packages": "./absent.whl"}, "absent.whl does not exist"),
+        ({"packages": "pyproject.toml"}, "pyproject.toml is not a requirements file"),
+        ({"packages": "uv.lock"}, "uv.lock is not a requirements file. Export one"),
         ({"packages": "a @ git+https://me:hunter2@host/a"}, "holds a password"),
         ({"packages": "a @ git+https://hunter2@host/a"}, "holds a password"),
         ({"packages": "a", "index_urls": "https://me:hunter2@host/simple"}, "holds a credential"),
@@ -169,3 +174,39 @@ def test_packages_that_pip_could_not_honour_are_refused(site, fields, message):
         site.client().dry_run(site.job(greet, **fields))
     assert "hunter2" not in str(caught.value)
     assert not records.all_records()
+
+
+def local_wheel(path, name, version, number):
+    Path(path).mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(f"{path}/{name}-{version}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{name}.py", f"N = {number}")
+        facts = {"METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n", "RECORD": ""}
+        facts["WHEEL"] = "Wheel-Version: 1.0\nGenerator: test\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        for file, text in facts.items():
+            wheel.writestr(f"{name}-{version}.dist-info/{file}", text)
+
+
+@pytest.mark.on("process", *CONTAINERS, "kubernetes")
+def test_local_wheels_links_and_constraints_are_read_from_their_folder_and_cached_by_content(site):
+    def numbers():
+        import direct
+        import linked
+
+        return direct.N, linked.N
+
+    lines = "--no-index\nwheels/direct-1.0-py3-none-any.whl\n--find-links ./links\n-c sub/pins.txt\nlinked"
+    write({"my project/requirements.txt": lines, "my project/sub/pins.txt": "linked<2"})
+    local_wheel("my project/links", "linked", "1.0", 10)
+    local_wheel("my project/links", "linked", "2.0", 20)
+    with package_images(site) if site.name in CONTAINERS else nullcontext():
+        for number in (1, 2):
+            local_wheel("my project/wheels", "direct", "1.0", number)
+            assert site.run(numbers, packages="my project/requirements.txt").value == [number, 10]
+
+
+def test_what_names_no_local_file_goes_to_pip_as_it_is(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write({"wandb/debug.log": "", "reqs": "rich"})
+    given = ["-e git+https://example.com/a/b.git@main#egg=b", "wandb", "-f https://example.com/", "/image/a-1.whl"]
+    given += ["a[b]>=1 ; python_version < '3.12'", "c @ https://example.com/c.zip"]
+    assert read_requirements([*given, "reqs"], [], set()).lines == [*given, "rich"]

@@ -2,8 +2,6 @@
 
 import asyncio
 import re
-import subprocess
-import sys
 import uuid
 
 from prefect import flow
@@ -35,19 +33,9 @@ def test_a_block_is_loaded_at_once_inside_an_async_flow_and_knows_its_name(prefe
     assert asyncio.run(load()) == name
 
 
-def test_torchs_store_is_made_by_the_function_that_we_wrap():
-    program = """
-import sys
-from prefect_trainer.node import torch_store
-sys.meta_path.insert(0, torch_store.KnockFirst())
-torch_store.wait_for_store = lambda host, port, patience: sys.exit(print(host, port))
-import torch.distributed
-torch.distributed.init_process_group("gloo", "tcp://127.0.0.1:1", rank=1, world_size=2)
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True, timeout=200) == "127.0.0.1 1\n"
-
-
 def test_no_other_module_names_them():
-    names = re.compile(r"_create_container_args|_render_payload|\b_sync=|_block_document_name|_create_c10d_store")
+    names = re.compile(
+        r'_create_container_args|_render_payload|\b_sync=|_block_document_name|_data_fetcher|threading._shutdown|"hash_objects"'
+    )
     found = {path.name for path in (ROOT / "src").rglob("*.py") if names.search(path.read_text())}
-    assert found == {"private_apis.py", "torch_store.py"}
+    assert found == {"private_apis.py", "lightning_position.py", "exceptions.py", "caching.py"}

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from prefect_trainer.catalog.references import substitute
 from prefect_trainer.node import launchers
 from prefect_trainer.spec.documents import is_null
 from prefect_trainer.spec.errors import InvalidJob
@@ -23,13 +24,6 @@ KUBEFLOW_FOLDER = "manifests/base/runtimes"
 _LAUNCHERS = {policy: name for name in launchers.names() if (policy := launchers.get(name).kubeflow_policy)}
 _INITIALIZERS = {"dataset-initializer": "dataset", "model-initializer": "model"}
 _RESOURCES = {"cpu": "cpus", "memory": "memory", "nvidia.com/gpu": "gpus"}
-_REFERENCES = {
-    "PET_NNODES": "${TRAINER_NODES}",
-    "PET_NODE_RANK": "${TRAINER_NODE_RANK}",
-    "PET_NPROC_PER_NODE": "${TRAINER_PROCESSES_PER_NODE}",
-    "PET_MASTER_ADDR": "${TRAINER_HEAD_HOST}",
-    "PET_MASTER_PORT": "${TRAINER_HEAD_PORT}",
-}
 _FIELDS = {
     "metadata.labels['jobset.sigs.k8s.io/jobset-name']": "${TRAINER_JOB_ID}",
     "metadata.annotations['batch.kubernetes.io/job-completion-index']": "${TRAINER_NODE_RANK}",
@@ -111,7 +105,7 @@ class _Translation:
             if "valueFrom" in variable and field not in _FIELDS:
                 self._obstacles.append(f"its variable {name} comes from the cluster (valueFrom)")
             else:
-                env[name] = _FIELDS.get(field) or _substitute(_at(variable, "value", str), env)
+                env[name] = _FIELDS.get(field) or substitute(_at(variable, "value", str), env)
         return env
 
     def _command(self, container: dict[str, Any], env: dict[str, str]) -> list[str]:
@@ -121,7 +115,7 @@ class _Translation:
             return []
         # Kubeflow's controller points this flag at the first node; left as it is, each node would train alone.
         head = "--rdzv_endpoint=${TRAINER_HEAD_HOST}:${TRAINER_HEAD_PORT}"
-        words = [_substitute(str(word), env) for word in (*command, *args)]
+        words = [substitute(str(word), env) for word in (*command, *args)]
         return [re.sub(r"^--rdzv[-_]endpoint=(localhost|127\.0\.0\.1)(:\d+)?$", head, word) for word in words]
 
     def _resources(self, container: dict[str, Any]) -> dict[str, str]:
@@ -158,12 +152,6 @@ class _Translation:
 def _step(job: Any) -> str:
     labels = _at(job, "template.metadata.labels", dict)
     return str(labels.get("trainer.kubeflow.org/trainjob-ancestor-step") or _at(job, "name", str))
-
-
-def _substitute(text: str, env: dict[str, str]) -> str:
-    """Kubernetes fills in $(NAME), and leaves unknown names alone."""
-    known = _REFERENCES | env
-    return re.sub(r"\$\((\w+)\)", lambda match: known.get(match[1], match[0]), text)
 
 
 def _at(value: Any, path: str, kind: type) -> Any:

@@ -16,6 +16,7 @@ from prefect_trainer.node import spec as node_spec
 from prefect_trainer.node.text import Masker
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.backends import BackendSettings
+from prefect_trainer.spec.script_fields import from_output
 from prefect_trainer.spec.units import seconds
 from prefect_trainer.storage.places import Place, local_place
 from prefect_trainer.storage.records import Handle, Record
@@ -91,6 +92,7 @@ class Launch(Generic[W]):
     image_ids: dict[str, str] = field(default_factory=dict)  # of the job's earlier attempts
     passed_over: list[str] = field(default_factory=list)  # checkpoints not to resume from
     avoided: dict[str, float] = field(default_factory=dict)  # machines that were lost, and until when to keep off each
+    has_run: bool = False  # an earlier attempt had started
     gpus: Gpus = field(default_factory=dict)
     time_left: float | None = None
     token: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -127,6 +129,12 @@ class Launch(Generic[W]):
             keep_checkpoints=None if job.keep_checkpoints == "all" else job.keep_checkpoints,
             passed_over=self.passed_over,
             checks_gpus=job.gpu_check,
+            may_resume=job.resume or self.has_run,
+            instrument=job.instrument,
+            checkpoint_glob=job.checkpoint_glob and from_output(job.checkpoint_glob),
+            resume_args=job.resume_args,
+            metric_patterns=job.metric_patterns,
+            own_variables=[*group.env, *job.secrets],
         )
         return {node_spec.SPEC: spec.text(), node_spec.ROLE_RANK: str(index)}
 

@@ -25,11 +25,16 @@ def check_inputs(plan: Plan) -> None:
             raise InvalidJob(f"inputs.{name}: {advice}")
 
 
-def fetch_inputs(launch: Launch[Any], progress: Progress) -> dict[str, Path]:
-    given = {name: value for name, value in launch.env(launch.plan.groups[0]).items() if _FOR_THE_FETCH.fullmatch(name)}
+def fetch_env(jobs_own: dict[str, str]) -> dict[str, str]:
+    given = {name: value for name, value in jobs_own.items() if _FOR_THE_FETCH.fullmatch(name)}
     env = {**os.environ, **given}
     if "AWS_ACCESS_KEY_ID" in given and "AWS_SESSION_TOKEN" not in given:
         env.pop("AWS_SESSION_TOKEN", None)  # ours belongs to another key
+    return env
+
+
+def fetch_inputs(launch: Launch[Any], progress: Progress) -> dict[str, Path]:
+    env = fetch_env(launch.env(launch.plan.groups[0]))
 
     def fetch_one(name: str) -> Path:
         source = launch.plan.inputs[name]

@@ -56,6 +56,13 @@ def _simplify(model: Schema, handler: GetJsonSchemaHandler) -> None:
                 _simplify(inner, handler)
 
 
+def _is_storable(value: object) -> bool:
+    """A tuple or a path becomes its list or text. A key that became text would no longer be found."""
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_storable(item) for key, item in value.items())
+    return all(map(_is_storable, value)) if isinstance(value, list | tuple) else True
+
+
 def storable(name: str, value: object) -> object:
     """As a deployment keeps it: a job without the defaults that would override its runtime's, and a block by name."""
     if isinstance(value, Job):
@@ -63,6 +70,10 @@ def storable(name: str, value: object) -> object:
         for function in (function_name(part.function) for part in parts if callable(part.function)):
             if function.startswith("__main__:") or "<" in function:
                 raise InvalidJob(f"{name}: function: a deployment cannot import {function}. Name it as 'file.py:name'.")
+        for key in (key for part in parts for key, item in part.kwargs.items() if not _is_storable(item)):
+            raise InvalidJob(
+                f"{name}: kwargs.{key}: a deployment stores JSON, which would change it. Use lists, and text as keys."
+            )
         given = value.model_dump(mode="json", exclude_unset=True, exclude_none=True)
         return given | value.model_dump(mode="json", exclude_defaults=True)
     if isinstance(value, Block):

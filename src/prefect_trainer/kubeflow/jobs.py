@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from prefect_trainer.catalog.references import substitute, substitute_env
 from prefect_trainer.kubeflow.torchtune import finetune_kwargs
 from prefect_trainer.kubeflow.trainers import PYPI, BuiltinTrainer, CustomTrainer, CustomTrainerContainer, Trainer
 from prefect_trainer.kubeflow.views import fine_tunes
@@ -78,10 +79,13 @@ def _fine_tuning(runtime: Runtime, trainer: BuiltinTrainer) -> dict[str, Any]:
 def _program(
     runtime: Runtime, trainer: CustomTrainerContainer | None, options: dict[str, Any], image_program: ImageProgram
 ) -> dict[str, Any]:
-    fields = {"image": trainer.image, "env": trainer.env} if trainer else {}
-    command, args = options.get("command") or runtime.command, options.get("args")
+    env = substitute_env(trainer.env or {}, runtime.env) if trainer else {}
+    fields = {"image": trainer.image, "env": env} if trainer else {}
+    command, args = options.get("command"), options.get("args")
     if isinstance(command, str) or isinstance(args, str):
         raise InvalidJob("TrainerCommand and TrainerArgs: expected a list with one item for each argument")
+    command, args = ([substitute(str(word), runtime.env | env) for word in words or ()] for words in (command, args))
+    command = command or runtime.command
     if not command and (found := image_program(trainer.image if trainer else runtime.image or "")):
         command, args = found[0], args or found[1]
     elif not command:

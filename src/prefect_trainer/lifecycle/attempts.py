@@ -10,10 +10,10 @@ from prefect_trainer.lifecycle.session import Context, Session
 from prefect_trainer.spec.result import JobResult
 from prefect_trainer.spec.units import format_duration
 from prefect_trainer.storage.records import Record, now
-from prefect_trainer.supervision.diagnosis import Ending, conclude
+from prefect_trainer.supervision.diagnosis import Ending, conclude, never_met
 from prefect_trainer.supervision.follower import Follower
 from prefect_trainer.supervision.journal import Journal
-from prefect_trainer.supervision.retries import is_false_start, next_retry
+from prefect_trainer.supervision.retries import FALSE_STARTS, is_false_start, next_retry, retry_without_checkpoint
 
 
 def wait_for_job(job_id: str, context: Context) -> JobResult:
@@ -44,6 +44,8 @@ def watch(session: Session, patience: float | None = None) -> bool:
         session.look_for_cancel()
     ending = conclude(record.plan, record.watch, session.stop_requested(), record.place.output)
     if ending.status == "succeeded":
+        if warning := never_met(record.plan, record.watch):
+            session.warn_once(warning)
         record.values = _take_values(record)
     close_attempt(session, ending)
     return True
@@ -66,7 +68,11 @@ def close_attempt(session: Session, ending: Ending) -> None:
     record.retry_at, record.watch.queued = None, False
     retry = None
     if failure and not session.stop_requested():
-        retry = next_retry(record.plan.job, failure, ending.transient, record.spent)
+        if failure.exit_code not in record.plan.job.no_retry_exit_codes and attempt:
+            retry = retry_without_checkpoint(record.watch, failure, record.spent)
+        if retry and record.watch.resumed_from:
+            record.false_starts[record.watch.resumed_from] = FALSE_STARTS
+        retry = retry or next_retry(record.plan.job, failure, ending.transient, record.spent)
     if retry:
         record.spent[retry.budget] = record.spent.get(retry.budget, 0) + 1
         record.retry_at = time.time() + retry.delay

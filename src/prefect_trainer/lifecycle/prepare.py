@@ -16,6 +16,7 @@ from prefect_trainer.lifecycle.finish import clean_up, finish_abandoned
 from prefect_trainer.lifecycle.session import Context, Session, engine_of, new_launch, open_session
 from prefect_trainer.local import owners
 from prefect_trainer.local.locks import locked
+from prefect_trainer.node.modules import IMPORTING
 from prefect_trainer.planning.planner import Blueprint, job_name, make_blueprint, with_defaults
 from prefect_trainer.spec.errors import EngineError, InvalidJob, located
 from prefect_trainer.spec.job import Job
@@ -28,6 +29,8 @@ from prefect_trainer.storage.records import Handle, Origin, Record
 def prepare(
     job: Job, catalog: CatalogSettings, context: Context, origin: Origin | None = None, detached: bool = False
 ) -> JobHandle:
+    if module := os.environ.get(IMPORTING):
+        raise InvalidJob(f"A node had to import {module}, whose top level launches a job. Move that into a function.")
     backend = context.backend or registry.default_for(job)
     finish_abandoned(context)
     with _naming_the_file(job), identity.job_id(job, backend.kind, origin) as job_id:

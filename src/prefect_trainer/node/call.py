@@ -6,26 +6,15 @@ import importlib
 import inspect
 import json
 import os
-import pickle
 import reprlib
 import sys
-import time
 from collections.abc import Callable
 from functools import reduce
-from pathlib import Path
-from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
-from prefect_trainer.node import channel, output_dir
+from prefect_trainer.node import channel, modules, output_dir
 
-ROLES = Path(__file__).parents[2] / "roles"
 LARGEST_VALUE = 1 << 20
-
-
-def _refuse(message: str) -> NoReturn:
-    channel.send("setup", message=message)
-    time.sleep(60)  # the agent ends us; exiting now would race it with a plain failure
-    sys.exit(message)
 
 
 def _import(reference: str) -> Callable[..., Any]:
@@ -35,46 +24,27 @@ def _import(reference: str) -> Callable[..., Any]:
     return function
 
 
-def _unpack(role: str, function: dict[str, Any]) -> Callable[..., Any]:
-    ours = "{}.{}".format(*sys.version_info)
-    use_pickle = function["pickle"] and ours == function["python"]
-    if not use_pickle and function["why_no_source"]:
-        _refuse(
-            f"function: it comes from Python {function['python']} and this node has Python {ours}, so it must travel "
-            f"as source, but {function['why_no_source']}. Use a matching image, or name it as 'file.py:name'."
+def _unpack(role: str, facts: dict[str, Any]) -> Any:
+    if modules.form() == "source" and facts["why_no_source"]:
+        channel.refuse(
+            f"function: it comes from Python {facts['python']} and this node has Python {sys.version_info[0]}."
+            f"{sys.version_info[1]}, so it must travel as source, but {facts['why_no_source']}. "
+            "Use a matching image, or name it as 'file.py:name'."
         )
-    loaded: Callable[..., Any] = pickle.loads((ROLES / f"{role}.{'pickle' if use_pickle else 'source'}").read_bytes())
-    _make_importable(getattr(loaded, "__globals__", {}), function["package_needs_prefect"])
-    return loaded
+    if "modules" not in facts:
+        return modules.load_as_released((modules.ROLES / f"{role}.{modules.form()}").read_bytes())
+    return modules.load()
 
 
-def _make_importable(namespace: dict[str, Any], package_needs_prefect: bool) -> None:
-    """Let pickle find what travelled with the function, as `torch.save(model)` needs, without importing its module."""
-    name = namespace.get("__name__", "")
-    if name == "__main__":
-        vars(sys.modules[name]).update({key: value for key, value in namespace.items() if not key.startswith("__")})
-    elif name:
-        package = name.partition(".")[0]
-        if package_needs_prefect and package != name:
-            _stand_in(package, {}, is_package=True)
-        _stand_in(name, namespace, is_package=namespace.get("__file__", "").endswith("__init__.py"))
-
-
-def _stand_in(name: str, namespace: dict[str, Any], is_package: bool) -> None:
-    """A module that gives way to the real one when it is asked for anything else."""
-
-    def from_real_module(attribute: str) -> Any:
-        if attribute.startswith("__"):
-            raise AttributeError(attribute)
-        if sys.modules.get(name) is module:
-            del sys.modules[name]
-        return getattr(importlib.import_module(name), attribute)
-
-    module = ModuleType(name)
-    vars(module).update(namespace, __getattr__=from_real_module)
-    if is_package:
-        module.__path__ = [os.path.join(entry, *name.split(".")) for entry in sys.path]
-    sys.modules.setdefault(name, module)
+def _kwargs(role: str, as_json: dict[str, Any]) -> dict[str, Any]:
+    """Those that JSON would change have also come as a pickle."""
+    form = "source" if isinstance(modules.program()["function"], str) else modules.form()
+    pickled = modules.ROLES / f"{role}.kwargs-{form}"
+    try:
+        return modules.load_kwargs(pickled.read_bytes()) if pickled.exists() else as_json
+    except ImportError as error:
+        _warn(f"kwargs: they arrive as JSON, with lists for arrays, since this node cannot load them: {error}")
+        return as_json
 
 
 def _send(value: Any, secrets: list[str]) -> None:
@@ -101,10 +71,12 @@ def _warn(text: str) -> None:
 
 def main() -> None:
     role = os.environ["TRAINER_ROLE"]
-    recipe = json.loads((ROLES / f"{role}.json").read_bytes())
+    recipe = modules.program()
     function = recipe["function"]
     secrets = [os.environ.get(name, "") for name in json.loads(os.environ[channel.MASKED])]
-    value = (_import(function) if isinstance(function, str) else _unpack(role, function))(**recipe["kwargs"])
+    value = (_import(function) if isinstance(function, str) else _unpack(role, function))(
+        **_kwargs(role, recipe["kwargs"])
+    )
     if inspect.iscoroutine(value):
         import asyncio
 

@@ -7,8 +7,9 @@ import os
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 FOLDER = "TRAINER_NODE_FOLDER"  # private to one node. Its name is that of the socket, and it holds stack dumps.
 MASKED = "TRAINER_MASKED"  # the names of the variables that hold secrets
@@ -62,6 +63,13 @@ def send(kind: str, **fields: Any) -> None:
     with _channel.lock, suppress(OSError):
         _channel.socket = _channel.socket or _connect()
         _channel.socket.sendall(line)
+
+
+def refuse(message: str) -> NoReturn:
+    """End the job with a `setup` failure."""
+    send("setup", message=message)
+    time.sleep(60)  # the agent ends us; exiting now would race it with a plain failure
+    sys.exit(message)
 
 
 def ask(kind: str, **fields: Any) -> dict[str, Any]:

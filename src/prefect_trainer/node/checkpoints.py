@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 FORMAT = 1
 NAME = re.compile(r"step-(?P<step>-?\d+)-(?P<job>[0-9a-z]+)-attempt-(?P<attempt>\d+)(-\d+)?")
@@ -16,6 +17,9 @@ NEEDS_RESUME = (
     "output: {output} holds another job's checkpoints. Set `resume: true` to go on from them, or choose another folder."
 )
 _MARKS = ".prefect-trainer"
+STAGES = f"{_MARKS}/stages.json"  # by `instrument`: the newest checkpoint of each of a script's trainings
+# One of a script's own is named by its path from the output folder, and the time when it was written.
+_SCRIPTS_OWN = re.compile(r"(?P<path>[^/\0][^\0]{0,1000})#\d{1,20}")
 _saves_alone: Counter[int] = Counter()
 
 
@@ -34,8 +38,30 @@ def step_of(name: str) -> int:
     return int(parts["step"]) if parts else 0
 
 
+def is_name(name: str) -> bool:
+    return bool(NAME.fullmatch(name) or (_SCRIPTS_OWN.fullmatch(name) and ".." not in relative_path(name).split("/")))
+
+
+def relative_path(name: str) -> str:
+    """From the output folder."""
+    return own["path"] if (own := _SCRIPTS_OWN.fullmatch(name)) else f"checkpoints/{name}"
+
+
 def path_of(output: Path, name: str) -> Path:
-    return output / "checkpoints" / name
+    return output / relative_path(name)
+
+
+def path_on_node(output: str, work: str, path: str) -> Path:
+    """A path from the output folder. A container has the working directory in a place of its own."""
+    top, _, rest = path.partition("/")
+    return Path(work, rest) if top == "work" else Path(output, path)
+
+
+def stages(folder: Path) -> dict[str, dict[str, Any]]:
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        found = json.loads((folder / STAGES).read_bytes())
+        return {key: stage for key, stage in found.items() if NAME.fullmatch(stage["name"])}
+    return {}
 
 
 def complete(output: Path) -> dict[Path, tuple[str, int]]:
@@ -64,6 +90,10 @@ def writing(folder: Path) -> Iterator[Path]:
     """Make the folder, and sync it once the block has ended without error."""
     (folder / _MARKS).mkdir(parents=True, exist_ok=True)
     yield folder
+    sync_tree(folder)
+
+
+def sync_tree(folder: Path) -> None:
     for parent, _, files in os.walk(folder):
         for name in (*files, "."):
             _sync(Path(parent, name))
@@ -93,10 +123,15 @@ def saving_alone(output: Path, step: int, rank: int, writers: int) -> Iterator[P
 
 
 def prune(output: Path, job_id: str, keep: int, spare: str | None, passed_over: Collection[str]) -> None:
-    """Remove this job's oldest checkpoints. `spare` stays, and so do those passed over, which do not count."""
+    """Remove this job's oldest checkpoints. `spare` stays, and so do those passed over, which do not count.
+
+    So does the last of each earlier stage.
+    """
     ours = [path for path, run in complete(output).items() if run[0] == job_tag(job_id)]
-    for path in [path for path in ours if path.name not in passed_over][:-keep]:
-        if path.name != spare:
+    usable = [path for path in ours if path.name not in passed_over]
+    needed = {stage["name"] for path in usable[-keep:] for stage in stages(path).values()}
+    for path in usable[:-keep]:
+        if path.name not in (spare, *needed):
             _remove(path)
 
 

@@ -22,6 +22,7 @@ Outcome = Literal["succeeded", "failed", "aborted", "lost", "stopped", "timeout"
 
 # An agent's own exit code tells its outcome to a watcher that cannot read its output. A failed rank's is passed on.
 EXIT_CODES = {"succeeded": 0, "setup": 119, "aborted": 121, "lost": 122, "stalled": 123, "timeout": 124, "stopped": 143}
+READABLE_BURST, READABLE_RATE = 20_000, 1000  # lines, and lines a second. More are packed into JSON frames.
 _LONGEST_UNSPLIT = 4000  # characters. Docker cuts lines every 16 KiB, and garbles a character that it cuts through.
 # What an innocent rank raises when another has died. A script may use any library under any launcher.
 _PEER_ERROR = re.compile(
@@ -46,6 +47,7 @@ class Started:
 
     checkpoint: str | None = None
     gpus: list[str] = field(default_factory=list)
+    is_unproven: bool = False  # that checkpoint is a script's own, and may be half-written
 
 
 @data
@@ -87,6 +89,11 @@ class Notice:
     """A warning for the user."""
 
     text: str
+
+
+@data
+class Alive:
+    """The job has written to its output."""
 
 
 @data
@@ -133,6 +140,7 @@ class Exit:
     metrics: dict[str, Any] = field(default_factory=dict)
     checkpoint: str | None = None  # the newest, from the head
     stacks: str = ""
+    has_met: bool | None = None  # a rank here has joined another's group. None if none imported torch.
 
     def own_exit_code(self) -> int:
         """For the agent's process. A rank's code that would be mistaken for one of ours becomes 1."""
@@ -143,7 +151,7 @@ class Exit:
         return 1 if self.exit_code in EXIT_CODES.values() else self.exit_code
 
 
-Frame = Union[Hello, Started, Log, Reports, Saved, Notice, Stopping, Leaving, Exit]
+Frame = Union[Hello, Started, Log, Reports, Saved, Notice, Alive, Stopping, Leaving, Exit]
 
 
 def kind_of(frame_type: type) -> str:
@@ -160,9 +168,10 @@ class FrameWriter:
     def __init__(self, stream: Stream, clock: Callable[[], float] = time.time) -> None:
         self._stream, self._clock = stream, clock
         self._number = 0
+        self._readable_until = 0.0  # the time by which the lines so far would have come at the readable rate
 
     def write(self, frame: Frame) -> None:
-        if not isinstance(frame, Log):
+        if not isinstance(frame, Log) or self._is_flood(frame):
             self._write_json(frame)
         elif _is_safe_as_text(frame.text):
             self._write_text(frame)
@@ -173,6 +182,15 @@ class FrameWriter:
 
     def flush(self) -> None:
         self._stream.flush()
+
+    def _is_flood(self, log: Log) -> bool:
+        """An engine hands its log over line by line, at a cost for each. No one could read so many."""
+        now = self._clock()
+        due = max(self._readable_until, now) + (log.text.count("\n") + 1) / READABLE_RATE
+        if due > now + READABLE_BURST / READABLE_RATE:
+            return True
+        self._readable_until = due
+        return False
 
     def _write_json(self, frame: Frame) -> None:
         self._number += 1

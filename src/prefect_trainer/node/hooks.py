@@ -1,4 +1,4 @@
-"""Set up in every Python process of a node, through `sitecustomize`, so that scripts run unchanged."""
+"""What the bundle's `sitecustomize` calls: it sets up all that is in `inject`."""
 
 from __future__ import annotations
 
@@ -6,26 +6,17 @@ import faulthandler
 import os
 import signal
 import sys
+from importlib import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import TracebackType
+    from typing import Any
+
+    from prefect_trainer.node.inject.settings import Settings
 
 MAIN = "TRAINER_MAIN_PROCESS"
-TELL_OF_TORCH = "TRAINER_TELL_OF_TORCH"
 DUMP_SIGNAL = signal.SIGURG  # ignored by default, so it harms no process that lacks the hook
-_LONGEST_TRACEBACK = 100_000
-_OUR_FRAMES = ("<string>", "prefect_trainer/node/call.py")
-
-
-class _TellOfTorch:
-    """An import hook that finds nothing."""
-
-    def find_spec(self, name: str, *_: object) -> None:
-        if name == "torch":
-            from prefect_trainer.node import channel
-
-            channel.send("torch", python=sys.executable)
+_LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 
 
 def install() -> None:
@@ -34,8 +25,10 @@ def install() -> None:
     folder = os.environ.get(channel.FOLDER)
     if not folder or "RANK" not in os.environ:
         return
-    # PYTHONPATH cannot name a folder with a colon, so the agent has linked to it.
-    sys.path[:] = [os.path.realpath(path) if path.startswith(f"{folder}/link-") else path for path in sys.path]
+    from prefect_trainer.node.inject import exceptions, imports, paths, settings
+
+    given = settings.read()
+    paths.arrange(given, folder)
     main = os.getpid() if os.environ.pop(MAIN, None) else None
     try:
         dump = os.open(f"{folder}/stacks/{channel.rank()}-{os.getpid()}", os.O_WRONLY | os.O_CREAT, 0o600)
@@ -46,31 +39,55 @@ def install() -> None:
         faulthandler.enable()
     if main:
         channel.send("python", pid=main)
-    if TELL_OF_TORCH in os.environ:
-        sys.meta_path.insert(0, _TellOfTorch())
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "False" and channel.rank():  # rank 0 hosts the store
-        from prefect_trainer.node.torch_store import KnockFirst
+    exceptions.Reporter(main).install()
+    sys.meta_path.insert(0, imports.Finder())
+    for name in given.modules:
+        imports.find_with(name, lambda name: import_module(f"{__package__}.modules").find_spec(name))
+    _watch_torch(given)
+    if given.is_one_torch_world:
+        _keep_one_world(given)
+    if given.instrument:
+        _instrument()
 
-        sys.meta_path.insert(0, KnockFirst())
 
-    def report(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        import traceback
+def _ours(name: str) -> Any:
+    return import_module(f"{__package__}.inject.{name}")
 
-        while trace and trace.tb_next and trace.tb_frame.f_code.co_filename.endswith(_OUR_FRAMES):
-            trace = trace.tb_next
-        text = "".join(traceback.format_exception(kind, error, trace))
-        sys.stderr.write(text)
-        sys.stderr.flush()
-        name = kind.__name__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__name__}"
-        message = f"{name}: {error}".strip().removesuffix(":")
-        # Cut at a line's end: half of a secret would not be masked.
-        if len(text) > _LONGEST_TRACEBACK:
-            text = text[-_LONGEST_TRACEBACK:].partition("\n")[2]
-        if len(message) > _LONGEST_TRACEBACK:
-            message = message[:_LONGEST_TRACEBACK].rpartition("\n")[0] or name
-        channel.send("error", main=os.getpid() == main, message=message, traceback=text)
 
-    sys.excepthook = report
+def _watch_torch(given: Settings) -> None:
+    from prefect_trainer.node import channel
+    from prefect_trainer.node.inject.imports import after
+
+    port = os.environ.get("MASTER_PORT")
+    after("torch", lambda _: channel.send("torch", python=sys.executable))
+    after("torch.distributed.rendezvous", lambda module: _ours("torch_groups").wrap_rendezvous(module, port))
+    after("torch.distributed.distributed_c10d", lambda module: _ours("torch_groups").wrap_init(module))
+
+
+def _keep_one_world(given: Settings) -> None:
+    from prefect_trainer.node.inject.imports import after
+
+    shape = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    if shape[0] == 1 or shape[0] % shape[1]:
+        return
+    if given.lacks_accelerator:
+        after("accelerate", lambda _: _ours("one_world").keep_accelerate_on_cpus())
+    for package in _LIGHTNINGS:
+        after(f"{package}.trainer.trainer", lambda module: _ours("one_world").size_by_the_job(module.Trainer, *shape))
+        after(f"{package}.trainer.trainer", lambda module: _ours("one_world").refuse_lone_fit(module.Trainer, *shape))
+    for package in ("lightning.fabric", "lightning_fabric"):
+        after(f"{package}.fabric", lambda module: _ours("one_world").size_by_the_job(module.Fabric, *shape))
+
+
+def _instrument() -> None:
+    from prefect_trainer.node.inject.imports import after
+
+    after("transformers.trainer", lambda module: _ours("huggingface_trainer").instrument(module.Trainer))
+    for package in _LIGHTNINGS:
+        after(package, lambda module: _ours("lightning_trainer").instrument(module))
+    for writer in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
+        after(writer, lambda module: _ours("tensorboard_scalars").instrument_writer(module.SummaryWriter))
+    after("tensorboard.plugins.scalar.summary_v2", lambda module: _ours("tensorboard_scalars").instrument_tf(module))
 
 
 def run_shadowed_sitecustomize(ours: str) -> None:

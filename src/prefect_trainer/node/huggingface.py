@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import shutil
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,8 @@ from transformers import TrainerCallback
 from prefect_trainer import node
 
 __all__ = ["NodeCallback"]
+
+Transfer = Callable[[str, Path], object]
 
 
 class NodeCallback(TrainerCallback):  # type: ignore[misc]
@@ -43,7 +47,7 @@ class NodeCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         asked = torch.tensor(int(node.should_stop()), device=args.device)
-        if _in_a_group():
+        if in_a_group():
             distributed.all_reduce(asked)  # ranks hear of a stop at different steps, but must save at the same one
         if asked.item():
             self._stopping = control.should_save = True
@@ -51,38 +55,44 @@ class NodeCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         written = Path(args.output_dir, f"checkpoint-{state.global_step}")
-        # The Trainer reads its own folders again for these.
-        keep = bool(args.load_best_model_at_end or args.metric_for_best_model or args.push_to_hub)
-        with node.checkpoint(state.global_step) as folder:
-            _wait_for_all()
+        transfer = self._transfer_with(args)
+        with self._saving(state, control) as folder:
+            wait_for_all()
             if state.is_world_process_zero:
-                _transfer(written, folder, keep, replace=True)
-            _wait_for_all()
+                _transfer(written, folder, transfer, replace=True)
+            wait_for_all()
             # Where output_dir is not shared, the other nodes still hold their own ranks' files.
             if state.is_local_process_zero and not state.is_world_process_zero:
-                _transfer(written, folder, keep, replace=False)
-            _wait_for_all()
+                _transfer(written, folder, transfer, replace=False)
+            wait_for_all()
         if self._stopping:
-            _wait_for_all()
+            wait_for_all()
             sys.exit(0)  # what follows `train()` would take a half-trained model for a finished one
 
+    def _saving(self, state: Any, control: Any) -> AbstractContextManager[Path]:
+        return node.checkpoint(state.global_step)
 
-def _transfer(source: Path, target: Path, keep: bool, replace: bool) -> None:
+    def _transfer_with(self, args: Any) -> Transfer:
+        """No hard link: a later attempt may write to the Trainer's file in place."""
+        reads_them_again = args.load_best_model_at_end or args.metric_for_best_model or args.push_to_hub
+        return shutil.copy2 if reads_them_again else shutil.move
+
+
+def _transfer(source: Path, target: Path, transfer: Transfer, replace: bool) -> None:
     for parent, _, names in os.walk(source):
         folder = target / Path(parent).relative_to(source)
         folder.mkdir(exist_ok=True)
         for name in names:
             if replace or not (folder / name).exists():
-                # No hard link: a later attempt may write to the Trainer's file in place.
-                (shutil.copy2 if keep else shutil.move)(os.path.join(parent, name), folder / name)
-    if not keep:
+                transfer(os.path.join(parent, name), folder / name)
+    if transfer is shutil.move:
         shutil.rmtree(source, ignore_errors=True)
 
 
-def _in_a_group() -> bool:
+def in_a_group() -> bool:
     return bool(distributed.is_available() and distributed.is_initialized())
 
 
-def _wait_for_all() -> None:
-    if _in_a_group():
+def wait_for_all() -> None:
+    if in_a_group():
         distributed.barrier()

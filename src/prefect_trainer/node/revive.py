@@ -1,12 +1,12 @@
-"""Rebuilds functions and classes that travelled as source. Bytecode does not carry across Python versions."""
+"""Rebuilds the functions and classes of a callable, from bytecode or from source. Stored jobs name these functions."""
 
 from __future__ import annotations
 import __future__
 
 import ast
+import builtins
 import functools
 import importlib
-import linecache
 import marshal
 import sys
 from contextlib import suppress
@@ -14,28 +14,30 @@ from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from prefect_trainer.node.modules import place
+
 # text (padded so that it stands at its first column), file, first line, `from __future__ import annotations`
 Source = tuple[str, str, int, bool]
 
 
-def _show_in_tracebacks(text: str, file: str, line: int) -> None:
-    lines = linecache.cache.setdefault(file, (0, None, [], file))[2]  # type: ignore[misc]
-    lines.extend(["\n"] * (line - 1 + len(text.splitlines()) - len(lines)))
-    lines[line - 1 : line - 1 + len(text.splitlines())] = (text + "\n").splitlines(keepends=True)[
-        : len(text.splitlines())
-    ]
-
-
-def code(marshalled: bytes, text: str) -> CodeType:
-    """For a node with the same Python version."""
+def code(marshalled: bytes, file: str) -> CodeType:
+    """For a node with the same Python version. In format 1, `file` is the code's text."""
     loaded: CodeType = marshal.loads(marshalled)
-    _show_in_tracebacks(text, loaded.co_filename, loaded.co_firstlineno)
-    return loaded
+    return _in_file(loaded, place(file)) if file.startswith("./") else loaded
+
+
+def _in_file(code: CodeType, file: str) -> CodeType:
+    constants = tuple(_in_file(each, file) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_filename=file, co_consts=constants)
+
+
+def compiled_function(code: CodeType, namespace: dict[str, Any], cells: dict[str, CellType]) -> FunctionType:
+    namespace.setdefault("__builtins__", builtins)
+    return FunctionType(code, namespace, code.co_name, None, tuple(cells[free] for free in code.co_freevars))
 
 
 def _parse(source: Source, expression: bool = False) -> ast.stmt:
     text, file, line, _ = source
-    _show_in_tracebacks(text, file, line)
     opening, closing = ("(\n", "\n)") if expression else ("if 1:\n" if text[0].isspace() else "\n", "")
     statement = ast.increment_lineno(ast.parse(opening + text + closing, file), line - 2).body[0]
     return statement.body[0] if isinstance(statement, ast.If) else statement
@@ -44,12 +46,14 @@ def _parse(source: Source, expression: bool = False) -> ast.stmt:
 def _compile(statements: list[ast.stmt], source: Source) -> CodeType:
     flags = __future__.annotations.compiler_flag if source[3] else 0
     module = ast.fix_missing_locations(ast.Module(statements, []))
-    code: CodeType = compile(module, source[1], "exec", flags, dont_inherit=True)
+    code: CodeType = compile(module, place(source[1]), "exec", flags, dont_inherit=True)
     return code
 
 
 def _inner_code(code: CodeType, name: str) -> CodeType:
-    return [item for item in code.co_consts if isinstance(item, CodeType) and item.co_name == name][-1]
+    inner = [item for item in code.co_consts if isinstance(item, CodeType)]
+    found = [item for item in inner if item.co_name in (name, f"<generic parameters of {name}>")][-1]
+    return found if found.co_name == name else _inner_code(found, name)
 
 
 def function(source: Source, name: str, namespace: dict[str, Any], cells: dict[str, CellType]) -> FunctionType:
@@ -58,12 +62,11 @@ def function(source: Source, name: str, namespace: dict[str, Any], cells: dict[s
     outer.body = [_parse(source, expression=name == "<lambda>")]
     if name != "<lambda>" and name not in cells:
         outer.body.insert(0, ast.Global([name]))  # or a recursive call would look for it in `outer`
-    code = _inner_code(_inner_code(_compile([outer], source), "outer"), name)
-    return FunctionType(code, namespace, name, None, tuple(cells[free] for free in code.co_freevars))
+    return compiled_function(_inner_code(_inner_code(_compile([outer], source), "outer"), name), namespace, cells)
 
 
-def fill_function(target: FunctionType, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
-    used, attributes = state
+def fill_function(target: FunctionType, state: tuple[Any, ...]) -> None:
+    used, attributes = state[:2]
     target.__globals__.update(used)
     for name, value in attributes.items():
         setattr(target, name, value)
@@ -85,6 +88,8 @@ def class_(source: Source, name: str, namespace: dict[str, Any], needed: dict[st
         vars(sys.modules.setdefault(module, ModuleType(module))).update(namespace)
     try:
         exec(_compile([_parse(source)], source), namespace)
+    except NameError:  # from Python 3.14, whose annotations may name what is not defined yet
+        exec(_compile([_parse(source)], (*source[:3], True)), namespace)
     finally:
         if absent:
             del sys.modules[module]
@@ -92,8 +97,8 @@ def class_(source: Source, name: str, namespace: dict[str, Any], needed: dict[st
     return made
 
 
-def fill_class(target: type, state: tuple[dict[str, Any], dict[str, Any], dict[str, Any]]) -> None:
-    namespace, used, attributes = state
+def fill_class(target: type, state: tuple[Any, ...]) -> None:
+    namespace, used, attributes = state[:3]
     namespace.update(used)
     for name, value in attributes.items():
         setattr(target, name, value)
@@ -104,7 +109,11 @@ def cached(target: FunctionType, parameters: dict[str, Any]) -> Any:
 
 
 def path(text: str) -> Path:
-    return Path(text)
+    return Path(place(text))
+
+
+def module_with(module: ModuleType, attributes: dict[str, Any]) -> None:
+    vars(module).update(attributes)
 
 
 def import_if_present(name: str) -> None:

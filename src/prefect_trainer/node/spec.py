@@ -51,6 +51,12 @@ class NodeSpec:
     keep_checkpoints: int | None  # None keeps all
     passed_over: list[str]  # checkpoints that attempts could not go on from
     checks_gpus: bool
+    may_resume: bool = False  # checkpoints in the output are the job's to use
+    instrument: bool = False
+    checkpoint_glob: str | None = None  # from the output folder
+    resume_args: list[str] = field(default_factory=list)
+    metric_patterns: list[str] = field(default_factory=list)
+    own_variables: list[str] = field(default_factory=list)  # the names that the job sets
     on_network_disk: bool = False  # the output may be seen late, and by machines of earlier attempts
     warnings: list[str] = field(default_factory=list)  # from setting the node up
 

@@ -11,7 +11,8 @@ import cloudpickle
 
 import prefect_trainer
 from prefect_trainer.local.home import write_whole
-from prefect_trainer.node.bootstrap.order import START
+from prefect_trainer.node.bootstrap.order import PACKAGE_FILES, START
+from prefect_trainer.packaging.snapshot import File
 from prefect_trainer.packaging.targets import Program
 
 _PACKAGES = ("node", "recipes")
@@ -28,16 +29,19 @@ __path__ += [p for entry in _sys.path if _os.path.isdir(p := _os.path.join(entry
 """
 
 
-def write(bundle: Path, programs: dict[str, Program]) -> None:
+def write(bundle: Path, programs: dict[str, Program], package_files: dict[str, File]) -> None:
     shutil.rmtree(bundle, ignore_errors=True)
     (bundle / "roles").mkdir(parents=True)
     for role, program in programs.items():
-        facts = {name: value for name, value in vars(program).items() if name != "payloads"}
+        facts = {name: value for name, value in vars(program).items() if name not in ("payloads", "warnings")}
         (bundle / "roles" / f"{role}.json").write_text(json.dumps(facts))
         for suffix, payload in program.payloads.items():
             (bundle / "roles" / f"{role}.{suffix}").write_bytes(payload)
         if "pickle" in program.payloads:
             shutil.copytree(Path(cloudpickle.__file__).parent, bundle / "cloudpickle", dirs_exist_ok=True)
+    for name, file in package_files.items():
+        (path := bundle / PACKAGE_FILES / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write(path)
     write_library(bundle)
 
 

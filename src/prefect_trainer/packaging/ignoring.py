@@ -5,14 +5,23 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-Patterns = list[tuple[re.Pattern[str], bool, bool]]  # whether each ignores, and whether it is only for folders
+
+class Pattern(NamedTuple):
+    regex: re.Pattern[str]
+    ignores: bool
+    only_folders: bool
+    shown: str  # the line and its file, for the user
+
+
+Patterns = list[Pattern]
 Rules = list[tuple[Path, Patterns]]  # each file's folder and patterns, the outermost first
 
 
-def parse_rules(content: bytes) -> Patterns:
+def parse_rules(content: bytes, file: str = ".prefectignore") -> Patterns:
     """Git matches a pattern against one entry at a time. pathspec's also match all that lies inside, so that
     `!keep/` would bring back what `*.bin` ignores there; the entry's end is therefore marked and matched too.
     """
@@ -24,7 +33,9 @@ def parse_rules(content: bytes) -> Patterns:
             with suppress(ValueError, re.error):  # git passes over a pattern that it cannot read
                 for pattern in GitIgnoreSpec.from_lines([_marked(body)]).patterns:
                     if regex := getattr(pattern, "regex", None):
-                        patterns.append((regex, bool(pattern.include), line.endswith("/")))
+                        patterns.append(
+                            Pattern(regex, bool(pattern.include), line.endswith("/"), f"`{line}` in {file}")
+                        )
     return patterns
 
 
@@ -32,11 +43,11 @@ def _marked(body: str) -> str:
     return re.sub(r"(^|[/!])\*\*$", r"\1*", body) + "\0"
 
 
-def ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
-    """The last pattern that matches decides."""
+def ignored(path: Path, is_folder: bool, rules: Rules) -> str | None:
+    """The rule that leaves it out, if one does. The last pattern that matches decides."""
     for base, patterns in reversed(rules):
         name = str(path)[len(str(base)) :].lstrip("/") + "\0"
-        for regex, ignores, only_folders in reversed(patterns):
+        for regex, ignores, only_folders, shown in reversed(patterns):
             if (is_folder or not only_folders) and regex.search(name):
-                return ignores
-    return False
+                return shown if ignores else None
+    return None

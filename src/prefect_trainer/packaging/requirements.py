@@ -3,18 +3,41 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from prefect_trainer.packaging import snapshot
+from prefect_trainer.packaging.snapshot import File
+from prefect_trainer.packaging.versions import local_version
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.job_paths import requirements_file
+from prefect_trainer.spec.job_paths import LocalItem, local_item
+
+_DISTRIBUTION = re.compile(r"\.(whl|zip|tgz|tar(\.\w+)?|html)$")
+_OTHER_FORMATS = {
+    r"pyproject\.toml|setup\.(py|cfg)": "Give `./` to install the project itself, or a requirements file.",
+    r"uv\.lock": "Export one with `uv export --no-emit-project > requirements.txt`.",
+    r"(poetry|pdm|Pipfile)\.lock|Pipfile|.*\.(toml|ya?ml|json|py)": "Export one from it.",
+}
 
 
-def requirement_lines(packages: list[str], index_urls: list[str]) -> list[str]:
-    lines = _expand(packages, Path.cwd(), ())
+@dataclass
+class Requirements:
+    """pip runs in a folder that holds `files`. Their paths hold a digest, so the lines alone say what is installed."""
+
+    lines: list[str] = field(default_factory=list)
+    files: dict[str, File] = field(default_factory=dict)
+
+
+def read_requirements(packages: list[str], index_urls: list[str], not_code: set[Path]) -> Requirements:
+    reader = _Reader(not_code)
+    lines = reader.expand(packages, Path.cwd(), ())
     if not lines:
-        return []
+        return Requirements()
     if index_urls and any(re.match(r"-i\b|--index-url|--no-index", line) for line in lines):
         raise InvalidJob("index_urls: `packages` names an index too, which pip would use instead. Keep one of them.")
     indexes = [
@@ -26,25 +49,72 @@ def requirement_lines(packages: list[str], index_urls: list[str]) -> list[str]:
     lines = [*indexes, *(f"--trusted-host {host}" for host in dict.fromkeys(hosts)), *lines]
     if lower := re.search(r"\$\{\w*[a-z]\w*\}", "\n".join(lines)):
         raise InvalidJob(f"packages: pip does not expand {lower[0]}. Write the variable's name in capitals.")
-    return lines
+    return Requirements(lines, reader.files)
 
 
-def _expand(items: list[str], folder: Path, reading: tuple[Path, ...]) -> list[str]:
-    lines = []
-    for item in filter(None, map(str.strip, items)):
-        if file := requirements_file(item):
-            path = (folder / Path(file).expanduser()).resolve()
-            lines += [] if path in reading else _expand(_read(path), path.parent, (*reading, path))
-        elif re.match(r"-e\b|--editable|-c\b|--constraint|\.", item):
-            raise InvalidJob(f"packages: {item!r} names local files, which pip will not have. Ship them with `code`.")
-        elif re.search(r"https?://(?!(?:[^/\s:@]+:)?\$\{\w+\}@|\$\{\w+\}:[^/\s]*@)[^/\s]+@", item):
-            raise InvalidJob("packages: a URL holds a password. Write ${NAME} in its place, and set NAME in `secrets`.")
-        else:
-            lines.append(item)
-    return lines
+class _Reader:
+    def __init__(self, not_code: set[Path]) -> None:
+        self.files: dict[str, File] = {}
+        self._not_code = not_code
+
+    def expand(self, items: list[str], folder: Path, reading: tuple[Path, ...]) -> list[str]:
+        lines = []
+        for item in filter(None, map(str.strip, items)):
+            if local := local_item(item, folder):
+                lines += self._local(local, folder, reading)
+            elif re.search(r"https?://(?!(?:[^/\s:@]+:)?\$\{\w+\}@|\$\{\w+\}:[^/\s]*@)[^/\s]+@", item):
+                raise InvalidJob(
+                    "packages: a URL holds a password. Write ${NAME} in its place, and set NAME in `secrets`."
+                )
+            else:
+                lines.append(item)
+        return lines
+
+    def _local(self, item: LocalItem, folder: Path, reading: tuple[Path, ...]) -> list[str]:
+        """pip reads a wheel's path from where it is run, which is as a rule the folder of the first file."""
+        given = os.path.expanduser(item.path)
+        places = [Path(os.path.abspath(each / given)) for each in (folder, *(p.parent for p in reading), Path.cwd())]
+        path = next((each for each in places if each.exists()), places[0])
+        if item.option in ("-r", "-c"):
+            if path.resolve() in map(Path.resolve, reading):
+                return []
+            lines = self.expand(_read(path), path.parent, (*reading, path))
+            if item.option == "-r":
+                return lines
+            # pip reads the paths that a file gives to options from that file's own folder.
+            text = "\n".join(re.sub(r"^(-[cf]) \./", r"\1 ../", line) for line in lines)
+            return [f"-c {self._ship({'constraints.txt': File(text.encode())})}/constraints.txt"]
+        if not path.exists():
+            if os.path.isabs(given):  # in the image
+                return [item.text()]
+            raise InvalidJob(f"packages: {path} does not exist")
+        with suppress(InvalidJob):  # too large
+            files = self._contents(path, is_index=item.option == "-f")
+            if snapshot.fits(self.files | files):
+                shipped = self._ship(files) + (f"/{path.name}" if path.is_file() else "")
+                return [item._replace(path=shipped).text()]
+        there = shlex.quote(str(path)) if item.option else str(path)
+        return [f"{item._replace(path=there).text()}  # {local_version(path)}"]
+
+    def _contents(self, path: Path, is_index: bool) -> dict[str, File]:
+        """A folder of wheels is as a rule ignored by git, and meant all the same."""
+        if not path.is_file() and not is_index:
+            return snapshot.working_tree(path, self._not_code).files
+        paths = [path] if path.is_file() else [each for each in path.iterdir() if _DISTRIBUTION.search(each.name)]
+        if sum(each.stat().st_size for each in paths) > snapshot.MAX_BYTES:
+            raise InvalidJob(f"packages: {path} is too large to ship")
+        return {each.name: File.read(each) for each in paths} or {".empty": File(b"")}
+
+    def _ship(self, files: dict[str, File]) -> str:
+        folder = snapshot.digest(files)[:16]
+        self.files |= {f"{folder}/{name}": file for name, file in files.items()}
+        return f"./{folder}"
 
 
 def _read(path: Path) -> list[str]:
+    for pattern, remedy in _OTHER_FORMATS.items():
+        if re.fullmatch(pattern, path.name):
+            raise InvalidJob(f"packages: {path} is not a requirements file. {remedy}")
     try:
         content = path.read_bytes()
         # `pip freeze > requirements.txt` writes UTF-16 in Windows PowerShell.

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -18,6 +20,8 @@ from prefect_trainer.spec.errors import InvalidJob
 
 MAX_BYTES = 100 << 20
 MAX_FILES = 20_000
+MOST_LEFT_OUT = 200  # that a record names
+_IGNORE_FILES = (".gitignore", ".prefectignore")
 _NEVER = {".git", "__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache"}
 # What marks a virtual environment, a conda environment and an output folder.
 _NOT_CODE = ("pyvenv.cfg", "conda-meta", f"{OUR_FOLDER}/holder")
@@ -28,6 +32,7 @@ class CodeFacts(BaseModel):
     commit: str | None = None
     uncommitted: bool = False
     digest: str = ""
+    left_out: dict[str, str] = {}  # files and folders, with the rule that ignores each
 
 
 @dataclass(frozen=True)
@@ -42,20 +47,43 @@ class File:
         except OSError as error:
             raise InvalidJob(f"code: {path}: {error.strerror}. List it in .prefectignore.") from None
 
+    def write(self, path: Path) -> None:
+        path.write_bytes(self.content)
+        if self.executable:
+            path.chmod(path.stat().st_mode | 0o111)
+
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.content).hexdigest()
 
 
-def working_tree(root: Path, outputs: set[Path], within: str = "") -> dict[str, File]:
+@dataclass
+class WorkingTree:
+    files: dict[str, File]
+    left_out: dict[str, str]
+
+
+def working_tree(root: Path, outputs: set[Path], within: str = "", inputs: Collection[str] = ()) -> WorkingTree:
     """The files under `root`, or only those `within` one of its folders, by their path from `root`."""
     sizes: dict[str, int] = {}
-    for path, size in _walk(root / within, _rules_above(root), outputs, set()):
+    left_out: dict[Path, str] = {}
+    for path, size in _walk(root / within, _rules_above(root), outputs, set(), left_out):
         sizes[path.relative_to(root).as_posix()] = size
         if len(sizes) > MAX_FILES:
             break
     _check_size(root, sizes)
-    return {name: File.read(root / name) for name in sizes}
+    committed = _committed_anyway(root, left_out, outputs) if left_out and _repository(root) else {}
+    room = MAX_BYTES - sum(sizes.values())
+    for name in sorted(committed, key=lambda name: (not name.endswith(".py"), committed[name], name)):
+        if committed[name] <= room and len(sizes) < MAX_FILES and name.partition("/")[0] not in inputs:
+            sizes[name], room = committed[name], room - committed[name]
+    rules = {path.relative_to(root).as_posix(): rule for path, rule in left_out.items()}
+    nearest = sorted(rules.keys() - sizes.keys(), key=lambda name: (name.count("/"), name))[:MOST_LEFT_OUT]
+    return WorkingTree({name: File.read(root / name) for name in sizes}, {name: rules[name] for name in nearest})
+
+
+def fits(files: dict[str, File]) -> bool:
+    return len(files) <= MAX_FILES and sum(len(file.content) for file in files.values()) <= MAX_BYTES
 
 
 def commit_tree(root: Path, commit: str) -> dict[str, File]:
@@ -91,16 +119,17 @@ def _repository(folder: Path) -> Path | None:
     return next((path for path in (folder, *folder.parents) if os.path.exists(path / ".git")), None)
 
 
-def _rules_in(folder: Path) -> Rules:
-    paths = (folder / ".gitignore", folder / ".prefectignore")
-    return [(folder, parse_rules(path.read_bytes())) for path in paths if os.path.isfile(path)]
+def _rules_in(folder: Path, names: tuple[str, ...] = _IGNORE_FILES) -> Rules:
+    return [
+        (folder, parse_rules((folder / name).read_bytes(), name)) for name in names if os.path.isfile(folder / name)
+    ]
 
 
-def _rules_above(root: Path) -> Rules:
+def _rules_above(root: Path, names: tuple[str, ...] = _IGNORE_FILES) -> Rules:
     """The repository's rules, unless they ignore the very folder that was asked for."""
     repository = _repository(root)
     above = [path for path in reversed(root.parents) if repository and path.is_relative_to(repository)]
-    rules = [rule for folder in above for rule in _rules_in(folder)]
+    rules = [rule for folder in above for rule in _rules_in(folder, names)]
     return [] if ignored(root, True, rules) else rules
 
 
@@ -108,7 +137,9 @@ def _is_never_shipped(name: str) -> bool:
     return name in _NEVER or name.startswith(".env")
 
 
-def _walk(folder: Path, rules: Rules, outputs: set[Path], above: set[Path]) -> Iterator[tuple[Path, int]]:
+def _walk(
+    folder: Path, rules: Rules, outputs: set[Path], above: set[Path], left_out: dict[Path, str]
+) -> Iterator[tuple[Path, int]]:
     """Links are followed, since their targets will not be on the node."""
     real = folder.resolve()
     if real in above:
@@ -120,12 +151,38 @@ def _walk(folder: Path, rules: Rules, outputs: set[Path], above: set[Path]) -> I
         raise InvalidJob(f"code: {folder}: {error.strerror}. List it in .prefectignore.") from None
     for entry in entries:
         path = Path(entry.path)
-        if _is_never_shipped(entry.name) or ignored(path, os.path.isdir(entry), rules):
+        if _is_never_shipped(entry.name):
             continue
-        if os.path.isfile(entry):
+        if rule := ignored(path, os.path.isdir(entry), rules):
+            left_out[path] = rule
+        elif os.path.isfile(entry):
             yield path, entry.stat().st_size
-        elif os.path.isdir(entry) and path not in outputs and not any(os.path.exists(path / m) for m in _NOT_CODE):
-            yield from _walk(path, rules, outputs, above | {real})
+        elif os.path.isdir(entry) and _is_code(path, outputs):
+            yield from _walk(path, rules, outputs, above | {real}, left_out)
+
+
+def _is_code(folder: Path, outputs: set[Path]) -> bool:
+    return folder not in outputs and not any(os.path.exists(folder / marker) for marker in _NOT_CODE)
+
+
+def _committed_anyway(root: Path, left_out: Collection[Path], outputs: set[Path]) -> dict[str, int]:
+    """The sizes of the files that git tracks in spite of .gitignore, and that no .prefectignore lists."""
+    listing = b""
+    with suppress(InvalidJob):  # there is no git to ask
+        listing = git.run(root, "ls-files", "-z", "--cached", "--ignored", "--exclude-per-directory=.gitignore")
+    sizes, ours, above = {}, cache(partial(_rules_in, names=_IGNORE_FILES[1:])), _rules_above(root, _IGNORE_FILES[1:])
+    for name in filter(None, os.fsdecode(listing).split("\0")):
+        path, rules, is_left_out = root, list(above), False
+        for part in name.split("/"):
+            rules += ours(path)
+            path /= part
+            is_left_out = is_left_out or path in left_out
+            if _is_never_shipped(part) or ignored(path, path.is_dir(), rules) or not _is_code(path, outputs):
+                break
+        else:
+            if is_left_out and path.is_file():
+                sizes[name] = path.stat().st_size
+    return sizes
 
 
 def _committed_rules(tree: git.Tree, real: Path, shown: Path) -> Rules:

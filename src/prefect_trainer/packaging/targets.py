@@ -11,26 +11,35 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.packaging import functions
+from prefect_trainer.packaging import functions, homes, import_roots
 from prefect_trainer.packaging.snapshot import File
 from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.fields import as_json
 from prefect_trainer.spec.job import Job, Role
 from prefect_trainer.spec.job_paths import default_code_folder
 
 PYTHON = "${TRAINER_PYTHON}"
-_CALL = [PYTHON, "-c", "from prefect_trainer.node.call import main; main()"]
+_CALL = [
+    PYTHON,
+    "-c",
+    "import sys; sys.path[:] = filter(None, sys.path); from prefect_trainer.node.call import main; main()",
+]
 
 
 @dataclass
 class Program:
-    """How a role's processes are started. `paths` go on `sys.path`, and start from the working directory."""
+    """How a role's processes are started. Import roots start from the working directory."""
 
     argv: list[str]
-    paths: list[str] = field(default_factory=lambda: ["."])
+    paths: list[str] = field(default_factory=list)  # before the standard library
+    fallback_paths: list[str] = field(default_factory=list)  # after all that is installed
+    preferred: dict[str, str] = field(default_factory=dict)  # packages of those that win over an installed copy
+    live_code: str = ""
     function: str | dict[str, Any] | None = None
     payloads: dict[str, bytes] = field(default_factory=dict)
     kwargs: dict[str, Any] = field(default_factory=dict)
     wrapper: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def default_code(role: Role, job: Job) -> tuple[Path, str] | None:
@@ -39,11 +48,11 @@ def default_code(role: Role, job: Job) -> tuple[Path, str] | None:
         path = _local(file, job)
         return (default_code_folder(_import_root(path)), "") if file not in job.files and path.parent.is_dir() else None
     if callable(role.function):
-        module, origin = functions.origin(role.function)
+        module, origin = homes.origin(role.function)
         if origin is None:
             return default_code_folder(Path.cwd()), ""
         root = _import_root(origin, module)
-        if not functions.is_installed(origin):
+        if not homes.is_installed(origin):
             return default_code_folder(root), ""
         package = root / module.partition(".")[0]
         return (root, package.name) if package.is_dir() and not any(package.rglob("*.so")) else None
@@ -55,42 +64,58 @@ def default_code(role: Role, job: Job) -> tuple[Path, str] | None:
 
 def program(role: Role, job: Job, root: Path | None, files: dict[str, File]) -> Program:
     """How to run a role. A script that the snapshot left out is added to `files`."""
-    return replace(_target(role, job, root, files), kwargs=role.kwargs, wrapper=job.wrapper)
+    found = _target(role, job, root, files)
+    if isinstance(role.function, str):
+        found.payloads = functions.pack_kwargs(role.kwargs)
+    early, late = import_roots.of_the_launcher(root, files)
+    borrowed = [import_roots.BORROWED] if any(name.startswith(f"{import_roots.BORROWED}/") for name in files) else []
+    name = role.module or (role.function if isinstance(role.function, str) else "")
+    has_src = "src/__init__.py" not in files and any(file.startswith("src/") for file in files)
+    # In `python -m src.train`, `src` is a package, and what lies in it shadows nothing.
+    src_as_root = ["src"] if has_src and not name.startswith("src.") else []
+    likely = [*found.fallback_paths, *early, *late, ".", *src_as_root, *borrowed]
+    return replace(
+        found,
+        paths=list(dict.fromkeys([*found.paths, *(early if role.function else [])])),
+        fallback_paths=list(dict.fromkeys([*likely, *(["src"] if has_src else [])])),
+        preferred=import_roots.packages_in(likely, files),
+        live_code=str(root or ""),
+        kwargs=as_json(role.kwargs),
+        wrapper=job.wrapper,
+    )
 
 
 def _target(role: Role, job: Job, root: Path | None, files: dict[str, File]) -> Program:
+    """Python itself puts a script's folder first, and for a module the working directory."""
     if role.command:
         return Program(role.command)
     if role.module:
-        return Program([PYTHON, "-m", role.module, *role.args], _paths(files))
+        return Program([PYTHON, "-m", role.module, *role.args])
     if role.script:
         script, import_root = _place("script", role.script, job, root, files)
-        return Program([PYTHON, f"./{script}" if script.startswith("-") else script, *role.args], [import_root, "."])
+        argv = [PYTHON, f"./{script}" if script.startswith("-") else script, *role.args]
+        return Program(argv, fallback_paths=[import_root])
     if isinstance(role.function, str):
         file, _, name = role.function.rpartition(":")
         if not file.endswith(".py"):
-            return Program(_CALL, _paths(files), role.function)
+            return Program(_CALL, ["."], function=role.function)
         placed, import_root = _place("function", file, job, root, files)
         if placed in files and not re.search(rb"\b%s\b|import \*" % name.split(".")[0].encode(), files[placed].content):
             raise InvalidJob(f"function: {file} has no {name!r}")
         module = os.path.relpath(placed, import_root).removesuffix(".py").replace("/", ".")
-        return Program(_CALL, [import_root, "."], f"{module}:{name}")
+        return Program(_CALL, [import_root], function=f"{module}:{name}")
     assert role.function
-    return _by_value(role.function, root, files)
+    return _by_value(role.function, role.kwargs, root, files)
 
 
-def _by_value(function: Callable[..., Any], root: Path | None, files: dict[str, File]) -> Program:
-    module, origin = functions.origin(function)
-    paths = _paths(files)
+def _by_value(
+    function: Callable[..., Any], kwargs: dict[str, Any], root: Path | None, files: dict[str, File]
+) -> Program:
+    (module, origin), first = homes.origin(function), "."
     if origin and root and (import_root := _import_root(origin, module)).is_relative_to(root):
-        paths.insert(0, import_root.relative_to(root).as_posix())
-    facts, payloads = functions.pack(function)
-    return Program(_CALL, paths, facts, payloads)
-
-
-def _paths(files: dict[str, File]) -> list[str]:
-    src_layout = "src/__init__.py" not in files and any(name.startswith("src/") for name in files)
-    return [".", "src"] if src_layout else ["."]
+        first = import_root.relative_to(root).as_posix()
+    packed = functions.pack(function, kwargs, root, files)
+    return Program(_CALL, [first], function=packed.facts, payloads=packed.payloads, warnings=packed.warnings)
 
 
 def _file_of(role: Role) -> str | None:
@@ -139,4 +164,4 @@ def _root_on_path(module: str) -> Path | None:
         return None
     spec = getattr(sys.modules.get(top), "__spec__", None) or importlib.util.find_spec(top)
     place = spec and next(iter(spec.submodule_search_locations or [spec.origin if spec.has_location else ""]), "")
-    return Path(place).parent if place and not functions.is_installed(Path(place)) else None
+    return Path(place).parent if place and not homes.is_installed(Path(place)) else None

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from prefect_trainer.node import launchers
-from prefect_trainer.packaging import snapshot, targets
-from prefect_trainer.packaging.requirements import requirement_lines
+from prefect_trainer.packaging import import_roots, snapshot, targets
+from prefect_trainer.packaging.requirements import read_requirements
 from prefect_trainer.packaging.snapshot import CodeFacts, File
 from prefect_trainer.packaging.targets import Program
+from prefect_trainer.planning.checks import check_role
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.recipes import finetune
 from prefect_trainer.recipes.finetune.checks import check as check_finetune
 from prefect_trainer.spec.errors import InvalidJob, located
-from prefect_trainer.spec.fields import function_name
+from prefect_trainer.spec.fields import as_json, function_name
 from prefect_trainer.spec.job import TARGETS, Job, Role, check_target
 from prefect_trainer.spec.mounts import parse_mount
 from prefect_trainer.spec.runtime import Runtime
@@ -29,6 +30,7 @@ class Blueprint:
     plan: Plan
     code: dict[str, File]
     programs: dict[str, Program]
+    package_files: dict[str, File]
     warnings: list[str]
 
 
@@ -72,6 +74,7 @@ def make_blueprint(job: Job, runtime: Runtime, job_id: str, not_code: set[Path])
         shape = (name if job.roles else None, role.nodes, role.processes_per_node or 1, role.service)
         if objection := launchers.get(runtime.launcher).objection(*shape):
             raise InvalidJob(objection)
+        check_role(job, role)
         if role.function == finetune.FUNCTION:
             role.kwargs, added = check_finetune(job, role.kwargs)
             inputs = inputs | added
@@ -79,19 +82,21 @@ def make_blueprint(job: Job, runtime: Runtime, job_id: str, not_code: set[Path])
     code |= {os.path.normpath(name): File(text.encode(), text.startswith("#!")) for name, text in job.files.items()}
     programs = {name: targets.program(role, job, root, code) for name, role in roles.items()}
     facts.digest = snapshot.digest(code)
+    requirements = read_requirements([*runtime.packages, *job.packages], job.index_urls, not_code)
     plan = Plan(
         id=job_id,
         name=job_name(job),
-        job=Job(**job.model_dump(mode="json") | {"kwargs": job.kwargs}),
+        job=Job(**job.model_dump(mode="json") | {"kwargs": as_json(job.kwargs)}),
         launcher=runtime.launcher,
         groups=[_group(name, role, runtime, programs[name]) for name, role in roles.items()],
-        requirements=requirement_lines([*runtime.packages, *job.packages], job.index_urls),
+        requirements=requirements.lines,
         inputs=_inputs(inputs, code),
         mounts=[parse_mount(text).anchored() for text in job.mounts],
         code=facts,
     )
     warnings = [f"runtime: {runtime.name}: {warning}" for warning in runtime.warnings]
-    return Blueprint(plan, code, programs, warnings)
+    warnings += [warning for program in programs.values() for warning in program.warnings]
+    return Blueprint(plan, code, programs, requirements.files, warnings)
 
 
 def _default(field: str) -> object:
@@ -171,7 +176,9 @@ def _code(job: Job, roles: list[Role], outputs: set[Path]) -> tuple[Path | None,
         if any(callable(role.function) for role in roles):
             raise InvalidJob("git_ref: a callable travels as it is now, not as committed. Name it as 'module:name'.")
         return root, facts, snapshot.commit_tree(root, facts.commit)
-    return root, facts, snapshot.working_tree(root, outputs, within)
+    tree = snapshot.working_tree(root, outputs, within, job.inputs)
+    facts.left_out = tree.left_out
+    return root, facts, tree.files | import_roots.borrow(root, tree.files)
 
 
 def _inputs(given: dict[str, str], code: dict[str, File]) -> dict[str, str]:

@@ -86,7 +86,8 @@ def _attempt_row(attempt: Attempt, result: JobResult) -> tuple[object, ...]:
     else:
         outcome = result.status if attempt is result.attempts[-1] else "cancelled"
     step = re.search(r"/step-0*(\d+)[^/]*$", attempt.resumed_from or "")
-    return attempt.number, time_taken([attempt]), f"step {step[1]}" if step else "the start", outcome
+    start = f"step {step[1]}" if step else (attempt.resumed_from or "the start").rpartition("/")[2]
+    return attempt.number, time_taken([attempt]), start, outcome
 
 
 def _reproduction(result: JobResult, record: Record | None) -> Iterator[str]:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
 
 from prefect_trainer.node.text import is_deeper
-from prefect_trainer.spec.documents import typed
+from prefect_trainer.spec.documents import Bare, typed
 from prefect_trainer.spec.units import Text
 
 MAX_DEPTH = 100
@@ -34,7 +34,7 @@ def _function(value: object) -> object:
     raise ValueError(f'{value!r} is not a function; give a callable, "package.module:name" or "file.py:name"')
 
 
-def _json_values(value: object) -> object:
+def as_json(value: object) -> Any:
     def plain(item: Any) -> Any:
         if hasattr(item, "__fspath__"):
             return str(item)
@@ -48,6 +48,37 @@ def _json_values(value: object) -> object:
         return json.loads(json.dumps(typed(value), default=plain))
     except TypeError as error:
         raise ValueError(str(error)) from None
+
+
+def survives_json(value: object) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and survives_json(item) for key, item in value.items())
+    if type(value) is list:
+        return all(map(survives_json, value))
+    return type(value) in (type(None), bool, int, float, str)
+
+
+def _keyword_arguments(value: object) -> object:
+    """They must have a JSON form, for records and forms, but are kept as they were given."""
+    as_json(value)
+    return {str(name): _kept(item) for name, item in value.items()} if isinstance(value, dict) else value
+
+
+def _kept(value: Any) -> Any:
+    if type(value) is dict:
+        return {_key(key): _kept(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_kept, value))
+    if type(value).__module__ == "numpy" and not value.shape:
+        return value.tolist()  # an equal number, which needs no NumPy on the node
+    return typed(value) if isinstance(value, Bare) else value
+
+
+def _key(key: object) -> object:
+    """In a file, `0` is a number as a key too."""
+    if not isinstance(key, Bare):
+        return key
+    return number if type(number := typed(key)) in (int, float) else str(key)
 
 
 def _argv(value: object) -> object:
@@ -105,7 +136,8 @@ _AS_STRING = WithJsonSchema({"type": "string"})
 Function = Annotated[
     Callable[..., Any] | str, PlainValidator(_function), PlainSerializer(function_name, when_used="json"), _AS_STRING
 ]
-JsonValues = Annotated[dict[str, Any], BeforeValidator(_json_values)]
+JsonValues = Annotated[dict[str, Any], BeforeValidator(as_json)]
+Kwargs = Annotated[dict[str, Any], BeforeValidator(_keyword_arguments), PlainSerializer(as_json, when_used="json")]
 Argv = Annotated[list[Text], BeforeValidator(_argv)]
 Texts = Annotated[list[Text], BeforeValidator(_one_or_many)]
 IndexUrls = Annotated[list[Annotated[str, AfterValidator(_index_url)]], BeforeValidator(_one_or_many)]

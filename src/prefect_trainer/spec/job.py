@@ -6,16 +6,18 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, SupportsIndex
 
-from pydantic import Field, PrivateAttr, ValidationError, field_validator, model_validator
+from pydantic import Field, PrivateAttr, ValidationError, field_validator, model_serializer, model_validator
 
+from prefect_trainer.spec.caching import key_if_hashed
 from prefect_trainer.spec.documents import read_document
 from prefect_trainer.spec.errors import InvalidJob, located
-from prefect_trainer.spec.fields import Argv, Code, Function, Gpus, IndexUrls, JsonValues, Keep, Texts
+from prefect_trainer.spec.fields import Argv, Code, Function, Gpus, IndexUrls, Keep, Kwargs, Texts
 from prefect_trainer.spec.job_paths import anchor
 from prefect_trainer.spec.model import Strict, Variable, explain
 from prefect_trainer.spec.mounts import MountText
+from prefect_trainer.spec.script_fields import CheckpointGlob, MetricPatterns
 from prefect_trainer.spec.units import Count, Cpus, Duration, Size, Text, seconds
 
 MAX_NODES = 1000
@@ -37,7 +39,7 @@ class Role(Strict):
     script: Text | None = Field(None, description="A Python file, run once for each process.")
     args: Argv = Field(default_factory=list, title="Arguments", description="For the script or module.")
     function: Function | None = Field(None, description="package.module:name or file.py:name.")
-    kwargs: JsonValues = Field(default_factory=dict, title="Keyword arguments", description="For the function.")
+    kwargs: Kwargs = Field(default_factory=dict, title="Keyword arguments", description="For the function.")
     module: Text | None = Field(None, description="A Python module, run once for each process.")
     command: Argv = Field(default_factory=list, description="A program and its arguments, run once on each node.")
     image: Text | None = Field(None, description="Overrides the runtime's image.")
@@ -60,7 +62,7 @@ class Job(Strict):
     script: Text | None = Field(None, description="A Python file, run once for each process.")
     args: Argv = Field(default_factory=list, title="Arguments", description="For the script or module.")
     function: Function | None = Field(None, description="package.module:name or file.py:name.")
-    kwargs: JsonValues = Field(default_factory=dict, title="Keyword arguments", description="For the function.")
+    kwargs: Kwargs = Field(default_factory=dict, title="Keyword arguments", description="For the function.")
     module: Text | None = Field(None, description="A Python module, run once for each process.")
     command: Argv = Field(default_factory=list, description="A program and its arguments, run once on each node.")
     runtime: Text = Field("torch-distributed", description="An entry of the runtime catalog.")
@@ -82,6 +84,10 @@ class Job(Strict):
     mounts: list[MountText] = Field(default_factory=list, description="src:dst[:ro], or type=,src=,dst=[,readonly].")
     output: Text | None = Field(None, description="The folder that all nodes and attempts share.")
     resume: bool = Field(False, description="Go on from another job's checkpoints in the output folder.")
+    instrument: bool = Field(False, description="Report, save and resume a Hugging Face or Lightning trainer.")
+    checkpoint_glob: CheckpointGlob | None = Field(None, description="The script's own, such as out/ckpt-*.")
+    resume_args: Argv = Field(default_factory=list, description="Added when there is a ${TRAINER_CHECKPOINT}.")
+    metric_patterns: MetricPatterns = Field(default_factory=list, description="Over rank 0's lines, with named groups.")
     roles: dict[Text, Role] = Field(default_factory=dict, description="Groups of nodes, instead of `nodes`.")
     start_timeout: Duration = Field("30m", description="How long the nodes may take to start.")
     stall_timeout: Duration | None = Field(None, description="How long all nodes may be silent.")
@@ -111,6 +117,22 @@ class Job(Strict):
         """Read a YAML or JSON job file. Its relative paths start from its folder."""
         path = Path(path).expanduser()
         return job_from_document(read_document(path), path)
+
+    def fingerprint(self, catalog: Any = None) -> str:
+        """A digest of its fields, shipped code, captured values and its inputs' versions, as they are now.
+
+        Give the `catalog` that defines its runtime, unless that is built in.
+        """
+        from prefect_trainer.fingerprint import fingerprint
+
+        return fingerprint(self, catalog)
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _as_json(self, handler):  # type: ignore[no-untyped-def]  # with a return type, the schema would lose its fields
+        return key_if_hashed(self.fingerprint) or handler(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        return (str, (key,)) if (key := key_if_hashed(self.fingerprint)) else super().__reduce_ex__(protocol)
 
     def _names_an_image(self) -> bool:
         return bool(self.image) or any(role.image for role in self.roles.values())

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import unquote
 
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.mounts import anchored
@@ -14,10 +15,40 @@ if TYPE_CHECKING:
     from prefect_trainer.spec.job import Job, Role
 
 
-def requirements_file(package: str) -> str | None:
-    """The path, if this item of `packages` names a file of requirements."""
-    path = re.sub(r"^(-r|--requirement)[ =]*", "", package)
-    return path if "://" not in path and (path != package or re.fullmatch(r"[^-].*\.(txt|in|lock)", path)) else None
+_OPTION = re.compile(r"(-r|--requirement|-c|--constraint|-f|--find-links|-e|--editable)(?:[ =]+|(?<=^-\w))(.+)")
+_SHORT = {"--requirement": "-r", "--constraint": "-c", "--find-links": "-f", "--editable": "-e"}
+_ARCHIVE = re.compile(r"\.(whl|zip|tgz|tar(\.\w+)?)$")
+_TAIL = re.compile(r"(\[[\w, .-]*\])?(\s*;.*|\s+--.*)?$")  # extras, a marker, hashes
+
+
+class LocalItem(NamedTuple):
+    """An item of `packages`, or a line of a requirements file, that names a local file or folder."""
+
+    option: str  # -r, -c, -f, or nothing for what is to be installed
+    path: str
+    tail: str = ""
+
+    def text(self) -> str:
+        return f"{self.option} {self.path}{self.tail}".strip()
+
+
+def local_item(item: str, folder: Path) -> LocalItem | None:
+    """A file that exists is never taken for a package's name. As for pip, a folder must be written as a path."""
+    given = _OPTION.fullmatch(item)
+    option, path = (_SHORT.get(given[1], given[1]), given[2].strip("'\"")) if given else ("", item)
+    if address := re.fullmatch(r"(?:[\w.-]+(\[.*\])?\s*@\s*)?file:(?://(?=/))?([^\s#;]+)(?:#\S*)?(.*)", path):
+        path = unquote(address[2]) + (address[1] or "") + address[3]
+    if "://" in path or "${" in path or path.startswith("-"):
+        return None
+    if option in ("-r", "-c", "-f"):
+        return LocalItem(option, path)
+    tail = found[0] if (found := _TAIL.search(path)) else ""
+    name = path.removesuffix(tail)
+    place = folder / os.path.expanduser(name)
+    if not _ARCHIVE.search(name) and (re.search(r"\.(txt|in|lock|toml)$", path) or os.path.isfile(place)):
+        return LocalItem("-r", name)
+    is_path = option or _ARCHIVE.search(name) or name.startswith((".", "~")) or ("/" in name and "@" not in name)
+    return LocalItem("", name, tail) if is_path else None
 
 
 def default_code_folder(folder: Path) -> Path:
@@ -36,6 +67,10 @@ def anchor(job: Job, folder: Path) -> None:
         """Left as it is where it names one of `files`, a file inside `code`, or with no code one on the node."""
         return absolute(path) if path not in job.files and (job.code is None or (folder / path).exists()) else path
 
+    def package(item: str) -> str:
+        local = local_item(item.strip(), folder)
+        return local._replace(path=absolute(local.path)).text().removeprefix("-r ") if local else item
+
     given = set(job.model_fields_set)
     parts: list[Job | Role] = [job, *job.roles.values()]
     for what in parts:
@@ -49,7 +84,7 @@ def anchor(job: Job, folder: Path) -> None:
         job.code = str(default_code_folder(folder))
     job.output = job.output and absolute(job.output)
     job.inputs = {name: absolute(source) for name, source in job.inputs.items()}
-    job.packages = [absolute(file) if (file := requirements_file(item)) else item for item in job.packages]
+    job.packages = [package(item) for item in job.packages]
     job.mounts = anchored(job.mounts, folder)
     job.__pydantic_fields_set__ = given
 

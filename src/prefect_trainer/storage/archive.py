@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from prefect_trainer.node.bootstrap import fetch, order, workdir
-from prefect_trainer.packaging.requirements import requirement_lines
+from prefect_trainer.packaging.requirements import read_requirements
 from prefect_trainer.spec.errors import InvalidJob, SetupError
 from prefect_trainer.storage.workspace import Workspace
 
@@ -55,7 +55,8 @@ class ShippedWorkspace(Workspace):
         inputs, clients = dict(plan.inputs), {}
         for name, source in plan.inputs.items():
             if "://" in source:
-                clients[fetch.client_of(source)] = requirement_lines([fetch.client_of(source)], plan.job.index_urls)
+                client = fetch.client_of(source)
+                clients[client] = read_requirements([f"{client}>0"], plan.job.index_urls, set()).lines
                 continue
             inputs[name] = f"inputs/{name}/{Path(source).name}"
             for path in _tree(Path(source)):

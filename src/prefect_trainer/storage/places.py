@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from prefect_trainer.local.home import home
+from prefect_trainer.node import checkpoints
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
 from prefect_trainer.transports.containers.specs import Image
 
@@ -36,7 +37,7 @@ class Place(BaseModel):
         return {home(), self.root, *(self.root / name for name in ("work", "checkpoints", OUR_FOLDER))}
 
     def checkpoint(self, name: str | None) -> str | None:
-        return f"{self.output}/checkpoints/{name}" if name else None
+        return f"{self.output}/{checkpoints.relative_path(name)}" if name else None
 
 
 def local_root(output_root: str | None) -> Path:

@@ -54,6 +54,7 @@ class WatchState(BaseModel):
     watched_at: float | None = None
     unwatched_wait: float = 0  # for the nodes to start. It may have been a queue, so the deadline was put off by it.
     resumed_from: str | None = None
+    is_unproven: bool = False  # that one may be half-written
     checkpoint: str | None = None
     has_advanced: bool = False  # a step was reported beyond that of `resumed_from`
     step: int | float | None = None

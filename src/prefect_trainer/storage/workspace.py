@@ -11,6 +11,7 @@ from prefect_trainer.local.home import write_whole
 from prefect_trainer.local.locks import locked
 from prefect_trainer.node import checkpoints
 from prefect_trainer.node.bootstrap import workdir
+from prefect_trainer.node.bootstrap.order import PACKAGE_FILES
 from prefect_trainer.packaging import bundle
 from prefect_trainer.planning.planner import Blueprint
 from prefect_trainer.spec.errors import DamagedRecord, InvalidJob, SetupError
@@ -38,6 +39,8 @@ class Workspace:
                 f"output: {output} is in the worker's temporary folder, which Prefect deletes when the run ends. "
                 "Give an absolute path, or leave it out."
             )
+        if record.plan.job.checkpoint_glob and not self.is_kept:
+            raise InvalidJob("checkpoint_glob: this job's output is not kept. Give the backend a `storage_claim`.")
         holder = self._holder()
         if holder and holder.id != record.id and is_live(holder):
             raise InvalidJob(
@@ -61,23 +64,24 @@ class Workspace:
             write_whole(self._ours / "holder", self._record.id)
             yield
 
+    @property
+    def package_files(self) -> Path:
+        """The local files that requirements name, on this machine."""
+        return self._bundle / PACKAGE_FILES
+
     def is_staged(self) -> bool:
         return self._bundle.exists()
 
     def stage(self, blueprint: Blueprint) -> list[str]:
         """Write the code into `work`, and the bundle that runs the node. Returns warnings."""
-
-        def write(name: str, path: Path) -> None:
-            path.write_bytes(blueprint.code[name].content)
-            if blueprint.code[name].executable:
-                path.chmod(path.stat().st_mode | 0o111)
-
         try:
             digests = {name: file.digest for name, file in blueprint.code.items()}
-            warnings = workdir.write_code(self._place.root, digests, write)
+            warnings = workdir.write_code(
+                self._place.root, digests, lambda name, path: blueprint.code[name].write(path)
+            )
         except SetupError as error:
             raise InvalidJob(str(error)) from None
-        bundle.write(self._bundle, blueprint.programs)
+        bundle.write(self._bundle, blueprint.programs, blueprint.package_files)
         return warnings
 
     def renew_bundle(self) -> None:

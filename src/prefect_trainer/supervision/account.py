@@ -50,14 +50,14 @@ def apply(state: WatchState, attempt: int, node: str, item: Item) -> list[Entry]
             entries.append(item.frame)
         case frames.Hello(checkpoint):
             state.resumed_from = _name(checkpoint) or state.resumed_from
-        case frames.Started(checkpoint, gpus):
-            progress.gpus = gpus
+        case frames.Started(checkpoint, gpus, is_unproven):
+            progress.gpus, state.is_unproven = gpus, is_unproven
             if state.deadline and state.watched_at and not state.started:  # take back what turns out to be no queue
                 state.deadline -= min(max(state.watched_at - item.time, 0), state.unwatched_wait)
             entries += _start(state, attempt, checkpoint)
         case frames.Saved(name, step) if _name(name) and name != state.checkpoint:
             state.checkpoint = name
-            entries.append(Announcement("checkpointed", f"Checkpoint at step {step}", {"step": step}))
+            entries.append(Announcement("checkpointed", f"Checkpoint {_shown(name, step)}", {"step": step}))
         case frames.Notice():
             entries.append(item.frame)
         case frames.Stopping():
@@ -91,10 +91,16 @@ def _start(state: WatchState, attempt: int, checkpoint: str | None) -> list[Entr
         return []
     state.started, state.resumed_from = True, _name(checkpoint) or state.resumed_from
     state.checkpoint = state.resumed_from or state.checkpoint
-    resumed = f", from the checkpoint {state.resumed_from}" if state.resumed_from else ""
+    resumed = f", from the checkpoint {_shown(state.resumed_from)}" if state.resumed_from else ""
     return [Announcement("started", f"Attempt {attempt} started{resumed}", {"nodes": len(state.nodes)})]
+
+
+def _shown(checkpoint: str, step: int | None = None) -> str:
+    if not checkpoints.NAME.fullmatch(checkpoint):
+        return checkpoints.relative_path(checkpoint).encode(errors="backslashreplace").decode()
+    return checkpoint if step is None else f"at step {step}"
 
 
 def _name(checkpoint: str | None) -> str | None:
     """A checkpoint's name, if it is one: what a node sends is never trusted as a path."""
-    return checkpoint if checkpoint and checkpoints.NAME.fullmatch(checkpoint) else None
+    return checkpoint if checkpoint and checkpoints.is_name(checkpoint) else None

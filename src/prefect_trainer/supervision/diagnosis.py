@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Literal, NamedTuple, cast
 
+from prefect_trainer.node import launchers
 from prefect_trainer.node.frames import Exit, Fault, Outcome
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.job import Job
@@ -91,9 +92,25 @@ def diagnose(plan: Plan, state: WatchState, output: str = "the output") -> Failu
     if not suspects:
         return Failure(kind="interrupted", message="the nodes were stopped from outside")
     cause = min(suspects, key=lambda suspect: (suspect.evidence, suspect.time)).failure
+    if cause.kind in ("error", "setup"):
+        cause.remedy = remedies.left_out(cause.message, plan.code.left_out) or cause.remedy
     if cause.kind == "stalled":
         cause.traceback = "".join(_stacks(name, node) for name, node in state.nodes.items())
     return cause
+
+
+def never_met(plan: Plan, state: WatchState) -> str | None:
+    """A warning, if the ranks of a torch job have used torch and have formed no group."""
+    reports = _reports(state)
+    workers = [state.nodes[name] for group in plan.groups if not group.service for name in group.node_names()]
+    ranks = sum(len(node.end.exit_report.values) for node in workers if node.end and node.end.exit_report)
+    is_torch = launchers.get(plan.launcher).framework == "torch" and len(reports) == len(state.nodes)
+    if not is_torch or ranks < 2 or {report.has_met for report in reports} - {None} != {False}:
+        return None
+    return (
+        f"The job's {ranks} ranks ended without having met, so each has worked alone. To train as one, call "
+        "torch.distributed.init_process_group. For unrelated copies, choose the runtime `plain`."
+    )
 
 
 def past_deadline(job: Job) -> Failure:

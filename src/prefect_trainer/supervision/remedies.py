@@ -8,6 +8,7 @@ from prefect_trainer.node.frames import Fault
 CUDA_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory|torch\.OutOfMemoryError|RESOURCE_EXHAUSTED: Out of mem")
 LEFT_EARLY = "Another rank left early: every rank must make the same collective calls."
 _DISK_IS_FULL = re.compile(r"No space left on device|Disk quota exceeded")
+_NOT_FOUND = re.compile(r"No module named|cannot import name|No such file|NotFound|not found|not exist|[Cc]annot find")
 _PLAIN_RESET = re.compile(r"Errno 104\]|ConnectionResetError|curl: ")
 _BY_PATTERN = (
     (CUDA_MEMORY.pattern, "The GPU's memory ran out: lower the batch size, or use mixed precision or more GPUs."),
@@ -40,6 +41,27 @@ def remedy(fault: Fault, message: str, output: str) -> str | None:
     if fault.full_disk:
         return f"The disk is full at {fault.full_disk} on that node: free space there."
     return f"The disk is full, that of {output} or another: free space, or lower keep_checkpoints."
+
+
+def left_out(message: str, rules: dict[str, str]) -> str | None:
+    """For an error that names a module or a file which an ignore rule has kept from being shipped."""
+    if not _NOT_FOUND.search(message):
+        return None
+    quoted = re.findall(r"'([^']+)'", message)
+    paths = [*quoted, *re.findall(r"[^\s'\"]+[./][^\s'\":,]+", message)]
+    if "cannot import name" in message and len(quoted) > 1:
+        paths = [f"{quoted[1]}.{quoted[0]}"]
+    is_import = bool(re.search("No module named|cannot import name", message))
+    for name, rule in rules.items():
+        for path in paths:
+            if is_import and f"/{name}".removesuffix(".py").endswith("/" + path.replace(".", "/")):
+                return f"{name} was not shipped, because of {rule}. Add `!{name}` to .prefectignore."
+            if not is_import and f"/{name}/" in f"/{path}/":
+                return (
+                    f"{name} was not shipped, because of {rule}. "
+                    f"Give it through `inputs`, or add `!{name}` to .prefectignore."
+                )
+    return None
 
 
 def is_plain_reset(fault: Fault) -> bool:

@@ -11,12 +11,22 @@ from prefect_trainer.storage.progress import WatchState
 
 SETUP_RETRIES = 3
 FALSE_STARTS = 2
+HALF_WRITTEN = "half_written"
 LONGEST_DELAY = 300
 
 
 class Retry(NamedTuple):
     budget: str  # the one that it spends
     delay: float
+
+
+def retry_without_checkpoint(state: WatchState, failure: Failure, spent: dict[str, int]) -> Retry | None:
+    """For an attempt that failed as it would on loading a half-written file. Each death can have left one such."""
+    could_not_load = failure.kind == "error" and not failure.signal and is_false_start(state, failure)
+    deaths = max(sum(count for budget, count in spent.items() if budget != HALF_WRITTEN), 1)
+    return (
+        Retry(HALF_WRITTEN, 0) if state.is_unproven and could_not_load and spent.get(HALF_WRITTEN, 0) < deaths else None
+    )
 
 
 def next_retry(job: Job, failure: Failure, transient: bool, spent: dict[str, int]) -> Retry | None:

@@ -8,6 +8,7 @@ import io
 import tarfile
 import time
 from collections import deque
+from pathlib import Path
 from typing import Any
 
 from prefect_trainer.engines.base import Launch
@@ -23,6 +24,7 @@ from prefect_trainer.transports.containers.specs import Container, Image
 
 REPOSITORY = "localhost/prefect-trainer-packages"
 _ORDER = "install.json"  # variables come in this file, as a container's own would be saved in the image
+_FILES = "prefect-trainer-packages"
 
 
 def image_name(base: Image, plan: Plan) -> str:
@@ -48,7 +50,7 @@ def with_packages(
             continue
         try:
             if not api.image(f"{REPOSITORY}:{tag}"):
-                _install(api, container, launch.plan.requirements, env, progress)
+                _install(api, container, launch, env, progress)
                 api.commit(container, REPOSITORY, tag)
         finally:
             api.remove(container)
@@ -70,13 +72,15 @@ def _is_abandoned(container: Container) -> bool:
     return alive is False or (container.state != "running" and not owner_lives(container))
 
 
-def _install(api: Api, container: str, requirements: list[str], env: dict[str, str], progress: Progress) -> None:
+def _install(api: Api, container: str, launch: Launch[Any], env: dict[str, str], progress: Progress) -> None:
     progress.note("Installing packages, once for this image and list")
-    order = packages.order(requirements, None, {"PIP_NO_CACHE_DIR": "1"} | env)
+    order = packages.order(launch.plan.requirements, Path("/", _FILES), None, {"PIP_NO_CACHE_DIR": "1"} | env)
     archive, entry = io.BytesIO(), tarfile.TarInfo(_ORDER)
     entry.size = len(order)
     with tarfile.open(fileobj=archive, mode="w") as tar:
         tar.addfile(entry, io.BytesIO(order))
+        if launch.workspace.package_files.exists():
+            tar.add(launch.workspace.package_files, _FILES, filter=_as_root)
     api.upload(container, "/", archive, tar.offset)
     api.start(container)
     lines: deque[str] = deque(maxlen=LAST_LINES)
@@ -90,3 +94,9 @@ def _install(api: Api, container: str, requirements: list[str], env: dict[str, s
 
     if exit_code := patiently(follow, progress):
         raise packages.failure("packages", exit_code, list(lines))
+
+
+def _as_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+    """A rootless engine knows no user of ours."""
+    entry.uid = entry.gid = 0
+    return entry

@@ -38,9 +38,8 @@ def _build(python: str, ready: Path, launch: Launch[Any], progress: Progress) ->
         shutil.rmtree(abandoned, ignore_errors=True)
     folder = ready.with_name(f"{ready.name}-{uuid.uuid4().hex[:6]}")
     try:
-        packages.install(
-            python, launch.plan.requirements, folder, os.environ | launch.env(launch.plan.groups[0]), progress
-        )
+        env = os.environ | launch.env(launch.plan.groups[0])
+        packages.install(python, launch.plan.requirements, launch.workspace.package_files, folder, env, progress)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

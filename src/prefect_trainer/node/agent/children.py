@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -41,6 +42,9 @@ class Child:
         self.python_pid: int | None = None  # differs from pid under a wrapper
         self.error: tuple[str, str] | None = None  # message and traceback
         self.failed_at: float | None = None
+        self.meant_status = 1  # that it would have exited with, had it not been killed on its way out
+        self.has_torch = False
+        self.places: set[int] = set()  # of its processes, in torch's groups of several
         self.returned = False
         self.value: Any = None
         self.full_disk = ""
@@ -68,8 +72,8 @@ class Child:
         """Settle its status. `by_us`: we have asked it to end, or killed it."""
         self.status = self._process.returncode = os.waitstatus_to_exitcode(wait_status)
         aborted = self.status == -signal.SIGABRT  # as Gloo and JAX sometimes do while the interpreter shuts down
-        if self.failed_at and self.error and (aborted or (by_us and self.status == -signal.SIGKILL)):
-            self.status = 1  # it had raised before that
+        if self.failed_at and (aborted or (by_us and self.status == -signal.SIGKILL)):
+            self.status = self.meant_status  # it had raised before that
         elif self.returned and aborted:
             self.status = 0  # the work was done
         if self.status and not by_us:
@@ -92,11 +96,17 @@ class Child:
         machine.send_signal(-self.pid, signal.SIGKILL)
 
     def fault(self, oom_killer_ran: bool) -> Fault:
-        message, traceback = self.error or ("", "")
-        status = 1 if self.status is None else self.status  # it raised, and was not given the time to exit
+        status = self.meant_status if self.status is None else self.status  # it was not given the time to exit
+        message, traceback = self.error or (self._printed_exception() if status > 0 else "", "")
         killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL) or "Killed" in message or "SIGKILL" in message
         when, last_lines = self.failed_at or time.time(), list(self.last_lines)
         return Fault(self.rank, when, status, message, traceback, last_lines, oom_killer_ran and killed, self.full_disk)
+
+    def _printed_exception(self) -> str:
+        """For a program that has printed its exception last, and left in a way that we cannot see."""
+        lines = [line for line in self.last_lines if line.strip()]
+        is_traceback = len(lines) > 1 and lines[-2].startswith(("  ", "╰"))
+        return lines[-1] if is_traceback and re.match(r"[\w.]+(Error|Exception)(:|$)", lines[-1]) else ""
 
     def _read(self, name: str, pipe: IO[bytes]) -> None:
         data = os.read(pipe.fileno(), _PIPE_SIZE)

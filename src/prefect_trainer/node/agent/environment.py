@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from prefect_trainer.node import checkpoints
 from prefect_trainer.node.agent import machine
+from prefect_trainer.node.inject.settings import Settings
 from prefect_trainer.node.launchers import Env, Launcher
 from prefect_trainer.node.spec import HEAD, SPEC
 from prefect_trainer.node.topology import World
@@ -56,7 +58,9 @@ def node_env(world: World, checkpoint: str | None) -> Env:
         PWD=spec.work,
     )
     if checkpoint:
-        env["TRAINER_CHECKPOINT"] = str(checkpoints.path_of(Path(spec.output), checkpoint))
+        env["TRAINER_CHECKPOINT"] = str(
+            checkpoints.path_on_node(spec.output, spec.work, checkpoints.relative_path(checkpoint))
+        )
     if not spec.output_is_kept:
         env["TRAINER_OUTPUT_KEPT"] = "false"
     for role, addresses in world.addresses().items():
@@ -64,6 +68,28 @@ def node_env(world: World, checkpoint: str | None) -> Env:
     for name, path in spec.inputs.items():
         env[f"TRAINER_INPUT_{variable_name(name)}"] = path
     return {**env, **{name: expand(env[name], env) for name in spec.expand if name in env}}
+
+
+def python_settings(world: World, launcher: Launcher, program: dict[str, Any]) -> Settings:
+    """A job of format 1 has only some of the `program`'s fields."""
+    spec, function = world.spec, program["function"]
+
+    def place(path: str) -> str:
+        return os.path.normpath(os.path.join(spec.work, path))
+
+    workers = [group for group in spec.groups if not group.service]
+    return Settings(
+        work=spec.work,
+        live_code=program.get("live_code", ""),
+        fallback_paths=[place(path) for path in program.get("fallback_paths", ())],
+        preferred={name: place(root) for name, root in program.get("preferred", {}).items()},
+        modules=function.get("modules", []) if isinstance(function, dict) else [],
+        own_variables=spec.own_variables,
+        instrument=spec.instrument,
+        saves=spec.output_is_kept and not spec.checkpoint_glob,
+        is_one_torch_world=launcher.framework == "torch" and workers == [world.me.group],
+        lacks_accelerator="ACCELERATE_USE_CPU" not in os.environ and not machine.has_accelerator(),
+    )
 
 
 def rank_env(world: World, launcher: Launcher, rank: int) -> Env:

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 
-from prefect_trainer.node import hooks
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.agent.loop import Loop
 from prefect_trainer.node.launchers import Env
@@ -25,13 +24,11 @@ class GpuCheck:
     def is_running(self) -> bool:
         return self._process is not None
 
-    def arm(self, framework: str, env: Env) -> Env:
-        """Check the launcher's framework now, or else torch once a rank imports it. Returns variables for ranks."""
+    def arm(self, framework: str, env: Env) -> None:
+        """Check the launcher's framework now, or else torch once a rank imports it."""
         self._env = None if env.get("CUDA_VISIBLE_DEVICES") == "" else dict(env)
-        if framework not in FRAMEWORKS:
-            return {hooks.TELL_OF_TORCH: "1"}
-        self.start(framework, sys.executable)
-        return {}
+        if framework in FRAMEWORKS:
+            self.start(framework, sys.executable)
 
     def start(self, framework: str, python: str) -> None:
         env, self._env, nowhere = self._env, None, subprocess.DEVNULL

@@ -71,6 +71,7 @@ class Head:
     def __init__(self, spec: NodeSpec, nodes: list[Node], checkpoint: str | None, now: float) -> None:
         self.phase = Phase.GATHERING
         self.checkpoint = checkpoint  # the newest: the one to resume from, until another is committed
+        self.is_unproven = False  # the one to resume from may be half-written
         self._spec, self._nodes = spec, nodes
         self._members: dict[int, Member] = {}
         self._working = {node.number for node in nodes if not node.group.service}
@@ -129,7 +130,7 @@ class Head:
         self.phase, self._phase_ends = Phase.RUNNING, math.inf
         self._put_off_stall(now)
         members = [self._members[each.number] for each in self._nodes]
-        return [Tell(node, gang.Welcome()), Tell(None, gang.Round(members, self.checkpoint))]
+        return [Tell(node, gang.Welcome()), Tell(None, gang.Round(members, self.checkpoint, self.is_unproven))]
 
     def _put_off_stall(self, now: float) -> None:
         if self.phase is Phase.RUNNING and self._spec.stall_timeout:

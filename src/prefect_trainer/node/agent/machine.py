@@ -92,6 +92,18 @@ def descendants() -> list[int]:
     return found[1:]
 
 
+def is_being_written(path: Path) -> bool:
+    """Whether a process below this one has that file, or one in that folder, open for writing."""
+    real = f"{os.path.realpath(path)}/"
+    for pid in descendants():
+        with suppress(OSError):
+            for entry in list(os.scandir(f"/proc/{pid}/fd")):
+                with suppress(OSError):
+                    if f"{os.readlink(entry)}/".startswith(real) and os.lstat(entry).st_mode & 0o200:
+                        return True
+    return False
+
+
 def handles_sigterm(pid: int) -> bool:
     caught = re.search(r"SigCgt:\s*(\w+)", _read(f"/proc/{pid}/status"))
     return bool(caught and int(caught[1], 16) >> (signal.SIGTERM - 1) & 1)

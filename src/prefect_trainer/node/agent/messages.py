@@ -27,6 +27,7 @@ class Round:
 
     members: list[Member]
     checkpoint: str | None
+    is_unproven: bool = False
 
 
 @data

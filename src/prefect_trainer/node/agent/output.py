@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from prefect_trainer.node.agent.children import Child
 from prefect_trainer.node.agent.loop import Loop
-from prefect_trainer.node.frames import FrameWriter, Log, Report, Reports
+from prefect_trainer.node.agent.patterns import Patterns
+from prefect_trainer.node.frames import FrameWriter, Log, Notice, Report, Reports
 from prefect_trainer.node.text import Masker
 
 REPORT_BATCH = 0.5  # each frame wakes the engine and the watcher, which may share the ranks' cores
@@ -18,12 +20,20 @@ class Output:
         self.metrics: dict[str, Any] = {}  # rank 0's last of each
         self._loop, self._frames, self._mask, self._children = loop, frames, mask, children
         self._reports: list[Report] = []
+        self._from_line: Callable[[str], Report | None] | None = None
+
+    def look_for(self, metric_patterns: list[str]) -> None:
+        self._from_line = Patterns(metric_patterns, lambda text: self._frames.write(Notice(text))).report
 
     def log(self, child: Child, stream: str, lines: list[str]) -> None:
         """With no lines, the child has written only part of one, as a progress bar does."""
         self.active = True
         if lines:
-            self._frames.write(Log(child.rank, stream, self._mask("\n".join(lines))))
+            text = self._mask("\n".join(lines))
+            self._frames.write(Log(child.rank, stream, text))
+            if self._from_line and child.rank == 0:
+                for report in filter(None, map(self._from_line, text.split("\n"))):
+                    self.report(report)
             child.last_lines.extend(self._mask(line)[:2000] for line in lines[-20:])
         else:
             self._loop.within(1.1, self._show_redrawn_lines)

@@ -21,6 +21,7 @@ from prefect_trainer.node.agent.supervisor import CannotStart, Event, Happened, 
 from prefect_trainer.node.agent.switchboard import Switchboard
 from prefect_trainer.node.errors import SetupError
 from prefect_trainer.node.frames import Exit, Fault, FrameWriter, Notice, Report
+from prefect_trainer.node.inject import settings
 from prefect_trainer.node.launchers import Env
 from prefect_trainer.node.spec import NodeSpec
 from prefect_trainer.node.text import Masker
@@ -49,6 +50,7 @@ class Ranks:
         self._program = json.loads((BUNDLE / "roles" / f"{spec.role}.json").read_bytes())
         self._oom_kills = machine.oom_kills()
         self._visible_gpus: list[str] = []
+        self._more_args: list[str] = []
         self._held: dict[int, Env] = {}  # the variables of ranks that wait for the launcher's helper
         self._ending = False  # by our doing, so that an exit is no fault any more
         self._gpu_check = GpuCheck(loop, spec.work)
@@ -65,6 +67,8 @@ class Ranks:
     def start(self, world: World, checkpoint: str | None) -> None:
         try:
             self._check_gpus()
+            if self._spec.metric_patterns and 0 in self._me.ranks:
+                self._output.look_for(self._spec.metric_patterns)
             launcher = launchers.get(self._spec.launcher)
             start = launchers.Start() if self._me.group.service else launcher.start(world)
         except SetupError as error:
@@ -75,8 +79,10 @@ class Ranks:
         env["PYTHONPATH"] = environment.python_path([str(BUNDLE), *paths], env, self._folder)
         env |= {channel.FOLDER: str(self._folder), channel.MASKED: json.dumps(self._spec.secrets)}
         env["TRAINER_PYTHON"] = sys.executable
+        env[settings.VARIABLE] = environment.python_settings(world, launcher, self._program).text()
+        self._more_args = self._spec.resume_args if checkpoint and not self._me.group.service else []
         if self._me.group.has_gpus and self._spec.checks_gpus and not self._me.group.service:
-            env |= self._gpu_check.arm(launcher.framework or self._spec.launcher, env)
+            self._gpu_check.arm(launcher.framework or self._spec.launcher, env)
         if start.helper is not None:
             argv = [sys.executable, "-m", type(launcher).__module__]
             self._children.append(Child(self._loop, None, argv, env | start.helper, self._folder, self._output.log))
@@ -144,6 +150,8 @@ class Ranks:
         values = {child.rank: child.value for child in self._children}
         report.values = [values.get(rank) for rank in self._me.ranks]
         report.faults, report.metrics = self._faults(), self._output.metrics
+        if any(child.has_torch for child in self._children if child.rank is not None):
+            report.has_met = any(child.places and 0 not in child.places for child in self._children)
         status = report.faults[0].status if report.faults else int(report.outcome != "succeeded")
         report.exit_code = status if status >= 0 else 128 - status
 
@@ -184,7 +192,8 @@ class Ranks:
         if self._ending:
             return
         env = {**env, "TRAINER_RANK": env["RANK"]}
-        argv = [environment.expand(word, env) for word in (*self._program["wrapper"], *self._program["argv"])]
+        words = (*self._program["wrapper"], *self._program["argv"], *self._more_args)
+        argv = [environment.expand(word, env) for word in words]
         if self._me.group.per_process:
             env[hooks.MAIN] = "1"
         try:
@@ -203,8 +212,6 @@ class Ranks:
             self._notify(Happened.POLLING)
         elif kind in ("enter", "leave"):
             self._relay(connection, kind, fields)
-        elif kind == "torch":
-            self._gpu_check.start("torch", fields["python"])
         elif kind == "notice":
             self._frames.write(Notice(self._mask(fields["text"])))
         elif kind == "setup":
@@ -215,18 +222,26 @@ class Ranks:
     def _hear_rank(self, kind: str, fields: Fields) -> None:
         # Under a `command`, whatever speaks belongs to the node's one child, whichever rank it has.
         ranks = [child for child in self._children if child.rank is not None]
+        if not ranks:
+            return
         child = next((child for child in ranks if child.rank == fields["rank"]), ranks[0])
         if kind == "report":
             self._output.report(Report(**fields))
         elif kind == "python":
             child.python_pid = fields["pid"]
             self._stacks.hold(fields["rank"], fields["pid"])
+        elif kind == "torch":
+            self._gpu_check.start("torch", fields["python"])
+            child.has_torch = True
+        elif kind == "group":
+            child.places |= {fields["place"]} if fields["size"] > 1 else set()
         elif kind == "value":
             child.value, child.returned = fields["value"], True
         elif kind == "error":
             # A subprocess's exception is only evidence. A rank's own fails it at once: it may hang on its way out.
-            if fields["main"] or (child.error is None and not self._me.group.per_process):
+            if fields["message"] and (fields["main"] or (child.error is None and not self._me.group.per_process)):
                 child.error = (fields["message"], fields["traceback"])
-            if fields["main"] and not self._ending and child.status is None:
+            if fields["main"] and fields["fatal"] and not self._ending and child.status is None:
+                child.meant_status = fields["status"]
                 child.mark_failed()
                 self._notify(self._state())

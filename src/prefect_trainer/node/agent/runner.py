@@ -8,15 +8,14 @@ import os
 import signal
 import time
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from prefect_trainer.node import checkpoints, disks, launchers
-from prefect_trainer.node.agent import head, machine
+from prefect_trainer.node.agent import machine
 from prefect_trainer.node.agent import messages as gang
-from prefect_trainer.node.agent.committer import Committer, choose_checkpoint
-from prefect_trainer.node.agent.link import HeadLink, MemberLink
+from prefect_trainer.node.agent.head_runner import HeadRunner
+from prefect_trainer.node.agent.link import MemberLink
 from prefect_trainer.node.agent.loop import Connection, Fields, Loop, encode
 from prefect_trainer.node.agent.ranks import Ranks
 from prefect_trainer.node.agent.supervisor import (
@@ -30,47 +29,14 @@ from prefect_trainer.node.agent.supervisor import (
     Send,
     Supervisor,
 )
+from prefect_trainer.node.errors import SetupError
 from prefect_trainer.node.frames import FrameWriter, Hello, Leaving, Notice, Stream
 from prefect_trainer.node.spec import HEAD, ROLE_RANK, NodeSpec
-from prefect_trainer.node.topology import Member, Node, World, list_nodes
+from prefect_trainer.node.topology import Member, World, list_nodes
 
 KEEPER_DIED = signal.SIGHUP
 BATCH = 0.01  # output gathers for this long, so that a chatty rank costs few frames
 RECONNECT_AFTER = 0.2
-
-
-class HeadRunner:
-    """The head, with its link and its committer. `to_node_zero` stands for the socket that its own node lacks."""
-
-    def __init__(
-        self,
-        loop: Loop,
-        spec: NodeSpec,
-        nodes: list[Node],
-        port: int,
-        frames: FrameWriter,
-        to_node_zero: Callable[[Event], None],
-    ) -> None:
-        self._spec, self._frames, self._to_node_zero = spec, frames, to_node_zero
-        self._link = HeadLink(loop, port, spec, self.step)
-        checkpoint, warnings = choose_checkpoint(spec)
-        for warning in warnings:
-            frames.write(Notice(warning))
-        self.machine = head.Head(spec, nodes, checkpoint, time.monotonic())
-        superseded = partial(loop.soon, partial(to_node_zero, Happened.SUPERSEDED))
-        self.committer = Committer(spec, checkpoint, lambda done: loop.soon(partial(self.step, done)), superseded)
-
-    def step(self, event: head.Event) -> None:
-        for action in self.machine.step(event, time.monotonic()):
-            if isinstance(action, head.Tell):
-                envelope = gang.Envelope(self._spec.attempt, 0, action.message)
-                self._link.send(action.node, envelope)
-                if action.node in (None, 0):
-                    self._to_node_zero(envelope)
-            elif isinstance(action, head.Commit):
-                self.committer.submit(action)
-            else:
-                self._frames.write(action)
 
 
 class Runner:
@@ -122,6 +88,8 @@ class Runner:
             return
         try:
             self._head = HeadRunner(self._loop, self._spec, self._nodes, int(port), self._frames, self._events.append)
+        except SetupError as error:
+            self._events.append(CannotStart(str(error)))
         except OSError as error:
             self._events.append(CannotStart(f"cannot listen on port {port}: {error.strerror}", transient=True))
         else:
@@ -153,6 +121,8 @@ class Runner:
                 self._port_holder.close()
             self._see_what_node_zero_saw(action.checkpoint)
             self._ranks.start(World(self._spec, self._nodes, self._me, action.members), action.checkpoint)
+            if self._head:
+                self._head.watch_output()
         elif action is Do.CONNECT:
             assert self._link
             self._head_is_gone = False
@@ -209,8 +179,7 @@ class Runner:
         self._frames.flush()
         self._ranks.close(report)
         if self._head:
-            self._head.committer.close()
-            self._loop.turn(0)
+            self._head.close(report.outcome == "succeeded")
             report.checkpoint = self._head.machine.checkpoint
         self._frames.write(report)
         self._frames.flush()

@@ -61,7 +61,7 @@ class Happened(Enum):
     SUPERSEDED = "a later attempt has taken the output"
     SIGTERM = "the node was asked to stop"
     KEEPER_DIED = "on the process backend, the node was killed"
-    ACTIVITY = "a rank printed or reported"
+    ACTIVITY = "a rank printed or reported, or the output has changed"
     POLLING = "a rank asked `should_stop`"
     HELPER_READY = "the launcher's helper is ready for the ranks"
 
@@ -157,7 +157,7 @@ class Supervisor:
     def _start(self, message: gang.Round) -> Actions:
         self._enter(Phase.RUNNING)
         self._ranks = RanksChanged(running=True, all_ended=False)
-        return [Started(message.checkpoint, message.members[self._me.number].gpus), message]
+        return [Started(message.checkpoint, message.members[self._me.number].gpus, message.is_unproven), message]
 
     def _note_activity(self, _: Happened) -> Actions:
         if not self._spec.stall_timeout or self._now - self._told_active < self._spec.stall_timeout / 10:

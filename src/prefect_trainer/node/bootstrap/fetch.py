@@ -13,6 +13,7 @@ import importlib.util
 import os
 import re
 import shutil
+import subprocess
 import threading
 import time
 from collections.abc import Callable
@@ -28,6 +29,7 @@ NEEDS = {"hf": ("huggingface_hub", "huggingface"), "s3": ("s3fs", "s3")}  # the 
 _TRANSIENT_FAULT = 75
 _UNCHECKED = "so the cached copy is used, which may be out of date"
 _FORMAT = 1
+_MAIN = f"from {__name__} import main; main(*sys.argv[1:])"
 _ABANDONED_AFTER = 3600
 _ENDPOINTS = {"hf": ("HF_ENDPOINT",), "s3": ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE")}
 
@@ -135,13 +137,18 @@ def _partial_folder(folder: Path) -> Path:
     return folder / f"partial-{os.uname().nodename}"
 
 
+def _look(source: str) -> tuple[str, Callable[[Path], None]]:
+    """What is there now, and how to download it into the `whole` of a folder."""
+    look = fetch_hub.look if source.startswith("hf://") else fetch_s3.look
+    return look(*_split(source))
+
+
 def fetch(source: str, cache: Path) -> Path:
     scheme = source.partition("://")[0]
     folder = cache / _digest(repr((_FORMAT, source, [os.environ.get(name) for name in _ENDPOINTS[scheme]])))
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        # What is there now, and how to download it into the `whole` of a folder.
-        version, download = (fetch_hub if scheme == "hf" else fetch_s3).look(*_split(source))
+        version, download = _look(source)
     except Exception as error:
         cached = sorted(folder.glob("version-*"), key=os.path.getmtime)
         if not cached or not _is_transient(error):
@@ -158,9 +165,10 @@ def fetch(source: str, cache: Path) -> Path:
     return next(whole.iterdir())
 
 
-def main(source: str, cache: str) -> None:
+def main(source: str, cache: str = "") -> None:
+    """With no cache, it only prints a digest of the current version."""
     try:
-        print(fetch(source, Path(cache)), flush=True)
+        print(fetch(source, Path(cache)) if cache else _digest(_look(source)[0]), flush=True)
     except Exception as error:
         print(" ".join(f"{type(error).__name__}: {error}".split()), flush=True)
         os._exit(_TRANSIENT_FAULT if _is_transient(error) else 1)
@@ -175,9 +183,18 @@ def in_a_process(python: str, name: str, source: str, cache: Path, env: dict[str
             tell = progress.warn if line.endswith(_UNCHECKED) else progress.note
             tell(f"Input {name} ({source}): {line}")
 
-    argv = [*python_argv(python, f"from {__name__} import main; main(*sys.argv[1:])"), source, str(cache)]
+    argv = [*python_argv(python, _MAIN), source, str(cache)]
     exit_code, lines = run_program(argv, {**env, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}, progress, show)
     if exit_code:
         cause = lines[-1] if lines else f"exit code {exit_code}"
         raise SetupError(f"inputs.{name}: {source}: {cause}", transient=exit_code == _TRANSIENT_FAULT)
     return Path(lines[-1])
+
+
+def version_in_a_process(python: str, name: str, source: str, env: dict[str, str]) -> str:
+    """Raises `SetupError` if the source does not say."""
+    done = subprocess.run([*python_argv(python, _MAIN), source], env=env, capture_output=True, errors="replace")
+    answer = done.stdout.strip().rpartition("\n")[2]
+    if done.returncode:
+        raise SetupError(f"inputs.{name}: {source}: {answer or f'exit code {done.returncode}'}")
+    return answer

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import site
 import subprocess
 import sys
@@ -64,9 +65,13 @@ def main(order_file: str) -> int:
     python = sys.executable
     if order["overlay"]:
         python, env["PIP_USER"] = make_overlay(order["overlay"]), "0"
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as listing:
-        print(requirements, file=listing, flush=True)
-        return subprocess.call([python, *_PIP, listing.name], env=env)
+    env.setdefault("PIP_SRC", os.path.join(order["overlay"] or sys.prefix, "src"))  # for `-e URL`
+    with tempfile.TemporaryDirectory() as folder:
+        if order["files"] and os.path.isdir(order["files"]):
+            shutil.copytree(order["files"], folder, dirs_exist_ok=True)  # a build writes beside its source
+        with open(os.path.join(folder, "requirements.txt"), "w", encoding="utf-8") as listing:
+            print(requirements, file=listing)
+        return subprocess.call([python, *_PIP, listing.name], env=env, cwd=folder)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from prefect_trainer.node.data import data
 
 FILE = "order.json"
 START = "start.py"  # the bundle's script that starts a node
+PACKAGE_FILES = "packages"  # the bundle's folder of the local files that requirements name
 
 
 @data

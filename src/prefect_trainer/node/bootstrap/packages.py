@@ -14,9 +14,11 @@ from prefect_trainer.node.errors import SetupError
 _TRANSIENT = re.compile(r"ReadTimeoutError|IncompleteRead|Connection reset|too many 5\d\d|HTTP error (429|5\d\d)")
 
 
-def order(requirements: list[str], overlay: Path | None, env: dict[str, str]) -> bytes:
+def order(requirements: list[str], files: Path | None, overlay: Path | None, env: dict[str, str]) -> bytes:
     """Install into the interpreter's own environment, or into a new one at `overlay`. `env` is added for pip."""
-    return json.dumps({"requirements": requirements, "overlay": overlay and str(overlay), "env": env}).encode()
+    return json.dumps(
+        {"requirements": requirements, "files": files, "overlay": overlay, "env": env}, default=str
+    ).encode()
 
 
 def failure(field: str, exit_code: int, last_lines: list[str]) -> SetupError:
@@ -29,6 +31,7 @@ def failure(field: str, exit_code: int, last_lines: list[str]) -> SetupError:
 def install(
     python: str,
     requirements: list[str],
+    files: Path | None,
     overlay: Path | None,
     env: dict[str, str],
     progress: Progress,
@@ -37,7 +40,7 @@ def install(
     """Install on this machine, and give the Python that has the packages. `env` is all of pip's environment."""
     with tempfile.TemporaryDirectory() as folder:
         order_file = Path(folder, "order.json")
-        order_file.write_bytes(order(requirements, overlay, {}))
+        order_file.write_bytes(order(requirements, files, overlay, {}))
         argv = [python, installer.__file__, str(order_file)]
         exit_code, lines = run_program(argv, env, progress, lambda line: progress.note(f"pip: {line}"))
     if exit_code:

@@ -18,7 +18,7 @@ from typing import NoReturn
 from prefect_trainer.node import checkpoints, disks
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.bootstrap import fetch, packages, workdir
-from prefect_trainer.node.bootstrap.order import FILE, START, Order
+from prefect_trainer.node.bootstrap.order import FILE, PACKAGE_FILES, START, Order
 from prefect_trainer.node.errors import SetupError
 from prefect_trainer.node.frames import PREFIX, Exit, FrameWriter
 from prefect_trainer.node.spec import ROLE_RANK, SPEC, NodeSpec
@@ -96,7 +96,8 @@ class _Setup:
         """Into the image's own environment if we may write there, and else over it."""
         if self.order.requirements:
             overlay = None if os.access(sysconfig.get_path("purelib"), os.W_OK) else self._scratch / "packages"
-            self.python = packages.install(self.python, self.order.requirements, overlay, self._pip_env, self)
+            files = self._scratch / "node" / PACKAGE_FILES
+            self.python = packages.install(self.python, self.order.requirements, files, overlay, self._pip_env, self)
 
     def place_input(self, name: str, source: str) -> str:
         """The path that the job is told. `work` is shared, so its link leads to a place of each node's own."""
@@ -125,7 +126,7 @@ class _Setup:
             python = str(overlay / "bin" / "python")
         elif subprocess.call([python, "-c", _HAS_MODULE, module]):
             requirements = self.order.clients[module]
-            python = packages.install(python, requirements, overlay, self._pip_env, self, f"inputs.{name}")
+            python = packages.install(python, requirements, None, overlay, self._pip_env, self, f"inputs.{name}")
         paths = os.pathsep.join(filter(None, [str(self._scratch / "node"), os.environ.get("PYTHONPATH")]))
         env = {**os.environ, "PYTHONPATH": paths, "HF_HUB_OFFLINE": "0"}  # a job's own `offline` is about its training
         return fetch.in_a_process(python, name, source, Path(self.order.cache, "inputs"), env, self)

@@ -34,7 +34,7 @@ def write_code(output: Path, digests: dict[str, str], write: Callable[[str, Path
             continue
         if not path.parent.resolve().is_relative_to(work):
             raise SetupError(f"output: the folder of work/{name} links out of the working directory. Remove the link.")
-        found = _digest(path)
+        found = digest_of(path)
         if found and found not in (digest, before.get(name)):
             if before or path.suffix != ".py":
                 kept.append(f"work/{name}")
@@ -51,7 +51,7 @@ def write_code(output: Path, digests: dict[str, str], write: Callable[[str, Path
     return [f"The code folder's copy of {names} is not used: the output has its own. Remove that to use the code's."]
 
 
-def _digest(path: Path) -> str | None:
+def digest_of(path: Path) -> str | None:
     """None unless it is a plain file."""
     if path.is_symlink() or not path.is_file():
         return None
@@ -74,7 +74,7 @@ def _replace(path: Path, write: Callable[[Path], object]) -> None:
 
 def _remove(work: Path, path: Path, digest: str) -> None:
     """Remove a file that is as we shipped it, and the folders that this empties: Python would still import them."""
-    if os.path.realpath(path) != str(path) or work not in path.parents or _digest(path) != digest:
+    if os.path.realpath(path) != str(path) or work not in path.parents or digest_of(path) != digest:
         return
     path.unlink()
     cache = path.parent / "__pycache__"

@@ -15,10 +15,10 @@ import sys
 
 from prefect_trainer.node import channel
 from prefect_trainer.node.errors import SetupError
+from prefect_trainer.node.inject.torch_groups import wait_for_store
 from prefect_trainer.node.launchers import Start
 from prefect_trainer.node.launchers.torch_direct import TorchDirect, torchrun_flags
 from prefect_trainer.node.topology import World
-from prefect_trainer.node.torch_store import wait_for_store
 
 _STAND_IN = """
 import json, os, socket, sys

@@ -1,0 +1,63 @@
+"""Acting on a module once the script has imported it. So we import no framework that the script does not."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    Action = Callable[[ModuleType], object]
+
+_actions: dict[str, list[Action]] = {}
+_finders: dict[str, Callable[[str], ModuleSpec | None]] = {}
+
+
+def after(name: str, action: Action) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        _actions.setdefault(name, []).append(action)
+
+
+def find_with(name: str, finder: Callable[[str], ModuleSpec | None]) -> None:
+    _finders[name] = finder
+
+
+class Finder:
+    """First on `sys.meta_path`."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec: Any = _finders[name](name) if name in _finders else None
+        if name not in _actions:
+            return spec  # type: ignore[no-any-return]
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = spec or (hasattr(finder, "find_spec") and finder.find_spec(name, path, target))
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader, name)
+        return spec or None
+
+
+class _Loader:
+    """It steps aside before the module runs, so that tools find the real one."""
+
+    def __init__(self, real: Any, name: str) -> None:
+        self._real, self._name = real, name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._real, attribute)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._real
+        self._real.exec_module(module)
+        for action in _actions.pop(self._name, []):
+            try:
+                action(sys.modules.get(self._name, module))
+            except (AttributeError, ImportError) as error:
+                from prefect_trainer.node import channel
+
+                channel.send("notice", text=f"This version of {self._name} is not known, and is left as it is: {error}")

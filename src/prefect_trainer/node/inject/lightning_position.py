@@ -1,0 +1,93 @@
+"""What Lightning's checkpoints lack: each rank's random generators, and its place in the epoch's data.
+
+Lightning would start a resumed epoch's data from the top. Moving it on needs its private `_data_fetcher`.
+"""
+
+from __future__ import annotations
+
+import pickle
+import random
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from prefect_trainer.node.inject import stages
+
+
+class Position:
+    def __init__(self) -> None:
+        self._at_epochs_start: dict[str, Any] = {}
+        self._for_next_epoch: dict[str, Any] | None = None
+
+    def save(self, trainer: Any, folder: Path, is_epochs_end: bool) -> None:
+        batches = 0 if is_epochs_end else trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        state = {"batches": batches, "at_epochs_start": self._at_epochs_start, "now": _generators()}
+        _file(trainer, folder).write_bytes(pickle.dumps(state))
+
+    def resume(self, trainer: Any, folder: Path) -> None:
+        if not _file(trainer, folder).exists():  # there were fewer ranks
+            return
+        state = pickle.loads(_file(trainer, folder).read_bytes())
+        if not state["batches"]:
+            self._for_next_epoch = state["now"]
+            return
+        self._at_epochs_start = state["at_epochs_start"]
+        _restore(self._at_epochs_start)
+        if fetcher := _start_data(trainer):
+            for _ in range(state["batches"]):
+                next(fetcher)
+            fetcher.fetched -= state["batches"]  # Lightning adds them itself
+        _restore(state["now"])
+
+    def begin_epoch(self, trainer: Any) -> None:
+        if resumed := self._for_next_epoch:
+            _restore(resumed)
+        self._at_epochs_start, self._for_next_epoch = _generators(), None
+        if resumed and getattr(trainer.fit_loop, "is_resuming", trainer.fit_loop.restarting):
+            _start_data(trainer)
+
+
+def _start_data(trainer: Any) -> Any:
+    """As at the start of this epoch. None if the loaders keep their own place, or this version is not known."""
+    fetcher = getattr(trainer.fit_loop, "_data_fetcher", None)
+    if not fetcher or not hasattr(fetcher, "fetched") or not hasattr(fetcher, "combined_loader"):
+        stages.tell("instrument: this version of Lightning starts a resumed epoch's data from the top.")
+        return None
+    loaders = fetcher.combined_loader.flattened
+    if any(hasattr(loader, "load_state_dict") for loader in loaders):
+        return None
+    if trainer.current_epoch:  # the first epoch's has been started already
+        for loader in loaders:
+            samplers = (
+                getattr(loader, "sampler", None),
+                getattr(getattr(loader, "batch_sampler", None), "sampler", None),
+            )
+            for sampler in samplers:
+                if sampler is not None and hasattr(sampler, "set_epoch"):
+                    sampler.set_epoch(trainer.current_epoch)
+        iter(fetcher)
+    return fetcher
+
+
+def _file(trainer: Any, folder: Path) -> Path:
+    return folder / f"position-{trainer.global_rank}.pickle"
+
+
+def _generators() -> dict[str, Any]:
+    states = {"python": random.getstate(), "torch": torch.get_rng_state()}
+    if "numpy.random" in sys.modules:
+        states["numpy"] = sys.modules["numpy.random"].get_state()
+    if torch.cuda.is_initialized():
+        states["cuda"] = torch.cuda.get_rng_state()
+    return states
+
+
+def _restore(states: dict[str, Any]) -> None:
+    random.setstate(states["python"])
+    torch.set_rng_state(states["torch"])
+    if "numpy" in states and "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].set_state(states["numpy"])
+    if "cuda" in states and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(states["cuda"])

@@ -1,0 +1,28 @@
+"""A name for what a local file or folder holds now."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from pathlib import Path
+
+LARGEST_READ = 16 << 20
+MOST_READ = 256 << 20
+
+
+def local_version(root: Path) -> str:
+    """By content as far as that is quick, so that a fresh clone is the same. Beyond that, by size and time."""
+    paths, seen = [root] if root.is_file() else [], set()
+    for parent, folders, files in os.walk(root, followlinks=True):
+        real = os.path.realpath(parent)
+        folders[:] = [] if real in seen else sorted(folders)
+        seen.add(real)
+        paths += [path for name in sorted(files) if (path := Path(parent, name)).is_file()]
+    digest, left = hashlib.sha256(), MOST_READ
+    for path in paths:
+        facts = path.stat()
+        cost = max(facts.st_size, 16 << 10)
+        content = hashlib.sha256(path.read_bytes()).hexdigest() if cost <= min(LARGEST_READ, left) else None
+        left -= cost if content else 0
+        digest.update(repr((str(path.relative_to(root)), facts.st_size, content or facts.st_mtime_ns)).encode())
+    return digest.hexdigest()[:24]

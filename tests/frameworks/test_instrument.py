@@ -1,0 +1,109 @@
+"""Scripts that import nothing of ours lose a rank, or are stopped, and end with the weights of an undisturbed run."""
+
+from pathlib import Path
+
+import pytest
+
+from prefect_trainer.storage import history, records
+from support import frameworks
+
+SCRIPTS = Path(__file__).with_name("scripts")
+slow = pytest.mark.slow
+SNAPSHOT = {
+    "checkpoint_glob": "snapshot.pt",
+    "metric_patterns": [r"step (?P<step>\d+) of (?P<total>\d+): loss (?P<loss>\S+)"],
+}
+
+
+def fields(site, script, **env):
+    given = frameworks.fields(site)
+    given["env"] |= env
+    how = SNAPSHOT if script == "plain_torch.py" else {"instrument": True}
+    job = {"script": SCRIPTS / script, "runtime": "torch-direct", "nodes": 2, "retries": 1, "retry_delay": 0}
+    return job | how | given
+
+
+def weights(site, result):
+    (printed,) = set(site.lines(result.id, regex="^weights", attempt=len(result.attempts)))
+    return printed
+
+
+def steps_with(metric, result, attempt):
+    reports = history.reports(records.load(result.id).files)
+    return [each.step for each in reports if each.attempt == attempt and metric in each.metrics]
+
+
+@pytest.mark.on("process")
+@pytest.mark.parametrize(
+    ("script", "fault", "resumed_at"),
+    [
+        ("two_trainers.py", "kill 2 7", 6),
+        pytest.param("two_trainers.py", "kill 1 7", 6, marks=slow),
+        pytest.param("two_trainers.py", "stop 2 7", None, marks=slow),
+        ("two_fits.py", "kill 2 7", 6),
+        pytest.param("two_fits.py", "kill 1 6", 5, marks=slow),
+        pytest.param("two_fits.py", "kill 1 4", 4, marks=slow),
+        pytest.param("two_fits.py", "stop 2 5", None, marks=slow),
+        pytest.param("plain_torch.py", "kill 1 7", 6, marks=slow),
+    ],
+)
+def test_a_disturbed_run_ends_with_the_weights_of_an_undisturbed_one(site, script, fault, resumed_at):
+    """A fault is given by its stage and step."""
+    undisturbed = site.run(**fields(site, script))
+    result = site.run(**fields(site, script, FAULT=fault))
+    assert [each.failure and each.failure.kind for each in result.attempts] == [
+        "error" if resumed_at else "interrupted",
+        None,
+    ]
+    assert (result.warnings, undisturbed.warnings) == ([], [])
+    assert weights(site, result) == weights(site, undisturbed)
+    assert (result.step, result.total) == (undisturbed.step, undisturbed.total) == (10, 10)
+    first = steps_with("loss", result, attempt=2)[0]
+    assert first == resumed_at if resumed_at else first > int(fault[-1])
+
+
+@slow
+@pytest.mark.on("process")
+def test_a_scripts_own_checkpoint_is_kept_unless_a_kill_has_torn_it(site):
+    result = site.run(**fields(site, "two_trainers.py", FAULT="tear 1 10", OWN_RESUME="yes"))
+    assert steps_with("loss", result, attempt=2)[0] == 6
+    assert (Path(result.output) / "work/out/checkpoint-10/trainer_state.json").stat().st_size > 100
+
+
+@slow
+@pytest.mark.on("process")
+def test_a_retry_that_skips_a_finished_stage_resumes_the_right_one(site):
+    result = site.run(**fields(site, "two_trainers.py", FAULT="kill 2 7", SKIP_FINISHED="yes"))
+    assert (steps_with("loss", result, attempt=2), result.warnings) == ([6, 7, 8, 9, 10], [])
+
+
+@pytest.mark.on("process")
+def test_tensorboards_scalars_are_reported_and_no_other_framework_is_imported(site):
+    script = """
+import sys, torch
+from torch.utils.tensorboard import SummaryWriter
+writer = SummaryWriter()
+writer.add_scalar("loss/train", torch.tensor([0.5]), 3)
+writer.add_scalars("rate", {"head": 2}, global_step=4)
+writer.close()
+print("imported", {"transformers", "lightning", "pytorch_lightning"} & set(sys.modules))
+"""
+    no_tensorflow = {
+        "a.py": script,
+        "tensorflow.py": "raise ImportError",
+    }  # TensorBoard would take seconds to import it
+    result = site.run(script="a.py", files=no_tensorflow, code=False, instrument=True, **frameworks.fields(site))
+    assert (result.metrics, result.step) == ({"loss/train": 0.5, "rate/head": 2}, 4)
+    assert site.lines(result.id, regex="^imported") == ["imported set()"]
+
+
+@slow
+@pytest.mark.on("process")
+def test_tensorflows_scalars_are_reported(site):
+    script = """
+import tensorflow as tf
+with tf.summary.create_file_writer("logs").as_default():
+    tf.summary.scalar("loss", tf.constant(0.5), step=2)
+"""
+    result = site.run(script="a.py", files={"a.py": script}, code=False, instrument=True, **frameworks.fields(site))
+    assert (result.metrics, result.step) == ({"loss": 0.5}, 2)
