@@ -1,8 +1,9 @@
-"""The examples of the pages on jobs and failures."""
+"""The examples of the pages on jobs, functions, scripts and failures."""
 
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,24 @@ def test_the_client_and_the_composed_flow_run_as_shown(site, prefect_server, ind
 def test_the_checkpoint_example_runs_as_shown(site):
     result = site.run(script="train.py", files={"train.py": blocks("failures.md", "python")[0]}, nodes=2)
     assert "step-00000005" in result.checkpoint
+
+
+@pytest.mark.on("process")
+def test_the_function_example_runs_as_shown(site):
+    Path("example.py").write_text(blocks("functions.md", "python")[0])
+    assert subprocess.check_output([sys.executable, "example.py"], text=True) == "9.0\n"
+
+
+@pytest.mark.on("process")
+def test_the_unchanged_script_resumes_and_reports_as_shown(site):
+    Path("train.py").write_text(blocks("scripts.md", "python")[0] + "    assert resume or step < 5\n")
+    trainers, others = blocks("scripts.md", "yaml")
+    Path("job.yaml").write_text(trainers)
+    assert Job.from_file("job.yaml").instrument
+    Path("job.yaml").write_text(others + "runtime: plain\nretry_delay: 0\n")
+    result = site.client().run("job.yaml")
+    assert (result.step, result.total, result.metrics) == (10, 10, {"loss": 0.1})
+    assert site.lines(result.id, attempt=2)[0].startswith("step 6/10")
 
 
 def test_every_field_of_a_job_is_in_the_docs():

@@ -8,6 +8,7 @@ THREAD = "import threading, time\nthreading.Thread(target=time.sleep, args=(600,
 FAIL = "def main():\n    raise ValueError('batch size must be even')\n"
 SCRIPTS = {
     "rich": f"import rich.traceback\nrich.traceback.install()\n{FAIL}main()",
+    "raised again": f"import rich.traceback\nrich.traceback.install()\n{FAIL}try: main()\nexcept Exception: raise",
     "typer": f"import typer\n{FAIL}typer.run(main)",
     "hydra": f"import hydra\n{FAIL}hydra.main(version_base=None)(lambda config: main())()",
 }
@@ -33,7 +34,8 @@ def test_an_exit_code_is_kept_when_a_thread_lives_on(site):
 
 @pytest.mark.on("process")
 def test_a_script_prints_it_and_raises_system_exit(site):
-    script = f"{FAIL}import traceback\ntry:\n    main()\nexcept ValueError:\n    traceback.print_exc()\n    raise SystemExit(1)"
+    script = f"{FAIL}import traceback\ntry:\n    main()\nexcept ValueError:\n"
+    script += "    traceback.print_exc()\n    raise SystemExit(1)"
     assert fail(site, script).message == "ValueError: batch size must be even"
 
 

@@ -88,10 +88,8 @@ writer.add_scalars("rate", {"head": 2}, global_step=4)
 writer.close()
 print("imported", {"transformers", "lightning", "pytorch_lightning"} & set(sys.modules))
 """
-    no_tensorflow = {
-        "a.py": script,
-        "tensorflow.py": "raise ImportError",
-    }  # TensorBoard would take seconds to import it
+    # TensorBoard would take seconds to import it.
+    no_tensorflow = {"a.py": script, "tensorflow.py": "raise ImportError"}
     result = site.run(script="a.py", files=no_tensorflow, code=False, instrument=True, **frameworks.fields(site))
     assert (result.metrics, result.step) == ({"loss/train": 0.5, "rate/head": 2}, 4)
     assert site.lines(result.id, regex="^imported") == ["imported set()"]

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import uuid
 import zipfile
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -198,10 +197,11 @@ def test_local_wheels_links_and_constraints_are_read_from_their_folder_and_cache
     write({"my project/requirements.txt": lines, "my project/sub/pins.txt": "linked<2"})
     local_wheel("my project/links", "linked", "1.0", 10)
     local_wheel("my project/links", "linked", "2.0", 20)
-    with package_images(site) if site.name in CONTAINERS else nullcontext():
-        for number in (1, 2):
-            local_wheel("my project/wheels", "direct", "1.0", number)
-            assert site.run(numbers, packages="my project/requirements.txt").value == [number, 10]
+    for number in (1, 2):
+        local_wheel("my project/wheels", "direct", "1.0", number)
+        assert site.run(numbers, packages="my project/requirements.txt").value == [number, 10]
+    for image in package_images(site) if site.name in CONTAINERS else ():
+        site.api.delete(f"/images/{image}")
 
 
 def test_what_names_no_local_file_goes_to_pip_as_it_is(tmp_path, monkeypatch):

@@ -188,6 +188,6 @@ def test_the_examples_of_the_docs_run(site, prefect_server, pool, monkeypatch):
     for example in docs.blocks("prefect.md", "python"):
         exec(example.replace('"training"', repr(pool)), {})
     assert [deployment.entrypoint for deployment in served] == ["prefect_trainer.flows.training.train"]
-    assert [result.status for result in site.own_jobs()] == ["succeeded"] * 2
+    assert [result.status for result in site.own_jobs()] == ["succeeded"] * 3
     listed = yaml.safe_load((docs.ROOT / "deployments/prefect.yaml").read_text())["deployments"]
     assert all(f"/{each['name']}`" in (docs.ROOT / "docs/prefect.md").read_text() for each in listed)

@@ -38,3 +38,19 @@ def test_any_text_comes_through_once_wherever_watchers_die_and_forges_nothing(lo
 
 def test_the_tail_of_a_line_that_rotation_has_cut_is_no_frame():
     assert Cursor(NodeProgress()).feed(f"of a line {FORGED}\n".encode()) == [f"of a line {FORGED}"]
+
+
+def test_a_flood_is_packed_and_whole_and_later_lines_are_readable_again():
+    now = 5
+    writer = frames.FrameWriter(output := io.BytesIO(), lambda: now)
+    logs = [frames.Log(0, "stdout", "\n".join(f"line {block} {n}" for n in range(1000))) for block in range(50)]
+    for frame in (frames.Hello(), *logs):
+        writer.write(frame)
+    now += 1
+    writer.write(last := frames.Log(0, "stdout", "calm again"))
+    assert output.getvalue().count(b"\n") < frames.READABLE_BURST + 100
+    assert output.getvalue().endswith(b"[rank 0] calm again\n")
+    state = WatchState(nodes={"node": NodeProgress()})
+    items = Cursor(state.nodes["node"]).feed(output.getvalue())
+    heard = [entry.log for item in items for entry in account.apply(state, 1, "node", item)]
+    assert lines_of(heard) == lines_of([*logs, last])

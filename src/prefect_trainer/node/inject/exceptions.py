@@ -83,9 +83,14 @@ class Reporter:
 
 def _ended_the_program(trace: TracebackType) -> bool:
     """pytest, IPython and debuggers also set `sys.last_value`, for exceptions that they have caught."""
+    from opcode import opname
+
     outermost = trace.tb_frame
+    code, position = outermost.f_code.co_code, outermost.f_lasti
+    is_raised_again = opname[code[position]] in ("RERAISE", "RAISE_VARARGS") and code[position + 1] == 0
     names = outermost.f_globals.get("__name__"), outermost.f_code.co_name
-    return outermost.f_back is None and names in (("__main__", "<module>"), ("runpy", "_run_module_as_main"))
+    is_main = outermost.f_back is None and names in (("__main__", "<module>"), ("runpy", "_run_module_as_main"))
+    return is_main and (position == trace.tb_lasti or is_raised_again)
 
 
 def _describe(error: BaseException, trace: TracebackType | None) -> tuple[str, str]:
