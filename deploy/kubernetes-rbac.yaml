@@ -20,6 +20,9 @@ rules:
     resources: [pods/log]
     verbs: [get]
   - apiGroups: [""]
+    resources: [pods/exec] # only for the commands `exec` and `stack`
+    verbs: [create, get]
+  - apiGroups: [""]
     resources: [events]
     verbs: [list]
   - apiGroups: [""]

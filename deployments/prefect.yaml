@@ -31,17 +31,18 @@ deployments:
     entrypoint: prefect_trainer.flows:train
     work_pool: *pool
     parameters:
-      job:
-        name: hello
-        function: examples/hello/hello.py:add_ranks
-        kwargs:
-          scale: 10
-        nodes: 2
-        retries: 2
+      job: {}
       backend: process
 
+  - name: hello
+    description: A first job, to see that all works. Choose Run, then Quick run.
+    entrypoint: prefect_trainer.flows:train
+    work_pool: *pool
+    parameters:
+      job: examples/hello/job.yaml
+
   - name: learning-rates
-    description: Train the digits model at several learning rates, and promote the best.
+    description: Search for a learning rate with Optuna, and register the best model in MLflow.
     entrypoint: flows/sweep.py:sweep
     work_pool: *pool
     concurrency_limit: *one_at_a_time

@@ -6,9 +6,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
+from urllib.parse import urljoin
 
 import httpx
 import yaml
@@ -67,11 +68,20 @@ def local_server(port: int) -> Iterator[str]:
         server.wait()
 
 
+def current_ui() -> str:
+    """A server has two, and its plain addresses lead to the deprecated one."""
+    url = get_current_settings().ui_url
+    with suppress(httpx.HTTPError, ValueError):
+        if base := httpx.get(f"{url}/ui-settings", trust_env=False).json().get("v2_base_url"):
+            return urljoin(url, base).rstrip("/")
+    return url
+
+
 def serve_all() -> None:
     save_examples()
     served = list(deployments())
     print(f"Serving {', '.join(each.name for each in served)}. Stop with Ctrl-C.")
-    print(f"Open {get_current_settings().ui_url}/deployments", flush=True)
+    print(f"Open {current_ui()}/deployments", flush=True)
     serve(*served, print_starting_message=False)
 
 

@@ -3,6 +3,7 @@
 import argparse
 
 from prefect import flow
+from prefect.artifacts import create_markdown_artifact
 
 from prefect_trainer import Job, train
 from tasks.digits import EXAMPLE, evaluate, prepare_digits
@@ -27,7 +28,9 @@ def digits(backend: str = "process", image: str | None = None, epochs: int = 12,
     held_out = prepare_digits()
     result = train(digits_job(image, epochs, lr), backend)
     accuracy = evaluate(result.output, held_out)
-    print(f"Accuracy on held-out digits: {accuracy:.1%}. The model is in {result.output}")
+    score = f"Accuracy on held-out digits: {accuracy:.1%}"
+    create_markdown_artifact(f"## {score}\n\nOf the job `{result.id}`.", "digits-accuracy", score)
+    print(f"{score}. The model is in {result.output}")
     return {"accuracy": accuracy, "output": result.output, "job": result.id}
 
 

@@ -34,6 +34,7 @@ def train(epochs: int, lr: float, device: torch.device) -> None:
     for epoch in range(done, epochs):
         # The order depends on the epoch alone, so a resumed run sees the same batches.
         order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(epoch))
+        losses = []
         for step, batch in enumerate(order[: steps * BATCH].view(steps, BATCH), start=epoch * steps + 1):
             optimizer.param_groups[0]["lr"] = lr * min(
                 step / steps, (1 + math.cos(math.pi * step / (epochs * steps))) / 2
@@ -44,7 +45,9 @@ def train(epochs: int, lr: float, device: torch.device) -> None:
             loss.backward()
             optimizer.step()
             node.report(step=step, total=epochs * steps, loss=loss)
+            losses.append(loss.detach())
         if rank == 0:
+            node.report(step=step, total=epochs * steps, epoch_loss=torch.stack(losses).mean())
             print(f"epoch {epoch + 1}/{epochs}: loss {loss:.4f}")
             with node.checkpoint(step, writers=1) as folder:
                 state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "epochs": epoch + 1}

@@ -9,6 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from prefect_trainer.client import Client as Client
     from prefect_trainer.flows import train as train
+    from prefect_trainer.lifecycle.early_stop import stop_when as stop_when
     from prefect_trainer.spec.errors import EngineUnavailable as EngineUnavailable
     from prefect_trainer.spec.errors import InvalidJob as InvalidJob
     from prefect_trainer.spec.errors import JobFailed as JobFailed
@@ -30,6 +31,7 @@ _HOMES = {
     "JobNotFound": "spec.errors",
     "JobResult": "spec.result",
     "Runtime": "spec.runtime",
+    "stop_when": "lifecycle.early_stop",
     "train": "flows",
 }
 __all__ = list(_HOMES)

@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from prefect_trainer import engines, resolve
 from prefect_trainer.engines.base import AnyEngine
-from prefect_trainer.lifecycle import background, reading, unwatched
+from prefect_trainer.lifecycle import background, early_stop, measures, reading, unwatched, visiting
 from prefect_trainer.lifecycle.colleagues import ForeignJob, foreign_jobs, stop_nodes
 from prefect_trainer.lifecycle.deleting import delete_damaged, delete_ended
 from prefect_trainer.lifecycle.finish import clean_up
@@ -23,11 +23,12 @@ from prefect_trainer.lifecycle.loop import exiting_on_sigterm, plain_steps, run_
 from prefect_trainer.lifecycle.prepare import dry_run, prepare
 from prefect_trainer.lifecycle.session import Context, engine_of
 from prefect_trainer.local import owners
+from prefect_trainer.local.console import Console
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import DamagedRecord, EngineError, InvalidJob, JobFailed, JobNotFound, TrainerError
 from prefect_trainer.spec.job import Job, as_job
-from prefect_trainer.spec.result import ENDED, Event, JobResult, LogLine
+from prefect_trainer.spec.result import ENDED, Event, JobResult, LogLine, Report, Usage
 from prefect_trainer.spec.runtime import CatalogSettings
 from prefect_trainer.storage import history, records
 from prefect_trainer.storage.records import Record
@@ -60,6 +61,8 @@ class Client:
 
     def submit(self, job: JobLike) -> str:
         """Start a job under a background process, which retries it and cleans up, and give its id."""
+        if early_stop.conditions.get():
+            raise InvalidJob("stop_when: a submitted job is watched by another process. Use `run`, or `train`.")
         job_id = prepare(as_job(job), self._catalog, self._context, detached=True).id
         background.detach(records.load(job_id), self._context, adopted=False)
         return job_id
@@ -150,6 +153,28 @@ class Client:
         if isinstance(job, ForeignJob):
             return reading.foreign_lines(job, wanted, tail, follow)
         return reading.own_lines(job, self._context, wanted, tail, follow)
+
+    def metrics(self, job_id: str) -> builtins.list[Report]:
+        """Every report of every rank and attempt."""
+        return measures.reports(self._find(job_id), self._context)
+
+    def usage(self, job_id: str) -> builtins.list[Usage]:
+        """Each node's use of CPUs, memory and GPUs, as last sampled."""
+        return measures.usage(self._find(job_id), self._context)
+
+    def stacks(self, job_id: str) -> str:
+        """Every rank's Python stack now, with equal ones folded. The first line says who is where."""
+        return visiting.stacks_of(*self._nodes_of(job_id))
+
+    def _execute(self, job_id: str, node: int | str, command: builtins.list[str], console: Console) -> int:
+        engine, job_id, names = self._nodes_of(job_id)
+        return visiting.execute(engine, job_id, str(reading.node_name(node, names)), command, console)
+
+    def _nodes_of(self, job_id: str) -> tuple[AnyEngine, str, builtins.list[str]]:
+        job = self._find(job_id)
+        if isinstance(job, ForeignJob):
+            return job.engine, job.id, job.node_names()
+        return engine_of(job, self._context.backend), job.id, job.plan.node_names()
 
     def _find(self, given: str) -> Record | ForeignJob:
         """By an id, or the start of just one."""

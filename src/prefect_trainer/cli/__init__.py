@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from prefect_trainer.cli.parser import build_parser
+from prefect_trainer.cli.parser import parse
 from prefect_trainer.spec.errors import InvalidJob, JobNotFound, TrainerError
 
 FAILED, BAD_INPUT, CANCELLED = 1, 2, 130
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def execute(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's text may not fit the locale
     try:

@@ -21,7 +21,7 @@ from prefect_trainer.storage.logs import source_name
 
 
 def list_jobs(arguments: Namespace) -> None:
-    found = _client(arguments)._list(only_backend=True)
+    found = client_for(arguments)._list(only_backend=True)
     jobs = [job for job in found if job.status in (arguments.status or [job.status])]
     if arguments.json:
         return print_json(jobs)
@@ -46,14 +46,14 @@ def list_jobs(arguments: Namespace) -> None:
 
 
 def status(arguments: Namespace) -> int:
-    client = _client(arguments)
+    client = client_for(arguments)
     result = client.wait(arguments.id) if arguments.wait else client.get(arguments.id)
     print_json(result) if arguments.json else _describe(result)
     return exit_status(result) if arguments.wait else 0
 
 
 def logs(arguments: Namespace) -> None:
-    client = _client(arguments)
+    client = client_for(arguments)
     job = client.get(arguments.id)
     attempts = job.attempts[-1].number if job.attempts else 0
     if arguments.attempt is not None and not arguments.follow and not 1 <= arguments.attempt <= attempts:
@@ -72,7 +72,7 @@ def logs(arguments: Namespace) -> None:
 
 
 def events(arguments: Namespace) -> None:
-    found = _client(arguments).events(arguments.id)
+    found = client_for(arguments).events(arguments.id)
     if arguments.json:
         return print_json(found)
     rows = ((local_time(item.time), item.verb, item.attempt or "", item.message.partition("\n")[0]) for item in found)
@@ -80,12 +80,12 @@ def events(arguments: Namespace) -> None:
 
 
 def stop(arguments: Namespace) -> None:
-    result = _client(arguments).stop(arguments.id)
+    result = client_for(arguments).stop(arguments.id)
     print_json(result) if arguments.json else print(f"{result.id} {result.status}")
 
 
 def delete(arguments: Namespace) -> None:
-    result = _client(arguments)._delete(arguments.id)
+    result = client_for(arguments)._delete(arguments.id)
     if arguments.json:
         print_json(result or {"id": arguments.id})
     elif result:
@@ -112,12 +112,14 @@ def prune(arguments: Namespace) -> None:
         say("There is nothing to remove.")
 
 
-def _client(arguments: Namespace) -> Client:
+def client_for(arguments: Namespace) -> Client:
     show_notes(logging.WARNING)
     return Client(arguments.backend)
 
 
 def _progress(job: JobResult) -> str:
+    if job.queue_place:
+        return f"place {job.queue_place}"
     if job.step is None:
         return ""
     return f"{job.step:.12g}/{job.total:.12g}" if job.total else f"{job.step:.12g}"
@@ -129,7 +131,8 @@ def _describe(result: JobResult) -> None:
             "Id": result.id,
             "Name": result.name,
             "Status": result.status,
-            "Progress": _progress(result),
+            "Place in the queue": result.queue_place,
+            "Progress": _progress(result.model_copy(update={"queue_place": None})),
             "Owner": result.owner,
             "Backend": result.backend,
             "Flow run": result.flow_run,

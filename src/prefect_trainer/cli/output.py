@@ -22,6 +22,7 @@ def print_json(data: object, *, indent: int | None = 2) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, header: bool = True) -> None:
+    columns = [_one_line(column) for column in columns]
     cells = [[_one_line(cell) for cell in row] for row in rows]
     if not sys.stdout.isatty():
         for row in ([[column.upper() for column in columns]] if header else []) + cells:
@@ -35,7 +36,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, hea
     shown = [n for n in range(len(columns)) if not cells or any(row[n] for row in cells)]  # a terminal is narrow
     columns, cells = [columns[n] for n in shown], [[row[n] for n in shown] for row in cells]
     first = Column(columns[0], no_wrap=True, style="bold")  # ids are there to be copied
-    others = (Column(name, overflow="fold") for name in columns[1:])
+    others = (Column(Text(name), overflow="fold") for name in columns[1:])
     table = Table(first, *others, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=header)
     for row in cells:
         table.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in row))

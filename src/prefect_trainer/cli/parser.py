@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 from typing import Any
 
 _BACKEND = "a name such as process, docker or kubernetes, or a saved block's type-slug/name"
@@ -25,6 +26,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """What follows `--` in `exec` is the command's own. argparse would look for our options in it."""
+    end = argv.index("--") if "--" in argv and argv[0] == "exec" else len(argv)
+    return build_parser().parse_args(argv[:end], argparse.Namespace(command=list(argv[end + 1 :])))
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="prefect-trainer",
@@ -43,7 +50,8 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("id", metavar="ID", help="the job's id, as `list` shows it, or the start of it")
         if backend:
             sub.add_argument("-b", "--backend", metavar="B", help=backend)
-        sub.add_argument("--json", action="store_true", help=f"print {json}")
+        if json:
+            sub.add_argument("--json", action="store_true", help=f"print {json}")
         return sub
 
     run = command("run:run", "run", "run a job file as a flow run", backend=_BACKEND, json="only the result, as JSON")
@@ -81,6 +89,18 @@ def build_parser() -> argparse.ArgumentParser:
     logs.add_argument("--regex", help="only lines that this matches")
     logs.add_argument("--stream", choices=("stdout", "stderr"), help="only this stream")
     logs.add_argument("-t", "--timestamps", action="store_true", help="show each line's time")
+
+    metrics = command("looking:metrics", "metrics", "print what a job has reported", backend=credentials, job=True)
+    metrics.add_argument("--rank", type=_count, help="only this rank")
+    metrics.add_argument("--attempt", type=_count, help="only this attempt, from 1")
+    metrics.add_argument("-n", "--tail", type=_count, metavar="N", help="only the last N reports")
+    command("looking:stack", "stack", "show where each rank is now", backend=credentials, job=True)
+    command("looking:top", "top", "show each node's use of CPUs, memory and GPUs", backend=credentials, job=True)
+    execute = command(
+        "looking:execute", "exec", "run a command or a shell in a node", backend=credentials, job=True, json=""
+    )
+    execute.usage = "%(prog)s [-h] [-b B] [--node N] ID [-- COMMAND ...]"
+    execute.add_argument("--node", default="0", metavar="N", help="a number from 0, or a name (default: 0)")
 
     command("jobs:events", "events", "list what happened to a job", backend=credentials, job=True)
     command("jobs:stop", "stop", "stop a job, giving it its grace period", backend=credentials, job=True)

@@ -11,11 +11,13 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel
 
+from prefect_trainer.local.console import Console
 from prefect_trainer.local.waiting import Progress
 from prefect_trainer.node import spec as node_spec
 from prefect_trainer.node.text import Masker
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.backends import BackendSettings
+from prefect_trainer.spec.errors import EngineError
 from prefect_trainer.spec.script_fields import from_output
 from prefect_trainer.spec.units import seconds
 from prefect_trainer.storage.places import Place, local_place
@@ -46,9 +48,10 @@ class NodeState:
 
 @dataclass(frozen=True)
 class Waiting:
-    """The job's GPUs are not free yet."""
+    """The job's GPUs are not free yet, or it is not its turn."""
 
     reason: str
+    place: int | None = None  # in the queue, from 1
 
 
 class Finding(BaseModel):
@@ -124,6 +127,8 @@ class Launch(Generic[W]):
             time_left=self.time_left,
             start_timeout=seconds(job.start_timeout),
             stall_timeout=seconds(job.stall_timeout) if job.stall_timeout else None,
+            progress_timeout=seconds(job.progress_timeout) if job.progress_timeout else None,
+            idle_timeout=seconds(job.idle_timeout) if job.idle_timeout else None,
             node_timeout=seconds(job.node_timeout),
             grace_period=seconds(job.grace_period),
             keep_checkpoints=None if job.keep_checkpoints == "all" else job.keep_checkpoints,
@@ -237,6 +242,10 @@ class Engine(ABC, Generic[W, P, R]):
     @abstractmethod
     def kill(self, job_id: str) -> None:
         """End the nodes now. Their output should stay readable."""
+
+    def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
+        """Run `node.visitor` in a running node, by the engine's own means and rights. Gives its exit code."""
+        raise EngineError(f"The {self.name} engine cannot run a command in a node.")
 
     def abandon(self, handle: Handle, nodes: list[str]) -> None:
         """These nodes' machines do not answer, so nothing is to wait for them to go."""

@@ -2,9 +2,19 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from prefect_trainer.engines.base import Gpus, Waiting
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.errors import SetupError
+
+
+class Ticket(NamedTuple):
+    """A waiting job's turn. No later job gets a GPU that it could use."""
+
+    number: int
+    job: str
+    gpus: list[str]
 
 
 def wants_gpus(plan: Plan) -> bool:
@@ -39,13 +49,30 @@ def assign(plan: Plan, present: list[str], usable: list[str]) -> Gpus | None:
     return assigned
 
 
-def waiting_for(holders: dict[str, str], present: list[str]) -> Waiting:
+def place_in_queue(plan: Plan, present: list[str], waiting: list[Ticket]) -> tuple[Ticket, list[Ticket]]:
+    """The job's ticket, new if it has none, and the earlier ones that could use any of the same GPUs."""
+    groups = [group for group in plan.groups if group.resources.gpus]
+    wanted = {
+        gpu for each in groups for gpu in (_named(each, present) if isinstance(each.resources.gpus, list) else present)
+    }
+    new = Ticket(max((each.number for each in waiting), default=0) + 1, plan.id, sorted(wanted))
+    own = min((each for each in waiting if each.job == plan.id), default=new)
+    earlier = {each.job: each for each in sorted(waiting) if each < own and wanted.intersection(each.gpus)}
+    return own, list(earlier.values())
+
+
+def unreserved(free: list[str], earlier: list[Ticket]) -> list[str]:
+    return [gpu for gpu in free if not any(gpu in ticket.gpus for ticket in earlier)]
+
+
+def waiting_for(holders: dict[str, str], present: list[str], earlier: list[Ticket]) -> Waiting:
     by_job: dict[str, list[str]] = {}
     for index, gpu in enumerate(present):
         if gpu in holders:
             by_job.setdefault(holders[gpu], []).append(str(index))
-    held = "; ".join(f"{job} holds GPU {', '.join(indexes)}" for job, indexes in by_job.items())
-    return Waiting(f"Waiting for GPUs: {held or 'another job is taking them'}")
+    reasons = [f"{job} holds GPU {', '.join(indexes)}" for job, indexes in by_job.items()]
+    reasons += [f"it is number {len(earlier) + 1} in the queue, after {earlier[-1].job}"] if earlier else []
+    return Waiting(f"Waiting for GPUs: {'; '.join(reasons) or 'another job is taking them'}", len(earlier) + 1)
 
 
 def _describe(group: Group) -> str:

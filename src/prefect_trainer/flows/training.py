@@ -1,22 +1,23 @@
 """The `train` flow."""
 
 from contextlib import suppress
-from functools import partial
 from typing import cast
 
 import httpx
+from prefect.exceptions import Pause
 from prefect.runtime import flow_run
 from prefect.states import Cancelled
 
 from prefect_trainer import resolve, tasks
 from prefect_trainer.flows.installed import installed_flow
 from prefect_trainer.flows.parameters import BackendParameter, CatalogParameter, JobParameter
-from prefect_trainer.lifecycle.loop import Steps, run_attempts
-from prefect_trainer.reporting import artifacts
+from prefect_trainer.lifecycle.loop import run_attempts
+from prefect_trainer.reporting import artifacts, runs
 from prefect_trainer.spec.errors import JobFailed, TrainerError
 from prefect_trainer.spec.job import as_job
 from prefect_trainer.spec.result import JobResult
 from prefect_trainer.storage import records
+from prefect_trainer.tasks.for_train import steps_of
 from prefect_trainer.tasks.names import name_of
 
 LAST_WORDS = 3  # seconds, of the few that a cancelled run has left after its clean-up
@@ -40,19 +41,16 @@ def train(job: JobParameter, backend: BackendParameter = None, catalog: CatalogP
     """
     where = resolve.backend(backend)
     handle = tasks.prepare_job(as_job(job), where, resolve.catalog(catalog))
-    steps = Steps(
-        create_network=partial(tasks.create_network, handle, where),
-        launch_nodes=partial(tasks.launch_nodes, handle, where),
-        wait_for_job=partial(tasks.wait_for_job, handle, where),
-        clean_up=partial(tasks.clean_up, handle, where),
-    )
     try:
-        result = run_attempts(handle.id, steps)
-    except BaseException:
+        result = run_attempts(handle.id, steps_of(handle, where))
+        tasks.record_artifacts(result)
+    except BaseException as error:
         with suppress(httpx.HTTPError, OSError, ValueError, artifacts.TooSlow, TrainerError):
-            artifacts.record(records.load(handle.id).result(), LAST_WORDS)
+            is_suspended = isinstance(error, Pause)
+            artifacts.record(records.load(handle.id).result(), None if is_suspended else LAST_WORDS)
+            if is_suspended:
+                runs.end_as_suspended()
         raise
-    tasks.record_artifacts(result)
     if result.status == "cancelled":
         return cast(JobResult, Cancelled(message=f"Job {result.id} was stopped.", data=JobFailed(result)))
     if result.status != "succeeded":

@@ -35,7 +35,7 @@ def watch(session: Session, patience: float | None = None) -> bool:
     """Follow the live attempt to its end and close it. False if it is still live after `patience` seconds."""
     record, observer = session.record, session.observer
     assert record.handle
-    journal = Journal(record, session.scribe, observer, session.announce, session.mask)
+    journal = Journal(record, session.scribe, observer, session.announce, session.mask, session.judge)
     if not Follower(session.engine, record, record.handle, journal, observer, session.stop_requested).run(patience):
         return False
     if unanswered := [name for name, node in record.watch.nodes.items() if node.end and node.end.unanswered]:
@@ -54,6 +54,7 @@ def watch(session: Session, patience: float | None = None) -> bool:
 def close_attempt(session: Session, ending: Ending) -> None:
     record, failure = session.record, ending.failure
     if attempt := record.live_attempt:
+        record.gpu_seconds = record.gpu_seconds_so_far()
         attempt.ended_at, attempt.failure = now(), failure
         attempt.resumed_from = record.place.checkpoint(record.watch.resumed_from)
         for node in attempt.nodes:
@@ -90,10 +91,13 @@ def close_attempt(session: Session, ending: Ending) -> None:
 
 
 def announce_end(session: Session) -> None:
-    record = session.record
-    if failure := record.result().failure:
+    record, result = session.record, session.record.result()
+    if failure := result.failure:
         message = f"Job {record.id} failed ({failure.kind}): {failure.describe()}"
         session.announce("failed", message, {"kind": failure.kind})
+    elif record.status == "cancelled" and record.suspended_at:
+        start = f"goes on from {result.checkpoint}" if result.checkpoint else "has no checkpoint, so it starts over"
+        session.announce("suspended", f"Job {record.id} is suspended. When its run is resumed, it {start}")
     elif record.status == "cancelled":
         session.announce(
             "cancelled", f"Job {record.id} was cancelled{f' by {record.stopped_by}' if record.stopped_by else ''}"

@@ -11,12 +11,11 @@ import threading
 from pydantic import SecretStr
 
 from prefect_trainer.engines import registry
-from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.lifecycle.session import Context, Watcher
 from prefect_trainer.local.locks import locked_for_a_child
 from prefect_trainer.node.bootstrap.programs import python_argv
 from prefect_trainer.storage.records import Record
 
-_WATCHER = "from prefect_trainer.lifecycle.watcher import main; main(*sys.argv[1:])"
 _FINISHING = "PREFECT_TRAINER_FINISHING"
 
 
@@ -31,28 +30,28 @@ def detach(record: Record, context: Context, *, adopted: bool = True) -> None:
         backend = registry.settings_of(record, context.backend)
         hidden = {name: getattr(backend, name) for name in backend.secret_fields}
         order = {"backend": hidden, "secrets": context.secrets(record.plan.job.secrets), "adopted": adopted}
-        _spawn(record, "drive", json.dumps(order, default=SecretStr.get_secret_value), (lock,))
+        _spawn(record, "drive", json.dumps(order, default=SecretStr.get_secret_value), (lock,), Watcher())
 
 
-def hand_over(record: Record) -> None:
+def hand_over(record: Record, context: Context) -> None:
     """Let a background process finish the clean-up, once we have let go of the job."""
     if os.environ.get(_FINISHING) != record.id:  # or one that cannot finish would hand over for ever
-        _spawn(record, "finish", "", ())
+        _spawn(record, "finish", "", (), context.finisher())
 
 
-def _spawn(record: Record, what: str, order: str, inherited: tuple[int, ...]) -> None:
+def _spawn(record: Record, what: str, order: str, inherited: tuple[int, ...], program: Watcher) -> None:
     try:
         output = (record.control / "watcher.txt").open("a")
     except OSError:  # a stop needs no free space
         output = open(os.devnull, "a")  # noqa: SIM115
     with output:
         process = subprocess.Popen(
-            [*python_argv(sys.executable, _WATCHER), what, record.id],
+            [*python_argv(sys.executable, f"from {program.module} import main; main(*sys.argv[1:])"), what, record.id],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
             pass_fds=inherited,
-            env=os.environ | {_FINISHING: record.id} if what == "finish" else None,
+            env=os.environ | program.env | {_FINISHING: record.id} if what == "finish" else None,
             start_new_session=True,
         )
     assert process.stdin

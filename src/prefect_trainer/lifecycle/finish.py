@@ -26,11 +26,11 @@ def clean_up(job_id: str, context: Context, patience: float | None = None) -> No
         with suppress(OSError, TrainerError):
             record = records.load(job_id)
             if not record.cleaned and (not record.ended or isinstance(error, EngineUnavailable)):
-                background.hand_over(record)
+                background.hand_over(record, context)
         raise
     if not is_finished:
         context.observer.note(logging.WARNING, f"Job {job_id} is still saving. It is removed when it has finished.")
-        background.hand_over(records.load(job_id))
+        background.hand_over(records.load(job_id), context)
 
 
 def _clean_up(session: Session, patience: float | None) -> bool:
@@ -72,7 +72,7 @@ def _stop(session: Session, patience: float | None) -> bool:
     record = session.record
     if record.ended:
         return True
-    gave_up_retrying = record.retry_at and not record.stop_file.exists()
+    gave_up_retrying = not session.stop_requested() and record.retry_at
     if not gave_up_retrying:
         record.ask_for_stop()
     if record.is_running:

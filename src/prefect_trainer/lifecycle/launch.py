@@ -168,12 +168,10 @@ def _launch(session: Session, variables: Variables, progress: _Progress) -> None
 def _wait_for_gpus(session: Session, launch: Launch[Any], provision: Provision, progress: _Progress) -> Gpus:
     last, since = None, time.time()
     while isinstance(claim := session.engine.claim_gpus(launch, provision), Waiting):
-        if last is None:
-            session.record.status, session.record.retry_at = "queued", None
+        if claim != last:
+            session.record.status, session.record.retry_at, session.record.queue_place = "queued", None, claim.place
             session.commit()
-            session.announce("queued", claim.reason)
-        elif claim != last:
-            progress.note(claim.reason)
+            progress.note(claim.reason) if last else session.announce("queued", claim.reason)
         progress.rest(0.3 + random.SystemRandom().random() / 2, since=since, counts=False)
         last, since = claim, time.time()
     return claim
@@ -185,6 +183,9 @@ def _open_attempt(record: Record, began: datetime, gpus: Gpus) -> None:
         for group in record.plan.groups
         for name in group.node_names()
     ]
+    kept_since = record.attempts[-1].ended_at if record.retry_at and record.watch.holds_gpus_from else None
     record.attempts.append(Attempt(number=len(record.attempts) + 1, started_at=began, nodes=nodes))
-    record.status, record.handle, record.retry_at = "running", None, None
+    record.status, record.handle, record.retry_at, record.queue_place = "running", None, None, None
     record.watch = record.watch.for_next_attempt(record.plan.node_names())
+    if gpus:
+        record.watch.holds_gpus_from = (kept_since or now()).timestamp()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -116,9 +117,7 @@ def _begin(
         )
     record.origin, record.detached, record.owner = origin, detached, owners.identify()
     if record.status in ("failed", "cancelled"):
-        record.status, record.cleaned, record.spent, record.retry_at = "queued", False, {}, None
-        record.watch.deadline, record.image_ids, record.stopped_by = None, {}, None
-        record.stop_file.unlink(missing_ok=True)
+        _reopen(record)
     workspace, session = engine.workspace(record), Session(record, context)
     with workspace.reserving(_is_live):
         if not (record.live_attempt and workspace.is_staged()):
@@ -128,6 +127,18 @@ def _begin(
     variables.remember(record)
     session.announce("prepared", f"Job {job_id} runs on {engine.name}. Output: {record.place.output}")
     return record.job_handle()
+
+
+def _reopen(record: Record) -> None:
+    """A retried job has fresh budgets. A resumed one keeps its own, and the time between does not count."""
+    if record.status == "cancelled" and record.suspended_at:
+        if record.watch.deadline:
+            record.watch.deadline += time.time() - record.suspended_at
+    else:
+        record.spent, record.watch.deadline, record.image_ids = {}, None, {}
+    record.status, record.cleaned, record.queue_place = "queued", False, None
+    record.retry_at = record.suspended_at = record.stopped_by = None
+    record.stop_file.unlink(missing_ok=True)
 
 
 def _take_up(

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 from prefect_trainer import engines
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine, Launch, Variables
-from prefect_trainer.lifecycle import variables
+from prefect_trainer.lifecycle import early_stop, variables
 from prefect_trainer.lifecycle.variables import SecretLoader
 from prefect_trainer.local.locks import locked
+from prefect_trainer.node.frames import Report
 from prefect_trainer.node.text import Masker
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable
@@ -23,11 +25,20 @@ from prefect_trainer.spec.result import Event
 from prefect_trainer.storage import history, records
 from prefect_trainer.storage.records import Record, now
 from prefect_trainer.storage.scribe import Scribe
+from prefect_trainer.supervision.account import public_report
 from prefect_trainer.supervision.observer import Guarded, Observer
 from prefect_trainer.supervision.retries import passed_over
 
 PATIENCE_WITH_LOGS = 5  # at a step's end, for a disk to take what is left of them
 AVOID_FOR = 90  # a lost machine. By then a cluster keeps off it by itself, if it is still away.
+
+
+@dataclass(frozen=True)
+class Watcher:
+    """A module with a `main` like that of `watcher`, and the variables that it needs."""
+
+    module: str = "prefect_trainer.lifecycle.watcher"
+    env: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass
@@ -39,6 +50,7 @@ class Context:
     secrets: SecretLoader = lambda names: {}
     adopted: bool = False  # our variables are not the launcher's
     patience: float | None = None  # with a step that keeps failing, in place of the usual
+    finisher: Callable[[], Watcher] = Watcher  # for a clean-up that is handed over
 
 
 class Session:
@@ -57,8 +69,24 @@ class Session:
 
     def stop_requested(self) -> bool:
         if self.observer.wants_stop():
+            if self.context.observer.is_suspending() and not self.record.stop_file.exists():
+                self.record.suspended_at = time.time()
             self.record.ask_for_stop()
         return self.record.stop_file.exists()
+
+    def judge(self, reports: list[Report]) -> None:
+        """For `stop_when`. A condition that raises stops nothing."""
+        for report, condition in product(reports, early_stop.conditions.get()):
+            if self.record.stop_file.exists():
+                return
+            try:
+                is_met = bool(condition(public_report(report)))
+            except Exception as error:
+                self.warn_once(f"stop_when: the condition raised {error!r}. The job goes on.")
+                continue
+            if is_met:
+                self.record.stopped_by = "`stop_when`"
+                self.record.ask_for_stop()
 
     def look_for_cancel(self) -> None:
         """Take a colleague's stop, which they have left with the engine, for one of our own."""

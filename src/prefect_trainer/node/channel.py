@@ -56,12 +56,12 @@ os.register_at_fork(after_in_child=_channel.reset)
 def send(kind: str, **fields: Any) -> None:
     if not os.environ.get(FOLDER):
         return
-    line = _line(kind, fields)
+    line = line_of(kind, fields)
     if len(line) > LONGEST_MESSAGE:
-        line = _line("notice", {"text": f"A {kind} was dropped: it was over {LONGEST_MESSAGE >> 20} MiB."})
+        line = line_of("notice", {"text": f"A {kind} was dropped: it was over {LONGEST_MESSAGE >> 20} MiB."})
     # With the agent gone, this process is about to be killed; an error here would only mislead.
     with _channel.lock, suppress(OSError):
-        _channel.socket = _channel.socket or _connect()
+        _channel.socket = _channel.socket or connect()
         _channel.socket.sendall(line)
 
 
@@ -74,8 +74,8 @@ def refuse(message: str) -> NoReturn:
 
 def ask(kind: str, **fields: Any) -> dict[str, Any]:
     """Send a request on a connection of its own, and wait for the answer. It is empty if no one can give one."""
-    with suppress(OSError), _connect() as agent:
-        agent.sendall(_line(kind, fields))
+    with suppress(OSError), connect() as agent:
+        agent.sendall(line_of(kind, fields))
         with agent.makefile("rb") as answer:
             return dict(json.loads(answer.readline() or "{}"))
     return {}
@@ -87,20 +87,20 @@ def stop_requested() -> bool:
         if _channel.stop_line:
             return not _channel.stop_line.recv(1, socket.MSG_DONTWAIT)
         if os.environ.get(FOLDER):
-            line = _connect()
-            line.sendall(_line("polls", {}))
+            line = connect()
+            line.sendall(line_of("polls", {}))
             is_stopping = not line.recv(1)
             _channel.stop_line = line
             return is_stopping
     return False
 
 
-def _connect() -> socket.socket:
+def connect() -> socket.socket:
     agent = socket.socket(socket.AF_UNIX)
     agent.settimeout(None)  # the script may have set a default
     agent.connect(address(os.environ[FOLDER]))
     return agent
 
 
-def _line(kind: str, fields: dict[str, Any]) -> bytes:
+def line_of(kind: str, fields: dict[str, Any]) -> bytes:
     return _encode({"kind": kind, "rank": rank(), **fields}).encode() + b"\n"

@@ -22,6 +22,7 @@ Outcome = Literal["succeeded", "failed", "aborted", "lost", "stopped", "timeout"
 
 # An agent's own exit code tells its outcome to a watcher that cannot read its output. A failed rank's is passed on.
 EXIT_CODES = {"succeeded": 0, "setup": 119, "aborted": 121, "lost": 122, "stalled": 123, "timeout": 124, "stopped": 143}
+IDLE_UP_TO = 1  # percent of a GPU
 READABLE_BURST, READABLE_RATE = 20_000, 1000  # lines, and lines a second. More are packed into JSON frames.
 _LONGEST_UNSPLIT = 4000  # characters. Docker cuts lines every 16 KiB, and garbles a character that it cuts through.
 # What an innocent rank raises when another has died. A script may use any library under any launcher.
@@ -97,6 +98,34 @@ class Alive:
 
 
 @data
+class GpuSample:
+    """None where nvidia-smi gave no figure."""
+
+    uuid: str
+    name: str = ""
+    utilization: int | None = None  # percent
+    memory: int | None = None  # bytes
+    total_memory: int | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self.utilization is not None and self.utilization <= IDLE_UP_TO
+
+
+@data
+class Sample:
+    """A node's use, `interval` seconds after its last. It is no sign of life. The watcher fills in the last two."""
+
+    taken_at: float
+    interval: float
+    cpus: float | None
+    memory: int | None
+    gpus: list[GpuSample]
+    attempt: int = 0
+    node: str = ""
+
+
+@data
 class Stopping:
     """The grace period has begun."""
 
@@ -124,6 +153,18 @@ class Fault:
 
 
 @data
+class Dump:
+    """The stacks of one of a rank's processes, as faulthandler writes them."""
+
+    rank: int
+    pid: int
+    text: str
+    state: str  # as in /proc/PID/stat
+    is_in_group: bool = False
+    holds_gil: bool = False
+
+
+@data
 class Exit:
     """The last frame. It repeats the node's whole final state, because engines rotate logs."""
 
@@ -139,7 +180,9 @@ class Exit:
     values: list[Any] = field(default_factory=list)  # by rank
     metrics: dict[str, Any] = field(default_factory=dict)
     checkpoint: str | None = None  # the newest, from the head
-    stacks: str = ""
+    stacks: str = ""  # only from a node of format 1
+    dumps: list[Dump] = field(default_factory=list)  # at a stall, or at the deadline
+    stalled_by: str = "stall_timeout"
     has_met: bool | None = None  # a rank here has joined another's group. None if none imported torch.
 
     def own_exit_code(self) -> int:
@@ -151,7 +194,7 @@ class Exit:
         return 1 if self.exit_code in EXIT_CODES.values() else self.exit_code
 
 
-Frame = Union[Hello, Started, Log, Reports, Saved, Notice, Alive, Stopping, Leaving, Exit]
+Frame = Union[Hello, Started, Log, Reports, Saved, Notice, Alive, Sample, Stopping, Leaving, Exit]
 
 
 def kind_of(frame_type: type) -> str:

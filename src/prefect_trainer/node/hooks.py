@@ -17,9 +17,11 @@ if TYPE_CHECKING:
 MAIN = "TRAINER_MAIN_PROCESS"
 DUMP_SIGNAL = signal.SIGURG  # ignored by default, so it harms no process that lacks the hook
 _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
+stacks_file: int | None = None
 
 
 def install() -> None:
+    global stacks_file
     from prefect_trainer.node import channel
 
     folder = os.environ.get(channel.FOLDER)
@@ -31,8 +33,8 @@ def install() -> None:
     paths.arrange(given, folder)
     main = os.getpid() if os.environ.pop(MAIN, None) else None
     try:
-        dump = os.open(f"{folder}/stacks/{channel.rank()}-{os.getpid()}", os.O_WRONLY | os.O_CREAT, 0o600)
-        faulthandler.register(DUMP_SIGNAL, dump)
+        stacks_file = os.open(f"{folder}/stacks/{channel.rank()}-{os.getpid()}", os.O_WRONLY | os.O_CREAT, 0o600)
+        faulthandler.register(DUMP_SIGNAL, stacks_file)
     except OSError:  # the folder was cleaned away, or this is another user's process
         pass
     if sys.stderr:

@@ -52,6 +52,8 @@ class NodeSpec:
     passed_over: list[str]  # checkpoints that attempts could not go on from
     checks_gpus: bool
     may_resume: bool = False  # checkpoints in the output are the job's to use
+    progress_timeout: float | None = None
+    idle_timeout: float | None = None
     instrument: bool = False
     checkpoint_glob: str | None = None  # from the output folder
     resume_args: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""A job's artifacts on its flow run. Each is created once and then updated, and none can fail the job."""
+"""A job's artifacts on its flow run and on the root run. Each is made once, then updated. None can fail the job."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ from concurrent.futures import Future, wait
 from functools import lru_cache, partial
 from uuid import UUID
 
-from prefect.client.orchestration import get_client
+from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import ArtifactCreate
+from prefect.client.schemas.filters import ArtifactFilter
 from prefect.runtime import flow_run
 
-from prefect_trainer.reporting import markdown, series, summary
+from prefect_trainer.node.frames import Report
+from prefect_trainer.reporting import markdown, series, summary, usage
 from prefect_trainer.reporting.pace import Pace
 from prefect_trainer.spec.result import ENDED, JobResult
 from prefect_trainer.storage import history, records
@@ -38,12 +40,12 @@ def key_of(name: str) -> str:
 
 
 class Board:
-    """One job's artifacts on one flow run. Any thread may write to it."""
+    """One job's artifacts on some flow runs. Any thread may write to it."""
 
-    def __init__(self, run_id: str | None, job_id: str, name: str) -> None:
-        self.pace = Pace()
-        self._run_id, self._job_id, self._key = run_id and UUID(run_id), job_id, key_of(name)
-        self._ids: dict[str, UUID] = {}
+    def __init__(self, runs: tuple[str | None, ...], job_id: str, name: str, may_exist: bool) -> None:
+        self.pace, self.runs = Pace(), runs
+        self._job_id, self._key, self._may_exist = job_id, key_of(name), may_exist
+        self._ids: dict[tuple[str | None, str | None], UUID] = {}  # by run and key
         self._locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def show_progress(self, status: str = "running") -> None:
@@ -54,41 +56,61 @@ class Board:
     def show_summary(self, result: JobResult) -> None:
         record = records.find(result.id)
         curves = series.collect(history.reports(record.files)) if record else {}
-        self._put("summary", "markdown", summary.summary(result, record, curves), f"{result.id}: {result.status}")
+        used = usage.collect(history.samples(record.files), record.plan.node_names()) if record else usage.Usage()
+        text = summary.summary(result, record, curves, used)
+        self._put("summary", "markdown", text, f"{result.id}: {summary.status_of(result, record)}")
+        if result.status not in ENDED and any(key == f"{self._key}-nodes" for _, key in list(self._ids)):
+            self.show_nodes(result)  # an earlier run has left it
 
     def show_nodes(self, result: JobResult) -> None:
         if rows := summary.node_rows(result):
             self._put("nodes", "table", json.dumps(rows), f"{result.id}: attempts and nodes")
 
     def _put(self, part: str, kind: str, data: str | float, description: str) -> None:
-        client, description = get_client(sync_client=True), markdown.text(description)
+        client, key = get_client(sync_client=True), f"{self._key}-{part}"
+        body = {"data": data, "description": markdown.text(description)}
+        self._find_existing(client)
         with self._locks[part]:
-            record = records.find(self._job_id) if part in self._ids else None
-            if record and record.ended and not _CLOSING.get():
-                return  # a live update that was held up must not overwrite the last word
-            if part in self._ids:
-                # Not `update_artifact`, which would repeat all of the data in an event.
-                body = {"data": data, "description": description}
-                client.request("PATCH", "/artifacts/{id}", json=body, path_params={"id": self._ids[part]})
-            else:
-                artifact = ArtifactCreate(
-                    key=f"{self._key}-{part}", type=kind, data=data, description=description, flow_run_id=self._run_id
-                )
-                self._ids[part] = client.create_artifact(artifact).id
+            for run in self.runs:
+                if (run, key) not in self._ids:
+                    new = ArtifactCreate(key=key, type=kind, flow_run_id=run, metadata_={_JOB: self._job_id}, **body)
+                    self._ids[run, key] = client.create_artifact(new).id
+                # A live update that was held up must not overwrite the last word.
+                elif _CLOSING.get() or not ((record := records.find(self._job_id)) and record.ended):
+                    # Not `update_artifact`, which would repeat all of the data in an event.
+                    client.request("PATCH", "/artifacts/{id}", json=body, path_params={"id": self._ids[run, key]})
+
+    def _find_existing(self, client: SyncPrefectClient) -> None:
+        """Those that another process has made, before a retry, a resumption or a hand-over."""
+        with self._locks["all"]:
+            if self._may_exist and all(self.runs):
+                keys = [f"{self._key}-{part}" for part in ("summary", "progress", "nodes")]
+                wanted = ArtifactFilter(flow_run_id={"any_": self.runs}, key={"any_": keys})
+                for each in client.read_artifacts(artifact_filter=wanted):
+                    if (each.metadata_ or {}).get(_JOB) == self._job_id:
+                        self._ids[str(each.flow_run_id), each.key] = each.id
+            self._may_exist = False
 
 
+_JOB = "prefect-trainer.job"
 _CLOSING = contextvars.ContextVar("closing", default=False)
 _board = lru_cache(maxsize=256)(Board)
 
 
 def board(job_id: str, name: str) -> Board:
-    return _board(flow_run.id, job_id, name)
+    record = records.find(job_id)
+    lineage = dict(record.origin.lineage) if record and record.origin else {}
+    own = flow_run.id or next(reversed(lineage), None)
+    runs = (own, *list(lineage)[:1]) if own in lineage else (own,)
+    return _board(tuple(dict.fromkeys(runs)), job_id, name, not flow_run.id or max(lineage.values(), default=1) > 1)
 
 
 def record(result: JobResult, patience: float | None = None) -> None:
     """Write all of a job's artifacts at once. Raises what the API raises, or `TooSlow` after `patience`."""
     target = board(result.id, result.name)
-    status = result.status if result.status in ENDED else "running"
+    status = summary.status_of(result, records.find(result.id))
+    if target.pace.step is None or not flow_run.id:  # we have not heard its reports
+        target.pace.take([Report(0, 0, result.step, result.total, result.metrics)])
     writes = (
         partial(target.show_summary, result),
         partial(target.show_nodes, result),

@@ -16,8 +16,10 @@ CHECKPOINTS_A_SECOND = 0.2
 class Announcer:
     """`emit_event` only queues. Of a flood of checkpoints, the newest is announced as the allowance comes back."""
 
-    def __init__(self, job: JobHandle) -> None:
-        self._job = job
+    def __init__(self, job: JobHandle, run_id: str | None = None) -> None:
+        """`run_id` is for a process that is in no run."""
+        run = {"prefect.resource.id": f"prefect.flow-run.{run_id}", "prefect.resource.role": "flow-run"}
+        self._job, self._related = job, [run] if run_id else None
         self._held: Event | None = None
         self._allowance, self._filled_at = float(CHECKPOINTS_AT_ONCE), time.monotonic()
 
@@ -46,6 +48,7 @@ class Announcer:
                 "prefect.resource.id": f"prefect-trainer.job.{job.id}",
                 "prefect.resource.name": shortened(job.name, 200),
             },
+            related=self._related,
             occurred=event.time,
             payload=event.details
             | {"id": job.id, "attempt": event.attempt, "output": job.output, "message": shortened(event.message, 2000)},

@@ -34,3 +34,7 @@ def time_taken(attempts: Sequence[Attempt]) -> str:
         return ""
     end = attempts[-1].ended_at or datetime.now(timezone.utc)
     return span_text((end - attempts[0].started_at).total_seconds())
+
+
+def size_text(size: float) -> str:
+    return f"{size / (1 << 30):.1f} GiB" if size >= 1 << 30 else f"{size / (1 << 20):.0f} MiB"

@@ -11,13 +11,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from prefect.logging import get_run_logger
+from prefect.logging.handlers import APILogHandler
 
 from prefect_trainer.node.frames import Report
 from prefect_trainer.reporting import artifacts
 from prefect_trainer.reporting.events import Announcer
 from prefect_trainer.reporting.live import LiveArtifacts
 from prefect_trainer.reporting.log_share import LogShare, records_of
-from prefect_trainer.reporting.polling import watching_for_cancel
+from prefect_trainer.reporting.polling import Halt, watching_for_cancel
 from prefect_trainer.spec.result import ENDED, Event
 from prefect_trainer.storage.logs import labelled
 from prefect_trainer.storage.records import Record
@@ -37,12 +38,13 @@ _open: set[FlowObserver] = set()
 
 
 class FlowObserver(Observer):
-    def __init__(self, record: Record | None, cancelled: threading.Event) -> None:
+    def __init__(self, record: Record | None, halt: Halt) -> None:
         super().__init__(get_run_logger())
-        self._job, self._cancelled = record and record.job_handle(), cancelled
+        self._job, self._halt = record and record.job_handle(), halt
+        self._root = record.origin.root if record and record.origin and record.origin.lineage[1:] else None
         self._announcer = Announcer(self._job) if self._job else None
         self._live: LiveArtifacts | None = None
-        self._lock = threading.RLock()
+        self._lock, self._to_api = threading.RLock(), APILogHandler()
         self._share = LogShare(f"See `prefect-trainer logs {record.id if record else 'ID'}`.", time.monotonic())
         audience = _audience.get()
         self._others = [audience.observer] if audience else []
@@ -62,13 +64,13 @@ class FlowObserver(Observer):
     def reports(self, reports: list[Report]) -> None:
         for other in self._others:
             other.reports(reports)
-        if self._job:
-            board = artifacts.board(self._job.id, self._job.name)
-            board.pace.take(reports)
-            if self._live is None:
-                self._live = LiveArtifacts(self._job.id, board)
-                self._live.start()
-            self._live.changed.set()
+        if live := self._live_artifacts():
+            live.board.pace.take(reports)
+            live.note_reports()
+
+    def sampled(self) -> None:
+        if live := self._live_artifacts():
+            live.summary_is_stale = True
 
     def event(self, event: Event) -> None:
         for other in self._others:
@@ -78,7 +80,9 @@ class FlowObserver(Observer):
         if event.verb == "checkpointed":  # there can be as many of these as of lines
             self._batch(event.message)
             return
-        if event.verb in (*ENDED, "stalled", "retried"):
+        if event.verb == "started" and event.attempt > 1 and (live := self._live_artifacts()):
+            live.note_reports()  # they may still tell of an earlier run's end
+        if event.verb in (*ENDED, "stalled", "retried", "suspended"):
             self._send_rest()
         levels = {"failed": logging.ERROR, "stalled": logging.WARNING, "retried": logging.WARNING}
         self._log(levels.get(event.verb, logging.INFO), event.message)
@@ -91,7 +95,10 @@ class FlowObserver(Observer):
         self._batch(None)
 
     def wants_stop(self) -> bool:
-        return self._cancelled.is_set()
+        return self._halt.is_set()
+
+    def is_suspending(self) -> bool:
+        return self._halt.is_suspension
 
     def close(self) -> None:
         if self._live:
@@ -100,29 +107,46 @@ class FlowObserver(Observer):
             self._announcer.release(anyway=True)
         self._send_rest()
 
+    def _live_artifacts(self) -> LiveArtifacts | None:
+        if self._job and self._live is None:
+            self._live = LiveArtifacts(self._job.id, artifacts.board(self._job.id, self._job.name))
+            self._live.start()
+        return self._live
+
     def _batch(self, lines: str | None) -> None:
         with self._lock:
             if lines is not None:
                 self._share.add(lines)
             # The jobs of one process share one limit of records.
             for text in self._share.due(time.monotonic(), pause=max(1, len(_open) / 2)):
-                self.logger.info("%s", text)
+                self._send(logging.INFO, text)
 
     def _send_rest(self) -> None:
         with self._lock:
             for text in self._share.rest():
-                self.logger.info("%s", text)
+                self._send(logging.INFO, text)
 
     def _log(self, level: int, message: str) -> None:
         for text in records_of(message):
-            self.logger.log(level, "%s", text)
+            self._send(level, text)
+
+    def _send(self, level: int, text: str) -> None:
+        """Also to the root run, whose page is the one that people open."""
+        self.logger.log(level, "%s", text)
+        if self._root and self._job and self.logger.isEnabledFor(level):
+            facts = {"name": "prefect.flow_runs", "levelno": level, "flow_run_id": self._root}
+            self._to_api.handle(
+                logging.makeLogRecord({"msg": f"{self._job.id}:\n{text}" if len(_open) > 1 else text, **facts})
+            )
 
 
 @contextmanager
-def observing(record: Record | None) -> Iterator[Observer]:
+def observing(record: Record | None, is_suspending: bool = False) -> Iterator[Observer]:
     """For the length of one task. `record` is None while the job is being prepared."""
-    with watching_for_cancel(record.origin if record else None) as cancelled:
-        observer = FlowObserver(record, cancelled)
+    with watching_for_cancel(record.origin if record else None) as halt:
+        observer = FlowObserver(record, halt)
+        if is_suspending:
+            halt.suspend()
         _open.add(observer)
         try:
             yield observer

@@ -54,7 +54,7 @@ class Pace:
 
     def describe(self, *, running: bool = True) -> str:
         """The most telling parts come first, as the UI cuts the text short."""
-        parts = [] if self.share is None else [f"{math.floor(self.share * 100)}%"]
+        parts = [] if self.share is None else [f"{math.floor(round(self.share * 100, 6))}%"]
         if running and self.remaining is not None:
             parts.append(f"{span_text(self.remaining)} left")
         if self.step is not None:

@@ -1,4 +1,4 @@
-"""Looking for cancelled flow runs, with one request at a time for all of this process's jobs.
+"""Looking for cancelled and suspended flow runs, with one request at a time for all of this process's jobs.
 
 Prefect sends no signal to a subflow or to a task on a thread, so we look at the runs' states ourselves. Prefect Cloud
 allows an account 400 requests a minute, so all that we repeat is slower as jobs are added, and after a 429.
@@ -23,11 +23,21 @@ LONGEST_BACK_OFF = 20  # times the usual pause
 PAGE = 200
 
 
+class Halt(threading.Event):
+    """Set when a job's flow run, or one above it, was cancelled or suspended."""
+
+    is_suspension = False
+
+    def suspend(self) -> None:
+        self.is_suspension = True
+        self.set()
+
+
 @dataclass(eq=False)
 class _Watch:
     client: SyncPrefectClient
     runs: set[str]
-    cancelled: threading.Event = field(default_factory=threading.Event)
+    halt: Halt = field(default_factory=Halt)
 
 
 class _Poller:
@@ -65,34 +75,37 @@ class _Poller:
     def _poll(self, client: SyncPrefectClient, watches: list[_Watch]) -> None:
         runs = sorted({run for watch in watches for run in watch.runs})
         for first in range(0, len(runs), PAGE):
-            wanted = FlowRunFilter(id={"any_": runs[first : first + PAGE]}, state={"type": {"any_": _CANCELLED}})
-            cancelled = {str(run.id) for run in client.read_flow_runs(flow_run_filter=wanted)}
-            for watch in watches:
-                if watch.runs & cancelled:
-                    watch.cancelled.set()
+            wanted = FlowRunFilter(id={"any_": runs[first : first + PAGE]}, state={"type": {"any_": _HALTED}})
+            states = {str(run.id): run.state for run in client.read_flow_runs(flow_run_filter=wanted)}
+            for watch in (watch for watch in watches if not watch.halt.is_set()):
+                found = [state for run in watch.runs if (state := states.get(run))]
+                if any(not state.is_paused() for state in found):
+                    watch.halt.set()
+                elif any(state.state_details.pause_reschedule for state in found):  # a plain pause keeps its process
+                    watch.halt.suspend()
 
 
-_CANCELLED = ["CANCELLING", "CANCELLED"]
+_HALTED = ["CANCELLING", "CANCELLED", "PAUSED"]
 _poller = _Poller()
 os.register_at_fork(after_in_child=_poller.reset)
 
 
 @contextmanager
-def watching_for_cancel(origin: Origin | None) -> Iterator[threading.Event]:
+def watching_for_cancel(origin: Origin | None) -> Iterator[Halt]:
     if not origin:
-        yield threading.Event()
+        yield Halt()
         return
     watch = _Watch(get_client(sync_client=True), set(dict(origin.lineage)))
     _poller.add(watch)
     try:
-        yield watch.cancelled
+        yield watch.halt
     finally:
         _poller.remove(watch)
 
 
-def paced(pause: float) -> float:
-    """How long one job should wait between two requests that it would like to make every `pause` seconds."""
-    return max(pause, len(_poller.watches) * SECONDS_A_JOB) * _poller.back_off
+def paced(pause: float, requests: int = 1) -> float:
+    """How long a job should wait between updates of so many requests, if it would like one every `pause` seconds."""
+    return max(pause, len(_poller.watches) * requests * SECONDS_A_JOB) * _poller.back_off
 
 
 @contextmanager

@@ -12,9 +12,11 @@ from uuid import UUID
 
 import httpx
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
+from prefect.states import Cancelled
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from prefect_trainer.lifecycle.prune import RunState, Workspace
@@ -46,7 +48,25 @@ def current_origin() -> Origin | None:
             if parent is None:
                 break
             runs.insert(0, client.read_flow_run(parent))
-    return Origin(workspace=workspace_id(), lineage=[(str(run.id), run.run_count) for run in runs])
+    return Origin(workspace=workspace_id(), lineage=[(str(run.id), _starts(run)) for run in runs])
+
+
+def _starts(run: FlowRun) -> int:
+    """How often the run has begun from its top. Prefect's count leaves out the resumptions."""
+    if not run.deployment_id:  # only a deployment's run can be suspended
+        return run.run_count
+    states = get_client(sync_client=True).read_flow_run_states(run.id)
+    return run.run_count + sum(state.is_paused() and bool(state.state_details.pause_reschedule) for state in states)
+
+
+def end_as_suspended() -> None:
+    """Prefect would leave a subflow of a suspended run as Running for ever."""
+    context = FlowRunContext.get()
+    if context and context.flow_run and context.flow_run.parent_task_run_id and not context.flow_run.deployment_id:
+        state: State[None] = Cancelled(
+            name="Suspended", message="The job goes on when the run above this one is resumed."
+        )
+        get_client(sync_client=True).set_flow_run_state(context.flow_run.id, state, force=True)
 
 
 def current_workspace() -> Workspace:

@@ -22,8 +22,8 @@ class Point(NamedTuple):
 class Series:
     """Keeps the lowest and highest point of each stretch, so that thinning hides no spike."""
 
-    def __init__(self, rank: int) -> None:
-        self.rank = rank
+    def __init__(self, rank: int, buckets: int = MOST_BUCKETS) -> None:
+        self.rank, self._most = rank, buckets
         self.count = self.not_finite = 0
         self.has_steps = False
         self._width = 1
@@ -36,7 +36,7 @@ class Series:
             return
         self.has_steps |= is_number(step)
         point = Point(self.count, attempt, step if is_number(step) else self.count + self.not_finite + 1, value)
-        if self.count == self._width * MOST_BUCKETS:
+        if self.count == self._width * self._most:
             pairs = zip(self._buckets[::2], self._buckets[1::2], strict=True)
             self._buckets, self._width = [_extremes(*left, *right) for left, right in pairs], self._width * 2
         if self.count % self._width == 0:

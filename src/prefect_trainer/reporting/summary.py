@@ -13,17 +13,25 @@ from prefect_trainer.reporting import curves
 from prefect_trainer.reporting import markdown as md
 from prefect_trainer.reporting.figures import shortened, time_taken, value_text
 from prefect_trainer.reporting.series import Series
-from prefect_trainer.spec.result import Attempt, Failure, JobResult
+from prefect_trainer.reporting.usage import MOST_NODES, Usage, gpu_sentence
+from prefect_trainer.spec.result import ENDED, Attempt, Failure, JobResult
 from prefect_trainer.storage.records import Record
 
 MOST_ROWS = 50
 MOST_NODE_ROWS = 1000
 
 
-def summary(result: JobResult, record: Record | None, series: Mapping[str, Series]) -> str:
+def status_of(result: JobResult, record: Record | None) -> str:
+    if record and result.status == "cancelled" and record.suspended_at:
+        return "suspended"
+    return "stopping" if record and result.status not in ENDED and record.stop_file.exists() else result.status
+
+
+def summary(result: JobResult, record: Record | None, series: Mapping[str, Series], usage: Usage | None = None) -> str:
     """`record` is None for a job that this machine does not know."""
-    verb = {"cancelled": "was cancelled", "running": "is running", "queued": "is queued"}.get(result.status)
-    parts = [f"## {md.text(shortened(result.name, 80))} {verb or result.status}"]
+    status = status_of(result, record)
+    verb = {"cancelled": "was cancelled", "failed": "failed", "succeeded": "succeeded"}.get(status, f"is {status}")
+    parts = [f"## {md.text(shortened(result.name, 80))} {verb}"]
     if result.failure:
         parts += _cause(result.failure)
     if result.warnings:
@@ -33,15 +41,20 @@ def summary(result: JobResult, record: Record | None, series: Mapping[str, Serie
         ]
     parts.append(" · ".join([md.code(result.id), *map(md.text, _facts(result, record))]))
     for name, each in series.items():
-        if each.count > 1:
-            parts.append(f"![{md.text(shortened(name, 40))}]({curves.data_url(name, each)})")
+        if each.count > 1 or (each.count and status == "running"):
+            parts.append(f"![{md.text(shortened(name, 40))}]({curves.as_url(curves.draw(name, each))})")
     if result.metrics:
         rows = [(shortened(name, 60), value_text(value)) for name, value in result.metrics.items()]
         parts.append(md.table(("Metric", "Last value"), rows[:MOST_ROWS]))
     if result.value is not None:
         parts += ["### Returned", md.fenced(json.dumps(result.value, indent=2, ensure_ascii=False), "json", 3000)]
+    if shown := [*_usage(record, usage or Usage())]:
+        parts += ["### Usage", *shown]
     if result.attempts:
-        attempts = [_attempt_row(attempt, result) for attempt in result.attempts[-MOST_ROWS:]]
+        attempts = [
+            _attempt_row(attempt, status if attempt is result.attempts[-1] else "stopped")
+            for attempt in result.attempts[-MOST_ROWS:]
+        ]
         parts += ["### Attempts", md.table(("No.", "Time", "From", "Outcome"), attempts)]
     return "\n\n".join([*parts, "### Reproduce", *_reproduction(result, record)])
 
@@ -80,11 +93,22 @@ def _facts(result: JobResult, record: Record | None) -> Iterator[str]:
         yield time_taken(result.attempts)
 
 
-def _attempt_row(attempt: Attempt, result: JobResult) -> tuple[object, ...]:
+def _usage(record: Record | None, usage: Usage) -> Iterator[str]:
+    if record and (held := record.gpu_seconds_so_far()):
+        yield md.text(gpu_sentence(held, usage))
+    for title, by_node in usage.curves.items():
+        if any(each.count > 1 for each in by_node.values()):
+            yield f"![{title}]({curves.as_url(curves.draw_nodes(title, by_node))})"
+    if usage.curves and record and (nodes := len(record.plan.node_names())) > MOST_NODES:
+        yield f"The first {MOST_NODES} of {nodes} nodes are drawn."
+
+
+def _attempt_row(attempt: Attempt, outcome: str) -> tuple[object, ...]:
     if failure := attempt.failure:
-        outcome = shortened(f"{failure.kind}: {failure.message}", 100)
-    else:
-        outcome = result.status if attempt is result.attempts[-1] else "cancelled"
+        places = "".join(
+            f", {name} {n}" for name, n in (("node", failure.node), ("rank", failure.rank)) if n is not None
+        )
+        outcome = shortened(f"{failure.kind}{places}: {failure.message}", 120)
     step = re.search(r"/step-0*(\d+)[^/]*$", attempt.resumed_from or "")
     start = f"step {step[1]}" if step else (attempt.resumed_from or "the start").rpartition("/")[2]
     return attempt.number, time_taken([attempt]), start, outcome

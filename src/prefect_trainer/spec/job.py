@@ -91,6 +91,8 @@ class Job(Strict):
     roles: dict[Text, Role] = Field(default_factory=dict, description="Groups of nodes, instead of `nodes`.")
     start_timeout: Duration = Field("30m", description="How long the nodes may take to start.")
     stall_timeout: Duration | None = Field(None, description="How long all nodes may be silent.")
+    progress_timeout: Duration | None = Field(None, description="How long there may be no new step or checkpoint.")
+    idle_timeout: Duration | None = Field(None, description="How long all of its GPUs may be idle.")
     node_timeout: Duration = Field("1m", description="How long a node may not answer its gang before it is lost.")
     grace_period: Duration = Field("30s", description="How long the job gets to save when it is stopped.")
     interruption_retries: Count = Field(3, ge=0, description="More attempts after a node is lost.")
@@ -142,7 +144,7 @@ class Job(Strict):
         nested = next((field for field in Resources.model_fields if name in (field, field.rstrip("s"))), None)
         return f" Did you mean 'resources.{nested}'?" if nested else super()._instead_of(name)
 
-    @field_validator("timeout", "start_timeout", "stall_timeout")
+    @field_validator("timeout", "start_timeout", "stall_timeout", "progress_timeout", "idle_timeout")
     @classmethod
     def _not_zero(cls, value: str | None) -> str | None:
         if value and not seconds(value):

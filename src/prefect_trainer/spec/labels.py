@@ -5,7 +5,7 @@ from __future__ import annotations
 
 class Label:
     JOB = "prefect-trainer.job"
-    PART = "prefect-trainer.part"  # node, network, gpu, volume, helper, stop
+    PART = "prefect-trainer.part"  # node, network, gpu, ticket, volume, helper, stop
     ATTEMPT = "prefect-trainer.attempt"
     NODE = "prefect-trainer.node"
     GPUS = "prefect-trainer.gpus"

@@ -80,6 +80,7 @@ class JobResult(BaseModel):
     warnings: list[str] = []
     step: int | float | None = None  # as last reported
     total: int | float | None = None
+    queue_place: int | None = None  # from 1, while it waits for the GPUs of a shared machine
     owner: str | None = None  # USER@MACHINE
     backend: str | None = None
     flow_run: str | None = None  # the id of the root run
@@ -104,3 +105,37 @@ class Event(BaseModel):
     attempt: int
     message: str
     details: dict[str, Any] = {}
+
+
+class Report(BaseModel):
+    """What a rank has reported."""
+
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+    time: datetime
+    attempt: int
+    rank: int
+    step: int | float | None
+    total: int | float | None
+    metrics: dict[str, Any]
+
+
+class GpuUsage(BaseModel):
+    """`utilization` is in percent, and memory in bytes. None is a figure that could not be had."""
+
+    uuid: str
+    name: str
+    utilization: int | None
+    memory: int | None
+    total_memory: int | None
+
+
+class Usage(BaseModel):
+    """A node's sample. `cpus` is the cores that its processes kept busy, and `memory` their resident bytes."""
+
+    time: datetime
+    attempt: int
+    node: str
+    cpus: float | None
+    memory: int | None
+    gpus: list[GpuUsage]

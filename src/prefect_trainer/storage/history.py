@@ -1,4 +1,4 @@
-"""What a job has left in its record's folder: logs, events and metrics."""
+"""What a job has left in its record's folder: logs, events, metrics and usage."""
 
 from __future__ import annotations
 
@@ -8,19 +8,22 @@ import logging
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from typing import TypeVar
 
 from pydantic import TypeAdapter
 
-from prefect_trainer.node.frames import Report
+from prefect_trainer.node.frames import Report, Sample
 from prefect_trainer.spec.result import Event, LogLine
 from prefect_trainer.storage.growing import Folders
 from prefect_trainer.storage.logs import parse_line
 
 EVENTS = "events.jsonl"
 METRICS = "metrics.jsonl"
+USAGE = "usage.jsonl"
 T = TypeVar("T")
+_SAMPLE = TypeAdapter(Sample)
 
 
 class LogReader:
@@ -77,6 +80,22 @@ def events(folders: Folders) -> list[Event]:
 
 def reports(folders: Folders) -> Iterator[Report]:
     return _json_lines(folders, METRICS, TypeAdapter(Report).validate_python)
+
+
+def samples(folders: Folders) -> Iterator[Sample]:
+    return _json_lines(folders, USAGE, _SAMPLE.validate_python)
+
+
+def last_samples(folders: Folders) -> list[Sample]:
+    """Those of the last attempt that has any, back to ten minutes before its last. Oldest first."""
+    found: list[Sample] = []
+    for _, line in folders.file(USAGE).lines_backwards():
+        with suppress(ValueError):
+            sample = _SAMPLE.validate_json(line)
+            if found and (sample.attempt != found[0].attempt or sample.taken_at < found[0].taken_at - 600):
+                break
+            found.append(sample)
+    return found[::-1]
 
 
 def _json_lines(folders: Folders, name: str, make: Callable[[object], T]) -> Iterator[T]:

@@ -61,6 +61,8 @@ class WatchState(BaseModel):
     total: int | float | None = None
     metrics: dict[str, Any] = {}
     metrics_size: int = 0
+    usage_size: int = 0
+    holds_gpus_from: float | None = None
 
     def for_next_attempt(self, nodes: list[str]) -> WatchState:
         return WatchState(
@@ -72,4 +74,5 @@ class WatchState(BaseModel):
             total=self.total,
             metrics=self.metrics,
             metrics_size=self.metrics_size,
+            usage_size=self.usage_size,
         )

@@ -88,6 +88,9 @@ class Record(BaseModel):
     forgotten: bool = False  # its owner has deleted it, and this is a copy
     spent: dict[str, int] = {}
     retry_at: float | None = None
+    queue_place: int | None = None
+    gpu_seconds: float = 0  # of the attempts that have ended
+    suspended_at: float | None = None  # its stop was a suspension of its flow run
     warnings: list[str] = []
     false_starts: dict[str, int] = {}  # by checkpoint: the attempts from it that failed with no progress
     lost_hosts: dict[str, float] = {}  # when each was lost
@@ -164,6 +167,17 @@ class Record(BaseModel):
     def is_watched(self) -> bool:
         return is_locked(self.watcher_lock) or is_locked(self.step_lock)
 
+    def gpu_seconds_so_far(self) -> float:
+        if not self.live_attempt or not self.watch.holds_gpus_from:
+            return self.gpu_seconds
+        asked = {group.role: group.resources.gpus for group in self.plan.groups}
+        counts = (len(node.gpus) or asked[node.role] for node in self.live_attempt.nodes)
+        nodes = self.watch.nodes.values()
+        has_left = all(node.end and node.end.exit_report for node in nodes)  # perhaps long before anyone looked
+        until = max(node.time or 0 for node in nodes) if has_left else time.time()
+        held = sum(count for count in counts if isinstance(count, int))
+        return self.gpu_seconds + held * max(until - self.watch.holds_gpus_from, 0)
+
     def labels(self) -> dict[str, str]:
         """The job's labels and ours. Ours are always all there, or an image's own could show through."""
         return self.plan.job.labels | {
@@ -197,6 +211,7 @@ class Record(BaseModel):
             warnings=self.warnings,
             step=self.watch.step,
             total=self.watch.total,
+            queue_place=self.queue_place if self.status == "queued" else None,
             owner=self.user,
             backend=self.engine_name,
             flow_run=self.origin and self.origin.root,

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from typing import Any, TypeGuard
 
 from prefect_trainer.node import checkpoints, frames
+from prefect_trainer.spec.result import Report
 from prefect_trainer.storage.progress import NodeEnd, WatchState
 from prefect_trainer.supervision.stream import Framed, Item
 
@@ -27,7 +29,7 @@ class Announcement:
     details: dict[str, Any] = field(default_factory=dict)
 
 
-Entry = Lines | Announcement | frames.Reports | frames.Notice
+Entry = Lines | Announcement | frames.Reports | frames.Sample | frames.Notice
 
 
 def apply(state: WatchState, attempt: int, node: str, item: Item) -> list[Entry]:
@@ -50,6 +52,7 @@ def apply(state: WatchState, attempt: int, node: str, item: Item) -> list[Entry]
             entries.append(item.frame)
         case frames.Hello(checkpoint):
             state.resumed_from = _name(checkpoint) or state.resumed_from
+            state.holds_gpus_from = state.holds_gpus_from or item.time
         case frames.Started(checkpoint, gpus, is_unproven):
             progress.gpus, state.is_unproven = gpus, is_unproven
             if state.deadline and state.watched_at and not state.started:  # take back what turns out to be no queue
@@ -58,6 +61,9 @@ def apply(state: WatchState, attempt: int, node: str, item: Item) -> list[Entry]
         case frames.Saved(name, step) if _name(name) and name != state.checkpoint:
             state.checkpoint = name
             entries.append(Announcement("checkpointed", f"Checkpoint {_shown(name, step)}", {"step": step}))
+        case frames.Sample() as sample:
+            sample.attempt, sample.node = attempt, node
+            entries.append(sample)
         case frames.Notice():
             entries.append(item.frame)
         case frames.Stopping():
@@ -79,6 +85,16 @@ def _take_report(state: WatchState, report: frames.Report) -> None:
         state.total = report.total if is_number(report.total) else state.total
     if state.resumed_from and not state.has_advanced and is_number(report.step):
         state.has_advanced = report.step > checkpoints.step_of(state.resumed_from)
+
+
+def public_report(report: frames.Report) -> Report:
+    step, total = (value if is_number(value) else None for value in (report.step, report.total))
+    when = datetime.fromtimestamp(report.time if 0 <= report.time < 1e11 else 0, timezone.utc)
+    return Report(time=when, attempt=report.attempt, rank=report.rank, step=step, total=total, metrics=report.metrics)
+
+
+def is_sign_of_life(item: Item) -> bool:
+    return not (isinstance(item, Framed) and isinstance(item.frame, frames.Sample))
 
 
 def is_number(value: object) -> TypeGuard[float]:

@@ -15,7 +15,7 @@ from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.result import Failure
 from prefect_trainer.storage.progress import NodeEnd, NodeProgress, WatchState
-from prefect_trainer.supervision import remedies
+from prefect_trainer.supervision import remedies, stacks
 
 _CRASH = re.compile(r"(?!SyntaxError)[\w.]+(Error|Exception)\b")  # a SyntaxError is an old Python's
 _FROM_OUTSIDE = (128 + signal.SIGKILL, 128 + signal.SIGTERM, 255, 0, None)
@@ -94,8 +94,8 @@ def diagnose(plan: Plan, state: WatchState, output: str = "the output") -> Failu
     cause = min(suspects, key=lambda suspect: (suspect.evidence, suspect.time)).failure
     if cause.kind in ("error", "setup"):
         cause.remedy = remedies.left_out(cause.message, plan.code.left_out) or cause.remedy
-    if cause.kind == "stalled":
-        cause.traceback = "".join(_stacks(name, node) for name, node in state.nodes.items())
+    if cause.kind in ("stalled", "timeout"):
+        _add_stacks(cause, state)
     return cause
 
 
@@ -129,7 +129,7 @@ def _from_report(job: Job, number: int, node: NodeProgress, report: Exit) -> Ite
     elif report.outcome == "timeout":
         yield _Suspect(_Evidence.DEADLINE, 0, past_deadline(job))
     elif report.outcome == "stalled":
-        yield _Suspect(_Evidence.STALL, 0, _stalled(job))
+        yield _Suspect(_Evidence.STALL, 0, _stalled(job, report.stalled_by))
     elif report.outcome == "stopped" and report.signalled and not node.killed:  # Kubernetes kills with a SIGTERM first
         failure = Failure(kind="interrupted", node=number, message="it was stopped from outside")
         yield _Suspect(_Evidence.VANISHED, when, failure)
@@ -224,17 +224,34 @@ def _verdict(job: Job, state: WatchState) -> _Suspect:
     if state.verdict == "timeout":
         return _Suspect(_Evidence.DEADLINE, 0, past_deadline(job))
     if state.verdict == "stalled":
-        return _Suspect(_Evidence.OUT_OF_TIME, 0, _stalled(job))
+        return _Suspect(
+            _Evidence.OUT_OF_TIME, 0, _stalled(job, "stall_timeout" if job.stall_timeout else "progress_timeout")
+        )
     parts = (f"the nodes did not start within start_timeout ({job.start_timeout})", state.waiting_for)
     return _Suspect(_Evidence.OUT_OF_TIME, 0, Failure(kind="setup", message=": ".join(filter(None, parts))))
 
 
-def _stalled(job: Job) -> Failure:
-    return Failure(kind="stalled", message=f"no node gave output or a report for {job.stall_timeout}")
+def _stalled(job: Job, field: str) -> Failure:
+    messages = {
+        "progress_timeout": f"there was no new step or checkpoint for {job.progress_timeout}",
+        "idle_timeout": f"its GPUs were idle for {job.idle_timeout}",
+    }
+    return Failure(
+        kind="stalled", message=messages.get(field, f"no node gave output or a report for {job.stall_timeout}")
+    )
 
 
-def _stacks(name: str, node: NodeProgress) -> str:
-    return f"{name}\n{node.end.exit_report.stacks}" if node.end and node.end.exit_report else f"{name} did not answer\n"
+def _add_stacks(failure: Failure, state: WatchState) -> None:
+    """At a deadline the ranks may be anywhere, so none is blamed."""
+    reports = {name: node.end and node.end.exit_report for name, node in state.nodes.items()}
+    seen = stacks.overview({name: report.dumps if report else None for name, report in reports.items()})
+    of_format_1 = [report.stacks for report in reports.values() if report]
+    parts = [seen.sentence if failure.kind == "timeout" else "", seen.stacks, *of_format_1]
+    failure.traceback = "\n\n".join(filter(None, parts)) or None
+    if failure.kind == "stalled" and seen.sentence:
+        failure.message += f": {seen.sentence}"
+        if seen.odd_one:
+            failure.node, failure.rank = list(reports).index(seen.odd_one[0]), seen.odd_one[1]
 
 
 def _signal_name(number: int) -> str:

@@ -17,10 +17,14 @@ from prefect_trainer.supervision.observer import Observer
 
 Announce = Callable[[str, str, dict[str, Any]], None]
 Mask = Callable[[str], str]
+Judge = Callable[[list[frames.Report]], None]
 
 
 class Journal:
-    def __init__(self, record: Record, scribe: Scribe, observer: Observer, announce: Announce, mask: Mask) -> None:
+    def __init__(
+        self, record: Record, scribe: Scribe, observer: Observer, announce: Announce, mask: Mask, judge: Judge
+    ) -> None:
+        self._judge = judge
         self.scribe, self._attempt, self._state = scribe, len(record.attempts), record.watch
         self._observer, self._announce, self._mask = observer, announce, mask
         self._nothing_to_resume = ""
@@ -44,6 +48,11 @@ class Journal:
                 lines = "".join(json.dumps(vars(report)) + "\n" for report in reports).encode()
                 self._state.metrics_size = self.scribe.append(history.METRICS, self._state.metrics_size, lines)
                 self._observer.reports(reports)
+                self._judge(reports)
+            case frames.Sample():
+                line = json.dumps(entry, default=vars).encode() + b"\n"
+                self._state.usage_size = self.scribe.append(history.USAGE, self._state.usage_size, line)
+                self._observer.sampled()
 
     def _log(self, lines: Lines) -> None:
         progress, text = self._state.nodes[lines.node], lines.log.text

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from prefect_trainer.engines.base import NodeState
-from prefect_trainer.node.agent.head import STALL_MARGIN
+from prefect_trainer.node.agent.stalls import STALL_MARGIN
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.units import seconds
 from prefect_trainer.storage.progress import NodeEnd, WatchState
@@ -106,7 +106,8 @@ class Monitor:
         self._job, self._attempt, self._state = plan.job, attempt, state
         self._workers = [name for group in plan.groups if not group.service for name in group.node_names()]
         self._grace, self._start_limit = seconds(self._job.grace_period), seconds(self._job.start_timeout)
-        self._stall_limit = seconds(self._job.stall_timeout) * STALL_MARGIN if self._job.stall_timeout else math.inf
+        limits = filter(None, (self._job.stall_timeout, self._job.progress_timeout))
+        self._stall_limit = min(map(seconds, limits), default=math.inf) * STALL_MARGIN
         self._node_limit = seconds(self._job.node_timeout)
         self._live = {name for name, node in state.nodes.items() if not node.end}
         self._waiting: dict[str, NodeState] = {}  # the nodes that the engine has yet to start
@@ -125,7 +126,8 @@ class Monitor:
         actions: list[Action] = []
         match event:
             case Heard(node, items):
-                self._heard_at, self._unreachable_since = self._listened, math.inf
+                self._heard_at = self._listened if any(map(account.is_sign_of_life, items)) else self._heard_at
+                self._unreachable_since = math.inf
                 self._waiting.pop(node, None)
                 self._unread.discard(node)
                 actions += (entry for item in items for entry in account.apply(self._state, self._attempt, node, item))

@@ -28,6 +28,9 @@ class Observer:
     def reports(self, reports: list[Report]) -> None:
         """What ranks gave to `node.report`."""
 
+    def sampled(self) -> None:
+        """A node has told its use of CPUs, memory and GPUs."""
+
     def event(self, event: Event) -> None:
         self.note(logging.WARNING if event.verb in ("failed", "stalled", "retried") else logging.INFO, event.message)
 
@@ -35,6 +38,10 @@ class Observer:
         """Called a few times a second while a job is waited for."""
 
     def wants_stop(self) -> bool:
+        return False
+
+    def is_suspending(self) -> bool:
+        """Whether the stop that it wants is only until the job is resumed."""
         return False
 
 
@@ -56,6 +63,9 @@ class Guarded(Observer):
 
     def reports(self, reports: list[Report]) -> None:
         self._call(self._other.reports, reports)
+
+    def sampled(self) -> None:
+        self._call(self._other.sampled)
 
     def event(self, event: Event) -> None:
         self._call(self._other.event, event)

@@ -37,6 +37,11 @@ def glance(engine: AnyEngine, handle: Handle, states: dict[str, NodeState]) -> W
     return seen
 
 
+def frames_of(engine: AnyEngine, handle: Handle, node: str, tail: int | None) -> Iterator[frames.Frame]:
+    items = _items(engine, handle, node, Cursor(NodeProgress()), tail)
+    return (item.frame for item in items if isinstance(item, Framed) and item.frame)
+
+
 class Onlooker:
     """One attempt's lines."""
 

@@ -12,11 +12,12 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.exceptions import TerminationSignal
 from prefect.logging import get_run_logger
+from prefect.settings import get_current_settings
 
 from prefect_trainer import resolve
 from prefect_trainer.client import JobLike
 from prefect_trainer.lifecycle import attempts, finish, launch, prepare
-from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.lifecycle.session import Context, Watcher
 from prefect_trainer.reporting import artifacts, runs
 from prefect_trainer.reporting.observer import observing
 from prefect_trainer.spec.backends import BackendSettings
@@ -31,47 +32,58 @@ Backend = BackendSettings | str | None
 BEFORE_SIGKILL = 20  # Prefect kills a cancelled run's process 30 s after its SIGTERM
 
 # All have side effects, so none may be skipped as cached. They own their retries, whatever Prefect's defaults are.
-_OPTIONS: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False, "retries": 0}
+OPTIONS: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False, "retries": 0}
 
 
 @contextmanager
-def _context(backend: Backend, handle: JobHandle | None = None) -> Iterator[Context]:
-    with observing(records.load(handle.id) if handle else None) as observer:
-        yield Context(runs.patiently(lambda: resolve.backend(backend)), observer, resolve.secrets)
+def context_for(backend: Backend, handle: JobHandle | None = None, is_suspending: bool = False) -> Iterator[Context]:
+    with observing(records.load(handle.id) if handle else None, is_suspending) as observer:
+        context = Context(
+            runs.patiently(lambda: resolve.backend(backend)), observer, resolve.secrets, finisher=_finisher
+        )
+        yield context
+        if handle and observer.is_suspending():  # Prefect will start no task to do this
+            finish.clean_up(handle.id, context)
 
 
-@task(task_run_name=task_name("prepare {job}"), **_OPTIONS)
+def _finisher() -> Watcher:
+    return Watcher(
+        "prefect_trainer.reporting.finisher", get_current_settings().to_environment_variables(exclude_unset=True)
+    )
+
+
+@task(task_run_name=task_name("prepare {job}"), **OPTIONS)
 def prepare_job(job: JobLike, backend: Backend = None, catalog: CatalogSettings | str | None = None) -> JobHandle:
     """Check the job, snapshot its code and write its record. In a retried run, find the job that it had started."""
-    with _context(backend) as context:
+    with context_for(backend) as context:
         context.secrets = lambda names: runs.patiently(lambda: resolve.secrets(names))
         return prepare.prepare(as_job(job), resolve.catalog(catalog), context, runs.current_origin())
 
 
-@task(task_run_name=task_name("network for {job}"), **_OPTIONS)
+@task(task_run_name=task_name("network for {job}"), **OPTIONS)
 def create_network(handle: JobHandle, backend: Backend = None) -> JobHandle:
     """Create the network that the job's nodes meet on."""
-    with _context(backend, handle) as context:
+    with context_for(backend, handle) as context:
         launch.create_network(handle.id, context)
     return handle
 
 
-@task(task_run_name=task_name("launch {job}, attempt {attempt}"), **_OPTIONS)
+@task(task_run_name=task_name("launch {job}, attempt {attempt}"), **OPTIONS)
 def launch_nodes(handle: JobHandle, backend: Backend = None) -> JobHandle:
     """Start the next attempt, after any back-off, or attach to the live one."""
-    with _context(backend, handle) as context:
+    with context_for(backend, handle) as context:
         launch.launch_nodes(handle.id, context)
     return handle
 
 
-@task(task_run_name=task_name("run {job}, attempt {attempt}"), **_OPTIONS)
+@task(task_run_name=task_name("run {job}, attempt {attempt}"), **OPTIONS)
 def wait_for_job(handle: JobHandle, backend: Backend = None) -> JobResult:
     """Follow one attempt to its end. A failure is a result, with `retry_in` if another attempt is due."""
-    with _context(backend, handle) as context:
+    with context_for(backend, handle) as context:
         return attempts.wait_for_job(handle.id, context)
 
 
-@task(task_run_name=task_name("report on {job}"), **_OPTIONS)
+@task(task_run_name=task_name("report on {job}"), **OPTIONS)
 def record_artifacts(result: JobResult) -> None:
     """Put the job's summary, curves and nodes on the flow run. A failure to do so is only a warning."""
     try:
@@ -80,7 +92,7 @@ def record_artifacts(result: JobResult) -> None:
         get_run_logger().warning("The artifacts of job %s could not be stored: %s", result.id, error)
 
 
-@task(task_run_name=task_name("clean up {job}"), **_OPTIONS)
+@task(task_run_name=task_name("clean up {job}"), **OPTIONS)
 def clean_up(handle: JobHandle, backend: Backend = None) -> None:
     """Stop the job if it still runs, giving it its grace period, and remove all that it holds.
 
@@ -88,7 +100,7 @@ def clean_up(handle: JobHandle, backend: Backend = None) -> None:
     """
     if _is_unwinding_from(LeftRunning):
         return
-    with _context(backend, handle) as context:
+    with context_for(backend, handle) as context:
         finish.clean_up(handle.id, context, BEFORE_SIGKILL if _is_unwinding_from(TerminationSignal) else None)
 
 

@@ -47,7 +47,7 @@ class Api:
         self.namespace, self.kubeconfig, self.context = namespace, kubeconfig, context
         self.server: str = configuration.host.rstrip("/")
         configuration.connection_pool_maxsize = 1024  # each node's log holds one
-        self._configuration = configuration
+        self.configuration = configuration
         self._pool: urllib3.PoolManager = RESTClientObject(configuration).pool_manager
 
     def path(self, kind: str, name: str = "") -> str:
@@ -132,11 +132,13 @@ class Api:
             raise Refused(response.status, _message(response))
         return response
 
+    def login(self) -> dict[str, str]:
+        """Headers. They are asked for each time, as that is what renews an expiring token."""
+        return {each["key"]: each["value"] for each in self.configuration.auth_settings().values() if each["value"]}
+
     def _headers(self, method: str) -> dict[str, str]:
-        # Asked for each time, as that is what renews an expiring token.
-        login = {each["key"]: each["value"] for each in self._configuration.auth_settings().values() if each["value"]}
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        return login | {"Content-Type": kind, "User-Agent": "prefect-trainer"}
+        return self.login() | {"Content-Type": kind, "User-Agent": "prefect-trainer"}
 
 
 def log_in(kubeconfig: str | None, context: str | None, namespace: str | None) -> Api:

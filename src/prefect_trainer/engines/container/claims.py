@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from prefect_trainer.engines import gpus
 from prefect_trainer.engines.base import Gpus, Launch, Waiting
+from prefect_trainer.engines.container.tickets import Tickets
 from prefect_trainer.local.home import home, read_notes, write_notes
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.backends import ContainerSettings
@@ -74,18 +75,22 @@ def refuse_if_too_many(api: Api, launch: Launch[Any], image: str, settings: Cont
 def claim(api: Api, launch: Launch[Any], image: str, present: list[str]) -> Gpus | Waiting:
     job, lost = launch.plan.id, 0
     while True:
-        holders, claims = _survey(api, job)
+        containers = _with_gpus(api)
+        (holders, claims), tickets = _survey(api, job, containers), Tickets(api, job, containers)
+        ticket, earlier = gpus.place_in_queue(launch.plan, present, tickets.waiting)
         mine = [gpu for gpu in present if gpu in claims and gpu not in holders]
         # What the job holds from an earlier attempt comes first.
-        usable = mine + [gpu for gpu in present if gpu not in holders and gpu not in mine]
+        usable = mine + gpus.unreserved([gpu for gpu in present if gpu not in holders and gpu not in mine], earlier)
         # A name can be taken by a container that the engine does not list. Then we wait, holding nothing.
         assigned = gpus.assign(launch.plan, present, usable) if lost < ROUNDS else None
         chosen = sorted({gpu for node in (assigned or {}).values() for gpu in node})
         for gpu in set(mine) - set(chosen):
             api.remove(claims[gpu].id)
         if not assigned:
-            return gpus.waiting_for(holders, present)
+            tickets.keep(ticket, image, launch.labels)
+            return gpus.waiting_for(holders, present, earlier)
         if set(chosen) <= set(mine):
+            tickets.give_back()
             return assigned
         # In one order for all, so that of two jobs that want the same GPUs one gets them all.
         for gpu in chosen:
@@ -97,14 +102,17 @@ def claim(api: Api, launch: Launch[Any], image: str, present: list[str]) -> Gpus
 
 def verify(api: Api, launch: Launch[Any]) -> None:
     """Call once the nodes exist and before they start."""
-    holders, claims = _survey(api, launch.plan.id)
+    holders, claims = _survey(api, launch.plan.id, _with_gpus(api))
     if any(gpu in holders or gpu not in claims for node in launch.gpus.values() for gpu in node):
         raise SetupError("resources.gpus: the job's claim on its GPUs was removed", transient=True)
 
 
-def _survey(api: Api, job: str) -> tuple[dict[str, str], dict[str, Container]]:
+def _with_gpus(api: Api) -> list[Container]:
+    return [item for item in api.containers(Label.GPUS) if item.labels.get(Label.GPUS)]
+
+
+def _survey(api: Api, job: str, containers: list[Container]) -> tuple[dict[str, str], dict[str, Container]]:
     """The GPUs that other jobs hold, and this job's own claims. Claims that no longer count are removed."""
-    containers = [item for item in api.containers(Label.GPUS) if item.labels.get(Label.GPUS)]
     nodes = [item for item in containers if item.labels[Label.PART] == "node"]
     live = [node for node in nodes if node.state in ACTIVE or (node.state != "exited" and owner_lives(node))]
     live_jobs = {node.labels[Label.JOB] for node in live}

@@ -16,6 +16,8 @@ from prefect_trainer.engines.container import checks, claims, entrypoints, healt
 from prefect_trainer.engines.container.images import get_image, local_image
 from prefect_trainer.engines.container.nodes import ContainerProvision, RoleSetup, container_spec, node_user
 from prefect_trainer.engines.inputs import check_inputs, fetch_inputs
+from prefect_trainer.engines.visits import visitor_argv
+from prefect_trainer.local.console import Console
 from prefect_trainer.local.waiting import Progress, in_parallel
 from prefect_trainer.node.spec import LINK_PORT
 from prefect_trainer.planning.plan import Group, Plan
@@ -26,6 +28,7 @@ from prefect_trainer.spec.mounts import anchored
 from prefect_trainer.storage.bind import for_containers
 from prefect_trainer.storage.mounted import MountedWorkspace, Needs
 from prefect_trainer.storage.records import Handle, Record
+from prefect_trainer.transports.containers import commands
 from prefect_trainer.transports.containers.api import Refused
 from prefect_trainer.transports.containers.detection import find_api
 from prefect_trainer.transports.containers.helpers import ownership
@@ -151,6 +154,11 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
 
     def kill(self, job_id: str) -> None:
         self._signal(job_id, "SIGKILL")
+
+    def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
+        started_with = self.api.call("GET", f"/containers/{handle.ids[node]}/json").json()["Path"]
+        python = started_with if re.fullmatch(r"(.*/)?python[\d.]*", started_with) else None
+        return commands.execute(self.api, handle.ids[node], visitor_argv(arguments, python), console)
 
     def remove_nodes(self, job_id: str) -> None:
         in_parallel(self.api.remove, [item.id for item in self._containers(job_id, Label.NODE)])

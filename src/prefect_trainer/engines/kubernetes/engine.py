@@ -16,6 +16,8 @@ from prefect_trainer.engines.base import Engine, NodeState, ProvisionAgain
 from prefect_trainer.engines.kubernetes import checks, manifests, records, states
 from prefect_trainer.engines.kubernetes.manifests import PodLaunch, PodProvision
 from prefect_trainer.engines.kubernetes.view import View, selector
+from prefect_trainer.engines.visits import visitor_argv
+from prefect_trainer.local.console import Console
 from prefect_trainer.local.waiting import Progress, in_parallel
 from prefect_trainer.node.bootstrap import entry
 from prefect_trainer.spec.errors import InvalidJob
@@ -27,6 +29,7 @@ from prefect_trainer.storage import claim
 from prefect_trainer.storage.claim import ClaimWorkspace
 from prefect_trainer.storage.places import Place
 from prefect_trainer.storage.records import Handle, Record
+from prefect_trainer.transports import pod_commands
 from prefect_trainer.transports.kubernetes import Object, Refused, log_in
 
 TIME_TO_GO = 60  # for killed pods, before their machine is taken to be lost
@@ -135,6 +138,13 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         for name in {node.job["metadata"]["name"] for node in self._view(job_id).look().values() if not node.pod}:
             self.api.find("DELETE", self.api.path("jobs", name), propagationPolicy="Background")
         self.api.delete_all("pods", selector(job_id, "node"), fieldSelector=_NOT_OVER, gracePeriodSeconds="1")
+
+    def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
+        """For a node that the last poll saw running."""
+        pod = self._view(handle.job).last[handle.attempt or 0, node].pod or {}
+        container = next(each for each in pod["spec"]["containers"] if each["name"] == manifests.CONTAINER)
+        argv = visitor_argv(arguments, "python3" if "command" in container else None)
+        return pod_commands.execute(self.api, pod["metadata"]["name"], manifests.CONTAINER, argv, console)
 
     def abandon(self, handle: Handle, nodes: list[str]) -> None:
         """Such a pod is dropped from the API at once. If its machine comes back, the kubelet ends it."""

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from prefect_trainer.engines import gpus
 from prefect_trainer.engines.base import Gpus, Waiting
+from prefect_trainer.engines.process import tickets
 from prefect_trainer.node.agent import machine
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import InvalidJob, SetupError
@@ -63,6 +64,9 @@ def _claim(plan: Plan, there: list[str]) -> Gpus | Waiting:
     turn = _open("turn")
     try:
         fcntl.flock(turn, fcntl.LOCK_EX)
+        waiting = tickets.waiting(FOLDER)
+        ticket, earlier = gpus.place_in_queue(plan, there, waiting)
+        reserved_by = [] if held else earlier  # what it holds from an earlier attempt stays its own
         for gpu in there if not held else ():
             descriptor = _open(gpu)
             try:
@@ -71,16 +75,20 @@ def _claim(plan: Plan, there: list[str]) -> Gpus | Waiting:
             except BlockingIOError:
                 holders[gpu] = os.read(descriptor, 200).decode(errors="replace")
                 os.close(descriptor)
-        assigned = gpus.assign(plan, there, [gpu for gpu in there if gpu in held]) or {}
+        assigned = gpus.assign(plan, there, gpus.unreserved([gpu for gpu in there if gpu in held], reserved_by)) or {}
         chosen = {gpu for node in assigned.values() for gpu in node}
         for gpu in set(held) - chosen:
             os.close(held.pop(gpu))
         for descriptor in held.values():
             os.ftruncate(descriptor, 0)
             os.pwrite(descriptor, plan.id.encode(), 0)
+        if chosen:
+            tickets.give_back(plan.id)
+        elif ticket not in waiting:
+            tickets.take(FOLDER, ticket)
     finally:
         os.close(turn)
-    return assigned if chosen else gpus.waiting_for(holders, there)
+    return assigned if chosen else gpus.waiting_for(holders, there, earlier)
 
 
 def descriptors(job_id: str, uuids: list[str]) -> list[int]:
@@ -88,6 +96,7 @@ def descriptors(job_id: str, uuids: list[str]) -> list[int]:
 
 
 def release(job_id: str) -> None:
+    tickets.give_back(job_id)
     for descriptor in _held.pop(job_id, {}).values():
         os.close(descriptor)
 

@@ -23,9 +23,10 @@ import psutil
 from prefect_trainer.engines import gpus
 from prefect_trainer.engines.base import Engine, Finding, Gpus, Launch, NodeState, Provision, Waiting
 from prefect_trainer.engines.inputs import check_inputs, fetch_inputs
-from prefect_trainer.engines.process import claims, output
+from prefect_trainer.engines.process import claims, output, visits
 from prefect_trainer.engines.process.venvs import environment_with
 from prefect_trainer.local import owners
+from prefect_trainer.local.console import Console
 from prefect_trainer.local.home import home, read_notes, write_whole
 from prefect_trainer.local.waiting import Progress
 from prefect_trainer.node.agent import machine
@@ -33,7 +34,7 @@ from prefect_trainer.node.bootstrap import keeper
 from prefect_trainer.node.bootstrap.order import START
 from prefect_trainer.node.spec import HEAD, LINK_FD
 from prefect_trainer.spec.backends import ProcessSettings
-from prefect_trainer.spec.errors import InvalidJob, SetupError
+from prefect_trainer.spec.errors import EngineError, InvalidJob, SetupError
 from prefect_trainer.storage.records import Handle, Record
 from prefect_trainer.storage.workspace import Workspace
 
@@ -165,6 +166,12 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
 
     def kill(self, job_id: str) -> None:
         self._signal(job_id, keeper.KILL_NODE)
+
+    def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
+        keeper_id = owners.pid_of(Path(f"{self._files(handle, node)}.owner").read_text())
+        if keeper_id not in (process.pid for process, _ in _marked(str(self._folder(handle.job)))):
+            raise EngineError(f"{node} is not a process that you may inspect.")
+        return visits.visit(keeper_id, arguments, console)
 
     def remove_nodes(self, job_id: str) -> None:
         folder = self._root / job_id

@@ -12,12 +12,11 @@ from typing import Union
 
 from prefect_trainer.node.agent import messages as gang
 from prefect_trainer.node.agent.ledger import Ledger
+from prefect_trainer.node.agent.stalls import Stalls
 from prefect_trainer.node.data import data
 from prefect_trainer.node.frames import Notice, Saved
 from prefect_trainer.node.spec import NodeSpec
 from prefect_trainer.node.topology import Member, Node
-
-STALL_MARGIN = 1.1  # a node tells of its activity only once in a tenth of `stall_timeout`
 
 
 class Phase(Enum):
@@ -77,7 +76,7 @@ class Head:
         self._working = {node.number for node in nodes if not node.group.service}
         self._busy = {node.number for node in nodes}
         self._ledger = Ledger(spec.job, spec.attempt)
-        self._phase_ends = now + spec.start_timeout
+        self._start_by, self._stalls = now + spec.start_timeout, Stalls(spec)
         self._in_doubt = False  # then a missing writer may only follow from a lost node
 
     @property
@@ -85,6 +84,10 @@ class Head:
         """When to step again if nothing happens."""
         overdue = self._ledger.next_overdue() if self.phase is Phase.RUNNING and not self._in_doubt else None
         return min(self._phase_ends, overdue or math.inf)
+
+    @property
+    def _phase_ends(self) -> float:
+        return {Phase.GATHERING: self._start_by, Phase.RUNNING: self._stalls.next_due}.get(self.phase, math.inf)
 
     def step(self, event: Event, now: float) -> list[Action]:
         if event is None:
@@ -106,7 +109,15 @@ class Head:
 
     def _hear(self, sender: int, message: gang.Message, now: float) -> list[Action]:
         if isinstance(message, gang.Active):
-            self._put_off_stall(now)
+            self._stalls.note_activity(now)
+            return []
+        if isinstance(message, gang.Idle):
+            with_gpus = {number for number in self._busy if self._nodes[number].group.has_gpus}
+            self._stalls.note_idle(sender, message.seconds, with_gpus, now)
+            return []
+        if isinstance(message, (gang.Advanced, gang.Enter, gang.Leave)):
+            self._stalls.note_progress(now)
+        if isinstance(message, gang.Advanced):
             return []
         if isinstance(message, gang.Done):
             return self._done(sender)
@@ -127,21 +138,17 @@ class Head:
         self._members[node] = member
         if len(self._members) < len(self._nodes):
             return [Tell(node, gang.Welcome())]
-        self.phase, self._phase_ends = Phase.RUNNING, math.inf
-        self._put_off_stall(now)
+        self.phase = Phase.RUNNING
+        self._stalls.note_progress(now)
         members = [self._members[each.number] for each in self._nodes]
         return [Tell(node, gang.Welcome()), Tell(None, gang.Round(members, self.checkpoint, self.is_unproven))]
-
-    def _put_off_stall(self, now: float) -> None:
-        if self.phase is Phase.RUNNING and self._spec.stall_timeout:
-            self._phase_ends = now + self._spec.stall_timeout * STALL_MARGIN
 
     def _on_time(self, now: float) -> list[Action]:
         if now < self._phase_ends:
             is_sure = self.phase is Phase.RUNNING and not self._in_doubt
             return [*map(Notice, self._ledger.take_overdue(now))] if is_sure else []
         if self.phase is Phase.RUNNING:
-            return self._close(gang.Stall())
+            return self._close(gang.Stall(self._stalls.passed()))
         missing = gang.Missing([node.name for node in self._nodes if node.number not in self._members])
         return [Tell(0, missing), *self._close(gang.Abort())]
 
@@ -149,7 +156,7 @@ class Head:
         """Only the first reason is passed on: in a large gang every node has the same one at the same time."""
         if self.phase is Phase.CLOSING:
             return []
-        self.phase, self._phase_ends = Phase.CLOSING, math.inf
+        self.phase = Phase.CLOSING
         return [Tell(None, message)]
 
     def _lose(self, event: Disconnected) -> list[Action]:

@@ -110,4 +110,5 @@ class HeadRunner:
     def _announce(self, name: str) -> None:
         numbers = re.findall(r"\d{1,15}", checkpoints.relative_path(name).rpartition("/")[2].partition(".")[0])
         self.machine.checkpoint = name
+        self._to_node_zero(Happened.PROGRESS)
         self._frames.write(Saved(name, int(numbers[-1]) if numbers else 0))

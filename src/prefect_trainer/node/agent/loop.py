@@ -94,6 +94,10 @@ class Connection:
         with self._sending, suppress(OSError):  # the reading side meets the same fault, and reports it
             self._socket.sendall(line)
 
+    def send_aside(self, line: bytes) -> None:
+        """For a peer that may not read it."""
+        threading.Thread(target=self.send, args=(line,), daemon=True).start()
+
     def hang_up(self) -> None:
         """Both ends then find it closed."""
         with suppress(OSError):

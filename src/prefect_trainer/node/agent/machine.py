@@ -79,17 +79,30 @@ def give_user_a_home(fallback: Path) -> None:
         os.environ.setdefault("USER", "trainer")
 
 
+def _stat(pid: int | str) -> list[str]:
+    """The fields of /proc/PID/stat from the third, its state."""
+    return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+
+
+def state_of(pid: int) -> str:
+    return next(iter(_stat(pid)), "X")
+
+
 def descendants() -> list[int]:
     """Every live process below this one. Empty where there is no /proc."""
-    children: dict[int, list[int]] = {}
+    return list(descendants_stats())
+
+
+def descendants_stats() -> dict[int, list[str]]:
+    children: dict[int, dict[int, list[str]]] = {}
     for path in Path("/proc").glob("[0-9]*"):
-        fields = _read(f"{path}/stat").rpartition(")")[2].split()
-        if fields and fields[0] != "Z":
-            children.setdefault(int(fields[1]), []).append(int(path.name))
-    found = [os.getpid()]
-    for pid in found:
-        found.extend(children.get(pid, ()))
-    return found[1:]
+        if (fields := _stat(path.name)) and fields[0] != "Z":
+            children.setdefault(int(fields[1]), {})[int(path.name)] = fields
+    found, parents = {}, [os.getpid()]
+    for pid in parents:
+        found.update(children.get(pid, {}))
+        parents.extend(children.get(pid, ()))
+    return found
 
 
 def is_being_written(path: Path) -> bool:

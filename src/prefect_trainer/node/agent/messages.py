@@ -53,8 +53,22 @@ class Active:
 
 
 @data
+class Advanced:
+    """To the head: a rank has reported a new step, or the script has saved."""
+
+
+@data
+class Idle:
+    """To the head: every sample has found this node's GPUs idle for so long."""
+
+    seconds: float
+
+
+@data
 class Stall:
-    """To all: no node has been active for `stall_timeout`."""
+    """To all: the time-out in this field of the job has passed."""
+
+    field: str = "stall_timeout"
 
 
 @data
@@ -129,6 +143,8 @@ Message = Union[
     Release,
     Polls,
     Active,
+    Advanced,
+    Idle,
     Stall,
     Stop,
     Abort,

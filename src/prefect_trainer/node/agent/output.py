@@ -17,9 +17,11 @@ REPORT_BATCH = 0.5  # each frame wakes the engine and the watcher, which may sha
 class Output:
     def __init__(self, loop: Loop, frames: FrameWriter, mask: Masker, children: list[Child]) -> None:
         self.active = False  # a sign of life has come
+        self.has_advanced = False  # a new step has come
         self.metrics: dict[str, Any] = {}  # rank 0's last of each
         self._loop, self._frames, self._mask, self._children = loop, frames, mask, children
         self._reports: list[Report] = []
+        self._steps: dict[int, object] = {}  # each rank's last
         self._from_line: Callable[[str], Report | None] | None = None
 
     def look_for(self, metric_patterns: list[str]) -> None:
@@ -41,6 +43,8 @@ class Output:
     def report(self, report: Report) -> None:
         self._loop.within(REPORT_BATCH, self._flush_reports)
         self._reports.append(report)
+        if report.step is not None and report.step != self._steps.get(report.rank):
+            self._steps[report.rank], self.has_advanced = report.step, True
         if report.rank == 0:
             self.metrics.update(report.metrics)
 

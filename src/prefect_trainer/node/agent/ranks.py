@@ -14,7 +14,7 @@ from prefect_trainer.node import channel, hooks, launchers
 from prefect_trainer.node.agent import environment, machine
 from prefect_trainer.node.agent.children import Child, kill_descendants
 from prefect_trainer.node.agent.gpu_check import GpuCheck
-from prefect_trainer.node.agent.loop import Connection, Fields, Loop
+from prefect_trainer.node.agent.loop import Connection, Fields, Loop, encode
 from prefect_trainer.node.agent.output import Output
 from prefect_trainer.node.agent.stacks import Stacks
 from prefect_trainer.node.agent.supervisor import CannotStart, Event, Happened, RanksChanged
@@ -54,7 +54,8 @@ class Ranks:
         self._held: dict[int, Env] = {}  # the variables of ranks that wait for the launcher's helper
         self._ending = False  # by our doing, so that an exit is no fault any more
         self._gpu_check = GpuCheck(loop, spec.work)
-        self._stacks = Stacks(folder)
+        self.stacks = Stacks(loop, folder, self._children, self._mask)
+        self._env: Env = dict(os.environ)  # for a visitor
         self._switchboard = Switchboard(loop, folder, self._receive)
         loop.on_signal(signal.SIGCHLD, lambda: notify(self.reap()))
 
@@ -80,6 +81,7 @@ class Ranks:
         env |= {channel.FOLDER: str(self._folder), channel.MASKED: json.dumps(self._spec.secrets)}
         env["TRAINER_PYTHON"] = sys.executable
         env[settings.VARIABLE] = environment.python_settings(world, launcher, self._program).text()
+        self._env = {name: value for name, value in env.items() if name != channel.FOLDER}
         self._more_args = self._spec.resume_args if checkpoint and not self._me.group.service else []
         if self._me.group.has_gpus and self._spec.checks_gpus and not self._me.group.service:
             self._gpu_check.arm(launcher.framework or self._spec.launcher, env)
@@ -99,6 +101,10 @@ class Ranks:
         """Whether a rank has shown life since this was last asked."""
         active, self._output.active = self._output.active, False
         return active
+
+    def take_progress(self) -> bool:
+        has_advanced, self._output.has_advanced = self._output.has_advanced, False
+        return has_advanced
 
     def reap(self) -> RanksChanged:
         by_pid = {child.pid: child for child in self._children if child.status is None}
@@ -128,10 +134,6 @@ class Ranks:
                 machine.send_signal(pid, signal.SIGTERM)
         self._notify(self._state())
 
-    def ask_for_stacks(self) -> None:
-        for pid in self._stacks.hold_all({*machine.descendants(), *(child.pid for child in self._running())}):
-            machine.send_signal(pid, hooks.DUMP_SIGNAL)
-
     def kill(self, spare_raised: bool) -> None:
         self._begin_ending()
         for child in self._children:
@@ -140,7 +142,6 @@ class Ranks:
 
     def close(self, report: Exit) -> None:
         """End everything, pass on the last of its output, and fill in the ranks' part of the node's last frame."""
-        report.stacks = self._mask(self._stacks.read()) if report.outcome == "stalled" else ""
         self.kill(spare_raised=False)
         kill_descendants()
         for _ in range(100):  # bounded: a process that we cannot see may hold a pipe
@@ -203,7 +204,21 @@ class Ranks:
 
     def _receive(self, connection: Connection, kind: str, fields: Fields) -> None:
         """What a process sends through `channel`."""
-        self._output.active = True
+        if kind == "probe":
+            self.stacks.hear_probe(fields["pid"], connection)
+        elif kind == "visit":
+            self._answer_visitor(connection, fields["question"])
+        else:
+            self._output.active = True
+            self._hear(connection, kind, fields)
+
+    def _answer_visitor(self, visitor: Connection, question: str) -> None:
+        if question == "stacks":
+            self.stacks.share(lambda dumps: visitor.send_aside(encode({"dumps": dumps})))
+        else:
+            visitor.send_aside(encode({"env": self._env, "folder": self._spec.work}))
+
+    def _hear(self, connection: Connection, kind: str, fields: Fields) -> None:
         if kind == "stand-in":
             self._start_rank(fields["env"])
         elif kind == "ready":
@@ -229,7 +244,7 @@ class Ranks:
             self._output.report(Report(**fields))
         elif kind == "python":
             child.python_pid = fields["pid"]
-            self._stacks.hold(fields["rank"], fields["pid"])
+            self.stacks.hold(fields["rank"], fields["pid"])
         elif kind == "torch":
             self._gpu_check.start("torch", fields["python"])
             child.has_torch = True

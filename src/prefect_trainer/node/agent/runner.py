@@ -29,8 +29,9 @@ from prefect_trainer.node.agent.supervisor import (
     Send,
     Supervisor,
 )
+from prefect_trainer.node.agent.usage import Sampler
 from prefect_trainer.node.errors import SetupError
-from prefect_trainer.node.frames import FrameWriter, Hello, Leaving, Notice, Stream
+from prefect_trainer.node.frames import FrameWriter, Hello, Leaving, Notice, Sample, Stream
 from prefect_trainer.node.spec import HEAD, ROLE_RANK, NodeSpec
 from prefect_trainer.node.topology import Member, World, list_nodes
 
@@ -53,7 +54,8 @@ class Runner:
         self._link: MemberLink | None = None
         self._writers: dict[int, Connection] = {}  # the ranks that wait for the head's answer, by request
         self._requests = itertools.count()
-        self._head_is_gone = False
+        self._sampler: Sampler | None = None
+        self._head_is_gone = self._has_warned_of_blindness = False
         self._rested = 0.0
 
     def run(self) -> int:
@@ -71,6 +73,8 @@ class Runner:
             if self._ranks.take_activity():
                 self._events.append(Happened.ACTIVITY)
                 self._rest()
+            if self._ranks.take_progress():
+                self._events.append(Happened.PROGRESS)
             self._events.append(Happened.TIME)
         return self._exit()
 
@@ -121,6 +125,7 @@ class Runner:
                 self._port_holder.close()
             self._see_what_node_zero_saw(action.checkpoint)
             self._ranks.start(World(self._spec, self._nodes, self._me, action.members), action.checkpoint)
+            self._start_sampling(action.members[self._me.number].gpus)
             if self._head:
                 self._head.watch_output()
         elif action is Do.CONNECT:
@@ -132,11 +137,26 @@ class Runner:
         elif action in (Do.ASK_TO_STOP, Do.TERMINATE):
             self._ranks.ask_to_stop(only_handlers=action is Do.ASK_TO_STOP)
         elif action is Do.DUMP_STACKS:
-            self._ranks.ask_for_stacks()
+            self._ranks.stacks.ask()
+        elif action is Do.READ_STACKS:
+            self._supervisor.exit.dumps = self._ranks.stacks.read()
         elif isinstance(action, Do):
             self._ranks.kill(spare_raised=True)
         else:
             self._frames.write(action)
+
+    def _start_sampling(self, gpus: list[str]) -> None:
+        def take(sample: Sample) -> None:
+            self._frames.write(sample)
+            self._events.append(sample)
+            is_blind = not sample.gpus or any(gpu.utilization is None for gpu in sample.gpus)
+            if is_blind and self._spec.idle_timeout and self._me.group.has_gpus and not self._has_warned_of_blindness:
+                self._has_warned_of_blindness = True
+                self._frames.write(
+                    Notice("idle_timeout: nvidia-smi did not give a GPU's use. That time does not count.")
+                )
+
+        self._sampler = Sampler(gpus, self._spec.idle_timeout, lambda sample: self._loop.soon(partial(take, sample)))
 
     def _see_what_node_zero_saw(self, checkpoint: str | None) -> None:
         if self._spec.on_network_disk:
@@ -175,6 +195,8 @@ class Runner:
 
     def _exit(self) -> int:
         report = self._supervisor.exit
+        if self._sampler:
+            self._sampler.closed.set()
         self._frames.write(Leaving())
         self._frames.flush()
         self._ranks.close(report)

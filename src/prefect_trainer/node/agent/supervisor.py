@@ -9,11 +9,12 @@ from typing import Any, Union
 
 from prefect_trainer.node.agent import messages as gang
 from prefect_trainer.node.data import data
-from prefect_trainer.node.frames import Exit, Outcome, Started, Stopping
+from prefect_trainer.node.frames import Exit, Outcome, Sample, Started, Stopping
 from prefect_trainer.node.spec import NodeSpec
 from prefect_trainer.node.topology import Member, Node
 
-TIME_TO_EXIT = 0.5  # for a rank that has raised to run its exit handlers, or for all to dump their stacks
+TIME_TO_EXIT = 0.5  # for a rank that has raised to run its exit handlers
+TIME_TO_DUMP = 1.0  # for all ranks to write their stacks, before any is disturbed
 TIME_FOR_CAUSE = 5.0  # a rank lost a peer: the peer's own error should come first
 TIME_FOR_SERVICE = 5.0  # to stop, once the nodes that train are done
 
@@ -24,6 +25,7 @@ class Phase(Enum):
     RUNNING = "its ranks run"
     SUSPECTING = "a rank has lost a peer, whose own fault may yet be told"
     DONE = "node 0's ranks have ended, but the others still need its head and its launcher's store"
+    OVERDUE = "the deadline has passed, and its ranks write their stacks before they are told"
     STOPPING = "its ranks have their grace period"
     STOPPED = "as DONE, with the outcome settled"
     FAILING = "its ranks are being killed"
@@ -62,6 +64,7 @@ class Happened(Enum):
     SIGTERM = "the node was asked to stop"
     KEEPER_DIED = "on the process backend, the node was killed"
     ACTIVITY = "a rank printed or reported, or the output has changed"
+    PROGRESS = "a rank reported a new step, or the script has saved"
     POLLING = "a rank asked `should_stop`"
     HELPER_READY = "the launcher's helper is ready for the ranks"
 
@@ -79,10 +82,11 @@ class Do(Enum):
     ASK_TO_STOP = "turn `should_stop` true, and signal only the ranks that handle SIGTERM"
     TERMINATE = "turn `should_stop` true, and signal every rank"
     DUMP_STACKS = "ask each rank for its stack"
+    READ_STACKS = "take what they have written"
     KILL = "kill the ranks, but let one that has raised exit by itself"
 
 
-Event = Union[gang.Envelope, Connected, RanksChanged, CannotStart, Happened]
+Event = Union[gang.Envelope, Connected, RanksChanged, CannotStart, Sample, Happened]
 Action = Union[Send, Do, gang.Round, Started, Stopping]  # a `Round` is to be started, and a frame to be written
 Actions = list[Action]
 
@@ -97,7 +101,8 @@ class Supervisor:
         self._deadline = math.inf if spec.time_left is None else now + spec.time_left
         self._ranks = RanksChanged(running=False, all_ended=False)
         self._job_polls = False
-        self._told_active = -math.inf
+        self._told_active = self._told_progress = -math.inf
+        self._idle_since: float | None = None
 
     @property
     def wakeup(self) -> float:
@@ -131,6 +136,10 @@ class Supervisor:
         if self.phase in _WAITING:
             missing = "the other nodes" if self.phase is Phase.JOINED else self._head_name()
             return self._give_up_waiting(gang.Missing([missing]))
+        if self.phase is Phase.OVERDUE:
+            return [Do.READ_STACKS, *self._stop(gang.Stop("timeout"))]
+        if self.phase is Phase.DUMPING:
+            return [Do.READ_STACKS, *self._leave()]
         return self._fail() if self.phase is Phase.SUSPECTING else self._leave()
 
     def _join(self, event: Connected) -> Actions:
@@ -165,6 +174,20 @@ class Supervisor:
         self._told_active = self._now
         return [Send(gang.Active())]
 
+    def _note_progress(self, _: Happened) -> Actions:
+        if not self._spec.progress_timeout or self._now - self._told_progress < self._spec.progress_timeout / 10:
+            return []
+        self._told_progress = self._now
+        return [Send(gang.Advanced())]
+
+    def _note_sample(self, sample: Sample) -> Actions:
+        if not self._spec.idle_timeout or not sample.gpus:
+            return []
+        is_idle = all(gpu.is_idle for gpu in sample.gpus)
+        since = self._idle_since if is_idle and self._idle_since is not None else self._now
+        self._idle_since = since if is_idle else None
+        return [Send(gang.Idle(self._now - since))]
+
     def _note_polling(self, event: Happened | gang.Polls) -> Actions:
         is_news, self._job_polls = event is Happened.POLLING and not self._job_polls, True
         return [Send(gang.Polls())] if is_news else []
@@ -173,6 +196,8 @@ class Supervisor:
         self._ranks = ranks
         if self.phase is Phase.FAILING:
             return [] if ranks.running else self._leave()
+        if self.phase is Phase.OVERDUE:
+            return [] if ranks.running else [Do.READ_STACKS, *self._done(Phase.STOPPED)]
         if self.phase is Phase.STOPPING:
             return [] if ranks.running else self._done(Phase.STOPPED)
         if ranks.failed:
@@ -185,6 +210,8 @@ class Supervisor:
         return []
 
     def _done(self, waiting: Phase) -> Actions:
+        if self.phase is Phase.OVERDUE:
+            self._phase_ends = self._now + self._spec.grace_period
         self.phase = waiting if self._hosts_head else Phase.ENDED
         return [Send(gang.Done())]
 
@@ -198,9 +225,9 @@ class Supervisor:
         how = f": it did not answer within node_timeout ({self._spec.node_timeout:g}s)" if message.was_silent else ""
         return self._end("lost", f"lost contact with {message.name}{how}")
 
-    def _stall(self, _: gang.Stall) -> Actions:
-        self.exit.outcome = "stalled"
-        self._enter(Phase.DUMPING, TIME_TO_EXIT)
+    def _stall(self, message: gang.Stall) -> Actions:
+        self.exit.outcome, self.exit.stalled_by = "stalled", message.field
+        self._enter(Phase.DUMPING, TIME_TO_DUMP)
         return [Do.DUMP_STACKS]
 
     def _signalled(self, event: Happened) -> Actions:
@@ -213,6 +240,10 @@ class Supervisor:
         return [Send(message), *self._stop(message)]
 
     def _stop(self, message: gang.Stop) -> Actions:
+        if message.reason == "timeout" and self.phase in _WORKING:
+            self.exit.outcome = "timeout"
+            self._enter(Phase.OVERDUE, TIME_TO_DUMP)
+            return [Stopping(), Do.DUMP_STACKS]
         # SIGTERM would kill a job that polls before it has saved.
         how = Do.ASK_TO_STOP if self._job_polls else Do.TERMINATE
         return self._begin_grace(message.reason, self._spec.grace_period, how)
@@ -246,9 +277,11 @@ _TRANSITIONS: dict[object, tuple[tuple[Phase, ...], Callable[[Supervisor, Any], 
     Happened.HELPER_READY: ((Phase.RUNNING,), lambda *_: [Send(gang.Release())]),
     gang.Release: ((Phase.RUNNING,), lambda *_: [Do.RELEASE]),
     Happened.ACTIVITY: (_WORKING, Supervisor._note_activity),
-    Happened.POLLING: (_UNDECIDED, Supervisor._note_polling),
-    gang.Polls: (_UNDECIDED, Supervisor._note_polling),
-    RanksChanged: ((*_WORKING, Phase.STOPPING, Phase.FAILING), Supervisor._review),
+    Happened.PROGRESS: (_WORKING, Supervisor._note_progress),
+    Sample: (_WORKING, Supervisor._note_sample),
+    Happened.POLLING: ((*_UNDECIDED, Phase.OVERDUE), Supervisor._note_polling),
+    gang.Polls: ((*_UNDECIDED, Phase.OVERDUE), Supervisor._note_polling),
+    RanksChanged: ((*_WORKING, Phase.OVERDUE, Phase.STOPPING, Phase.FAILING), Supervisor._review),
     gang.Finish: ((*_WORKING, Phase.DONE), Supervisor._finish),
     gang.Dismiss: ((Phase.STOPPED,), Supervisor._leave),
     gang.Stop: (_UNDECIDED, Supervisor._stop),

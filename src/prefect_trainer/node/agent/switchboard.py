@@ -1,4 +1,4 @@
-"""The agent's end of `channel`."""
+"""The agent's end of `channel`, and of `visitor`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from prefect_trainer.node import channel
+from prefect_trainer.node import channel, visitor
 from prefect_trainer.node.agent.loop import Connection, Fields, Loop
 from prefect_trainer.node.text import is_deeper
 
@@ -21,10 +21,9 @@ class Switchboard:
         self._loop, self._hear = loop, hear
         self._stop_lines: set[Connection] = set()
         self._is_stopping = False
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(channel.address(str(folder)))
-        self._listener.listen(1024)
-        loop.watch(self._listener, self._accept)
+        self._listen(channel.address(str(folder)))
+        if sys.platform == "linux":
+            self._listen(visitor.address())
 
     def say_stop(self) -> None:
         """Turn `should_stop` true."""
@@ -32,8 +31,14 @@ class Switchboard:
         for line in self._stop_lines:
             line.hang_up()
 
-    def _accept(self) -> None:
-        peer = self._listener.accept()[0]
+    def _listen(self, address: str) -> None:
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(address)
+        listener.listen(1024)
+        self._loop.watch(listener, lambda: self._accept(listener))
+
+    def _accept(self, listener: socket.socket) -> None:
+        peer = listener.accept()[0]
         if _is_ours(peer):
             Connection(self._loop, peer, self._receive, self._stop_lines.discard)
         else:

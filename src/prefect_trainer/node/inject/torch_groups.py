@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 from prefect_trainer.node import channel
+from prefect_trainer.node.inject import gil_probe
 
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _PATIENCE = 10  # after this, torch's own retries and time-out take over
@@ -56,6 +57,7 @@ def wrap_init(module: Any) -> None:
     def init_process_group(*arguments: Any, **options: Any) -> Any:
         result = real(*arguments, **options)
         channel.send("group", place=module.get_rank(), size=module.get_world_size())
+        gil_probe.start()
         return result
 
     module.init_process_group = init_process_group

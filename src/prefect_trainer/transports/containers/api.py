@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import socket
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import IO, Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import requests
 import urllib3
@@ -36,6 +37,7 @@ class Refused(EngineError):
 
 class Api(ABC):
     name: str
+    prefix: str  # of every path
 
     def __init__(self, address: str) -> None:
         self.address = address
@@ -69,11 +71,20 @@ class Api(ABC):
     @abstractmethod
     def commit(self, container: str, repository: str, tag: str) -> None: ...
 
+    def dial(self) -> socket.socket:
+        """A connection of its own."""
+        url = urlsplit(self.address)
+        if not url.scheme.endswith("unix"):
+            return socket.create_connection((url.hostname, url.port), TIMEOUT)
+        link = socket.socket(socket.AF_UNIX)
+        link.connect(self.address.partition("://")[2])
+        return link
+
     def _info(self) -> dict[str, Any]:
         return dict(self.call("GET", "/info", timeout=60).json())
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def reaching(self) -> Iterator[None]:
         try:
             yield
         except (OSError, urllib3.exceptions.HTTPError) as error:
@@ -85,7 +96,7 @@ class Api(ABC):
     def call(self, method: str, path: str, body: Any = None, **options: Any) -> requests.Response:
         if body is not None:
             options |= {"data": json.dumps(body), "headers": {"Content-Type": "application/json"}}
-        with self._reaching():
+        with self.reaching():
             response = self._send(method, path, **{"timeout": TIMEOUT, **options})
             if response.status_code < 400:
                 return response
@@ -215,7 +226,7 @@ class Api(ABC):
             yield from self.chunks(response)
 
     def chunks(self, response: requests.Response) -> Iterator[bytes]:
-        with self._reaching():
+        with self.reaching():
             yield from response.iter_content(1 << 20)
 
     def upload(self, container: str, folder: str, archive: IO[bytes], size: int) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import socket
+import ssl
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 import docker
 import requests
@@ -40,13 +43,25 @@ class DockerApi(Api):
         if over_ssh:
             self._client.mount("http+docker://", ssh.Adapter(partial(ssh.dial_docker, address)))
         self._client.trust_env = False  # a proxy is for the internet, and looking one up slows every call
-        self.address, self._version = address, ""
+        self.address, self.prefix, self._tls = address, "", tls
         self._version = self.call("GET", "/_ping", timeout=20).headers["Api-Version"]
+        self.prefix = f"/v{self._version}"
         super().__init__(address)
 
+    def dial(self) -> socket.socket:
+        if self.address.startswith("ssh://"):
+            return ssh.dial_docker(self.address)
+        if not self._tls:
+            return super().dial()
+        context = ssl.create_default_context(cafile=self._tls.ca_cert)
+        if not self._tls.verify:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        if self._tls.cert:
+            context.load_cert_chain(*self._tls.cert)
+        return context.wrap_socket(super().dial(), server_hostname=urlsplit(self.address).hostname)
+
     def _send(self, method: str, path: str, **options: Any) -> requests.Response:
-        prefix = self._version and f"/v{self._version}"
-        return self._client.request(method, f"{self._client.base_url}{prefix}{path}", **options)
+        return self._client.request(method, f"{self._client.base_url}{self.prefix}{path}", **options)
 
     def _facts(self, info: dict[str, Any]) -> Facts:
         self.is_podman = "BuildahVersion" in info

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import socket
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -38,14 +39,19 @@ _IGNORED = re.compile("isolation|lxc_config|namespace|version|no_healthcheck|hea
 
 class PodmanApi(Api):
     name = "podman"
+    prefix = "/v4.0.0/libpod"
 
     def __init__(self, address: str, ssh_options: Sequence[str] = ()) -> None:
         over_ssh = address.startswith("ssh://")
         self._client = APIClient(base_url="tcp://ssh" if over_ssh else address, version="4.0.0", max_pool_size=64)
-        if over_ssh:
-            self._client.mount("http://", ssh.Adapter(ssh.Forward(address, ssh_options).dial))
+        self._forward = ssh.Forward(address, ssh_options) if over_ssh else None
+        if self._forward:
+            self._client.mount("http://", ssh.Adapter(self._forward.dial))
         self._client.trust_env = False
         super().__init__(address)
+
+    def dial(self) -> socket.socket:
+        return self._forward.dial() if self._forward else super().dial()
 
     def _send(self, method: str, path: str, **options: Any) -> requests.Response:
         response: requests.Response = getattr(self._client, method.lower())(path, **options)

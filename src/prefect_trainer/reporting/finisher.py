@@ -1,0 +1,26 @@
+"""The background process that finishes a cancelled run's job, and then tells Prefect how it has ended."""
+
+import time
+
+from prefect_trainer.lifecycle import watcher
+from prefect_trainer.local import owners
+from prefect_trainer.storage import history, records
+
+TIME_FOR_LAST_WORDS = 6  # of the flow's own process, which must not come after ours
+
+
+def main(what: str, job_id: str) -> None:
+    began, told = time.monotonic(), len(history.events(records.load(job_id).files))
+    watcher.main(what, job_id)
+    record = records.load(job_id)
+    if not record.ended or not record.origin:
+        return
+    while owners.is_alive(record.owner) and time.monotonic() - began < TIME_FOR_LAST_WORDS:
+        time.sleep(0.1)
+
+    from prefect_trainer.reporting import artifacts, events, runs
+
+    announcer = events.Announcer(record.job_handle(), record.origin.lineage[-1][0])
+    for event in history.events(record.files)[told:]:
+        announcer.announce(event)
+    runs.patiently(lambda: artifacts.record(record.result()))

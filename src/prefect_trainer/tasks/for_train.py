@@ -1,0 +1,94 @@
+"""The steps as `train` runs them: each task's state says what happened to the job."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from prefect import State, task
+from prefect.exceptions import Pause, TerminationSignal
+from prefect.states import Cancelled, Failed
+
+from prefect_trainer.lifecycle import attempts, finish, launch
+from prefect_trainer.lifecycle.loop import Steps
+from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.reporting.figures import shortened
+from prefect_trainer.spec.result import JobHandle, JobResult
+from prefect_trainer.storage import records
+from prefect_trainer.tasks import steps
+from prefect_trainer.tasks.names import task_name
+from prefect_trainer.tasks.steps import OPTIONS, Backend, context_for
+
+
+class _Outcome:
+    """What a task tells the flow beside its state."""
+
+    result: JobResult
+    interruption: BaseException | None = None
+
+
+def steps_of(handle: JobHandle, backend: Backend) -> Steps:
+    def run(step: Callable[..., State[Any]]) -> JobResult:
+        outcome = _Outcome()
+        state = step(handle, backend, outcome, return_state=True)
+        if outcome.interruption:
+            raise outcome.interruption
+        if not hasattr(outcome, "result"):
+            state.result()  # raises what the task has raised
+        return outcome.result
+
+    def minding_suspension(step: Callable[[], Any]) -> Any:
+        """Once a run is suspended, Prefect starts no more tasks: not the clean-up either."""
+        try:
+            return step()
+        except Pause:
+            with context_for(backend, handle, is_suspending=True) as context:
+                finish.clean_up(handle.id, context)
+            raise
+
+    return Steps(
+        create_network=partial(minding_suspension, partial(steps.create_network, handle, backend)),
+        launch_nodes=partial(minding_suspension, partial(run, launch_nodes)),
+        wait_for_job=partial(minding_suspension, partial(run, wait_for_job)),
+        clean_up=partial(minding_suspension, partial(steps.clean_up, handle, backend)),
+    )
+
+
+@task(task_run_name=task_name("launch {job}, attempt {attempt}"), **OPTIONS)
+def launch_nodes(handle: JobHandle, backend: Backend, outcome: _Outcome) -> State[Any] | None:
+    """Start the next attempt, after any back-off, or attach to the live one."""
+
+    def start(job_id: str, context: Context) -> JobResult:
+        launch.launch_nodes(job_id, context)
+        return records.load(job_id).result()
+
+    return _state_after(start, handle, backend, outcome)
+
+
+@task(task_run_name=task_name("run {job}, attempt {attempt}"), **OPTIONS)
+def wait_for_job(handle: JobHandle, backend: Backend, outcome: _Outcome) -> State[Any] | None:
+    """Follow one attempt to its end."""
+    return _state_after(attempts.wait_for_job, handle, backend, outcome)
+
+
+def _state_after(
+    step: Callable[[str, Context], JobResult], handle: JobHandle, backend: Backend, outcome: _Outcome
+) -> State[Any] | None:
+    """None for a task that has completed."""
+    try:
+        with context_for(backend, handle) as context:
+            result = step(handle.id, context)
+    except (TerminationSignal, KeyboardInterrupt) as interruption:
+        outcome.interruption = interruption
+        return Cancelled(message="The run is being stopped.")
+    outcome.result = result
+    if context.observer.is_suspending():
+        outcome.interruption = Pause()
+    if result.status == "cancelled" and context.observer.is_suspending():
+        return Cancelled(name="Suspended", message="The job goes on when its run is resumed.")
+    if result.status == "cancelled":
+        return Cancelled(message="The job was stopped.")
+    if failure := result.failure:
+        return Failed(message=shortened(f"{failure.kind}: {failure.describe().splitlines()[0]}", 500))
+    return None
