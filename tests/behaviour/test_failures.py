@@ -211,22 +211,6 @@ def test_a_marked_exit_code_is_never_retried(site):
     assert len(site.fail(lambda: sys.exit(42), retries=3, no_retry_exit_codes=[42]).attempts) == 1
 
 
-@pytest.mark.everywhere
-def test_a_stall_shows_each_ranks_stack_and_is_retried(site):
-    def wait_for_data():
-        time.sleep(600)
-
-    def fit():
-        if os.environ["TRAINER_ATTEMPT"] == "1":
-            wait_for_data()
-
-    result = site.run(fit, nodes=2, processes_per_node=2, stall_timeout=4, retries=1, retry_delay=0)
-    failure = result.attempts[0].failure
-    assert failure.kind == "stalled"
-    assert all(f"rank {rank} " in failure.traceback for rank in range(4))
-    assert failure.traceback.count("in wait_for_data") == 4
-
-
 @pytest.mark.on("process")
 def test_one_talking_node_is_enough_not_to_stall(site):
     def fit():

@@ -10,6 +10,7 @@ from prefect.states import Cancelling
 
 from prefect_trainer import InvalidJob, JobFailed, node, tasks, train
 from prefect_trainer.storage import records
+from support.runs import Run
 from support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("prefect_server")
@@ -78,7 +79,7 @@ def test_each_attempt_is_a_task_run_of_its_own(site, api):
         )
         return [run for run in runs if run.task_key.startswith("wait_for_job")]
 
-    until(lambda: len(waits()) == 2)
+    until(lambda: sorted(run.state_name for run in waits()) == ["Completed", "Failed"])
 
 
 @pytest.mark.on("process")
@@ -88,6 +89,10 @@ def test_bad_input_raises_invalid_job_from_the_flow(site):
     with pytest.raises(InvalidJob, match="backend: a dict is not a backend"):
         train({"command": ["true"]}, {"engine": "docker"})
     assert not records.all_records()
+    run = Run.of(train({"script": "trian.py"}, return_state=True))
+    until(lambda: sum("Finished in state Failed" in text for text in run.records()) == 2)
+    assert run.log().count("trian.py does not exist") == 1
+    assert "trian.py does not exist" in run.read().state.message
 
 
 def test_tasks_compose_and_each_is_safe_to_run_twice(site):
@@ -126,7 +131,7 @@ def test_one_attempts_failure_is_a_result_that_says_when_to_retry(site):
 
 
 @pytest.mark.on("process")
-def test_a_retried_parent_gets_its_succeeded_jobs_back_and_its_failed_one_goes_on(site):
+def test_a_retried_parent_gets_its_succeeded_jobs_back_and_its_failed_one_goes_on(site, api):
     seen = []
 
     @flow(retries=1)
@@ -139,6 +144,9 @@ def test_a_retried_parent_gets_its_succeeded_jobs_back_and_its_failed_one_goes_o
     assert len(set(seen[0])) == 2
     assert [len(site.client().get(job_id).attempts) for job_id in seen[0]] == [1, 1]
     assert (result.value, len(result.attempts)) == ("second try", 2)
+    wanted = ArtifactFilter(flow_run_id={"any_": [result.flow_run]}, type={"any_": ["markdown"]})
+    summaries = [each.data for each in api.read_artifacts(artifact_filter=wanted) if result.id in each.data]
+    assert [" succeeded" in text for text in summaries] == [True]
 
 
 @pytest.mark.on("process")

@@ -1,6 +1,7 @@
 """Every way of stopping gives the job its grace period, and then removes it."""
 
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ from prefect.states import Cancelling
 from prefect_trainer.storage import records
 from support import launchers
 from support.launchers import counter, counting, program, running
+from support.runs import Run
 from support.waiting import until
 
 
@@ -84,6 +86,12 @@ def test_cancelling_a_deployments_run_gives_the_whole_grace_period(site, prefect
         runner.wait()
         assert api.read_flow_run(run_id).state.is_cancelled()
     assert_saved_and_gone(site, job_id)
+    run, checkpoint = Run(run_id), site.client().get(job_id).checkpoint
+    until(lambda: " was cancelled" in (text := run.artifacts()["summary"].data) and checkpoint in text)
+    until(lambda: "prefect-trainer.job.cancelled" in [event["event"] for event in run.events(job_id)])
+    until(lambda: "Cancelled" in run.task_states().values())
+    assert "Crashed" not in run.task_states().values()
+    assert not re.search("Crash|exited with status code: 1", run.log())
 
 
 @pytest.mark.parametrize("time_to_save", [2, pytest.param(35, marks=pytest.mark.slow)])

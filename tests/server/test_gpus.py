@@ -130,18 +130,36 @@ def test_a_job_that_can_never_fit_is_refused_before_its_packages_are_installed(s
     assert "2 nodes x 3 GPUs asked, but this engine has 4" in message
 
 
-def test_a_gang_waits_holding_nothing_says_for_whom_and_loses_no_time(site, ids):
+def test_a_gang_waits_ahead_of_later_small_jobs_says_for_whom_and_loses_no_time(site, ids, cli):
     holder, held = hold(site, [1])
     waiter, waited = site.start(**looking(2, nodes=2, timeout="1h", start_timeout="10m"))
     assert f"{holder} holds GPU 1" in gpus.wait_in_queue(site, waiter)
     queued_at, deadline = time.time(), records.load(waiter).watch.deadline
-    assert seen(site.run(**looking(3))) == [[ids[0], ids[2], ids[3]]]
+    small, last = site.start(**looking(1))
+    assert f"number 2 in the queue, after {waiter}" in gpus.wait_in_queue(site, small)
+    assert [site.client().get(each).queue_place for each in (holder, waiter, small)] == [None, 1, 2]
+    assert "Place in the queue\t2" in cli("status", small)[1]
     assert (site.client().get(waiter).status, site.running(waiter)) == ("queued", [])
     in_queue = time.time() - queued_at
     site.touch(holder, "go")
     held.result()
     assert seen(waited.result()) == [ids[:2], ids[2:]]
     assert records.load(waiter).watch.deadline - deadline > in_queue / 2
+    assert last.result().value["began"] > max(value["ended"] for value in waited.result().values)
+
+
+@pytest.mark.leaves_jobs
+def test_the_queue_passes_a_job_that_wants_other_gpus_and_one_whose_launcher_is_gone(site, ids, launchers):
+    holder, held = hold(site, [0])
+    launcher = launchers(**looking([0, 1]))
+    launcher.stdin.close()
+    gpus.wait_in_queue(site, until(lambda: {record.id for record in records.all_records()} - {holder}).pop())
+    assert seen(site.run(**looking(2))) == [ids[2:]]
+    launcher.kill()
+    launcher.wait()
+    assert seen(site.run(**looking(3))) == [ids[1:]]
+    site.touch(holder, "go")
+    held.result()
 
 
 @pytest.mark.on("process")

@@ -9,11 +9,12 @@ from prefect_trainer.spec.errors import SetupError
 from support.waiting import missing, until
 
 
-def pretend(folder, monkeypatch, count=4):
+def pretend(folder, monkeypatch, count=4, use="0"):
     """The ids are new each time, so that tests never wait for each other's claims."""
     ids = [f"GPU-{uuid.uuid4()}" for _ in range(count)]
+    figures = f'case "$1" in *utilization*) rest=", {use}, 0, 81920, Stand-in";; esac\n'
     folder.mkdir()
-    (folder / "nvidia-smi").write_text("#!/bin/sh\n" + "".join(f"echo {gpu}\n" for gpu in ids))
+    (folder / "nvidia-smi").write_text("#!/bin/sh\n" + figures + "".join(f'echo "{gpu}$rest"\n' for gpu in ids))
     (folder / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

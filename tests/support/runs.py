@@ -37,7 +37,11 @@ class Run:
         return by_part
 
     def task_names(self):
-        return {run.name for run in self._api.read_task_runs(task_run_filter=TaskRunFilter(flow_run_id=self._mine))}
+        return set(self.task_states())
+
+    def task_states(self):
+        found = self._api.read_task_runs(task_run_filter=TaskRunFilter(flow_run_id=self._mine))
+        return {run.name: run.state_name for run in found}
 
     def events(self, job_id):
         wanted = {"resource": {"id": [f"prefect-trainer.job.{job_id}"]}, "order": "ASC"}

@@ -83,6 +83,8 @@ def test_a_failed_run_shows_its_cause_curve_attempts_events_and_how_to_reproduce
     assert shown["summary"].key == "weekly-model-summary"
     assert text.index("ValueError: a bad batch") < text.index("![loss]") < text.index("### Attempts")
     assert len(pictures(text)[0].findall("{*}polyline")) == 2
+    assert [label.text for label in pictures(text)[0].findall("{*}text")][-2:] == ["attempt 1", "attempt 2"]
+    assert "error, node 0, rank 0" in text
     (digest,) = record.images.values()
     assert all(fact in text for fact in (digest, record.result().checkpoint, "stall_timeout: 5s"))
     assert [(row["attempt"], row["node"]) for row in json.loads(shown["nodes"].data)] == [(1, "node-0"), (2, "node-0")]
@@ -124,7 +126,8 @@ def test_progress_is_live_and_a_job_outlives_an_api_that_is_away(site, prefect_s
         APILogWorker.drain_all()
         EventsWorker.drain_all()
     shown = run.artifacts()
-    assert (shown["progress"].data, len(pictures(shown["summary"].data))) == (100, 1)
+    assert shown["progress"].data == 100
+    assert re.findall(r"!\[(.*?)\]", shown["summary"].data) == ["loss", "CPUs in use", "Memory, GiB"]
     until(lambda: not [thread for thread in threading.enumerate() if thread.name == f"artifacts {record.id}"])
 
 

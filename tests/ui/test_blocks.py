@@ -55,7 +55,9 @@ def test_the_form_has_every_field_with_the_common_ones_first_and_few_tabs():
     assert fields.keys() == Job.model_fields.keys()
     assert sorted(fields, key=lambda name: fields[name]["position"])[:3] == ["name", "script", "args"]
     assert all(field["description"] and "_" not in field["title"] for field in fields.values())
-    assert {name for name, field in fields.items() if "anyOf" in field} == {"code", "keep_checkpoints"}
+    first_tabs = {name: field["anyOf"][0] for name, field in fields.items() if "anyOf" in field}
+    assert {name for name, tab in first_tabs.items() if tab["title"] != "Text"} == {"code", "keep_checkpoints"}
+    assert not any("const" in tab for tab in first_tabs.values())
 
 
 @pytest.mark.parametrize(
@@ -64,6 +66,7 @@ def test_the_form_has_every_field_with_the_common_ones_first_and_few_tabs():
         ({"job": "job.yaml", "backend": "docker"}, True),
         ({"job": Job(function=print, roles={"a": {}}, resources={"gpus": "all"}).model_dump(mode="json")}, True),
         ({"job": {}, "backend": {"$ref": {"block_document_id": str(uuid.uuid4())}}, "catalog": None}, True),
+        ({"job": {"env": {"SEED": 42}, "labels": "team=a", "roles": {"a": {"args": [1]}}}}, True),
         ({"job": {"nodes": 0}}, False),
         ({"job": {"processes_per_node": 0}}, False),
         ({"job": {"node": 2}}, False),

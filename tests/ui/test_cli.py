@@ -16,7 +16,7 @@ import yaml
 
 from prefect_trainer import InvalidJob
 from prefect_trainer.cli.overrides import load_job
-from prefect_trainer.cli.parser import build_parser
+from prefect_trainer.cli.parser import parse
 from support import docs
 from support.servers import free_port
 from support.waiting import until
@@ -295,8 +295,8 @@ def test_the_commands_in_the_docs_are_commands():
     lines = [line for block in docs.blocks("cli.md", "sh") for line in block.splitlines()]
     handlers = set()
     for line in lines:
-        arguments = build_parser().parse_args(shlex.split(line, comments=True)[1:])
+        arguments = parse(shlex.split(line, comments=True)[1:])
         handlers.add(arguments.handler)
         if arguments.handler == "run:run":
             assert load_job(str(docs.ROOT / arguments.file), arguments.set)
-    assert len(handlers) == 10
+    assert len(handlers) == 14

@@ -21,7 +21,7 @@ from prefect import flow
 from prefect.blocks.notifications import CustomWebhookNotificationBlock
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
-from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
 from prefect.schedules import Interval
 from prefect.workers.process import ProcessWorker
 
@@ -33,9 +33,16 @@ from support import docs
 from support.runs import Run
 from support.servers import free_port, is_healthy
 from support.waiting import until
+from tasks.promotion import promote
 
 pytestmark = [pytest.mark.on("process"), pytest.mark.usefixtures("site")]
-NAMES = ["clean-up", "learning-rates", "llm-finetune", "nightly", "on-demand"]
+NAMES = ["clean-up", "hello", "learning-rates", "llm-finetune", "nightly", "on-demand"]
+CHAMPION = """
+import sys, mlflow
+client = mlflow.MlflowClient(sys.argv[1], sys.argv[1])
+champion = client.get_model_version_by_alias("digits", "champion")
+print(champion.version, len(client.get_metric_history(champion.run_id, "loss")))
+"""
 
 
 @pytest.fixture
@@ -105,7 +112,7 @@ def test_prefect_yaml_deploys_with_its_schedules_and_limits(api, pool):
         {"prefect.deployments.steps.set_working_directory": {"directory": os.getcwd()}}
     ]
     assert found["on-demand"].parameter_openapi_schema["definitions"] == train.parameters.definitions
-    assert Job(**found["on-demand"].parameters["job"]).retries == 2
+    assert Job.from_file(found["hello"].parameters["job"]).nodes == 2
 
 
 @pytest.mark.slow
@@ -113,10 +120,10 @@ def test_serve_starts_all_that_is_needed_and_ends_it(site, background, tmp_path)
     port = free_port()
     url, env = f"http://127.0.0.1:{port}", os.environ | {"PREFECT_HOME": str(tmp_path / "prefect")}
     serving = background("-m", "deployments.serve", "--port", str(port), cwd=docs.ROOT, env=env)
-    until(lambda: f"Open {url}/deployments" in serving.log.read_text(), 300)
+    until(lambda: f"Open {url}/v2/deployments" in serving.log.read_text(), 300)
     api = httpx.Client(base_url=f"{url}/api", timeout=60)
     until(lambda: api.post("/deployments/count").json() == len(NAMES))
-    deployment = api.get("/deployments/name/train/on-demand").json()["id"]
+    deployment = api.get("/deployments/name/train/hello").json()["id"]
     run = api.post(f"/deployments/{deployment}/create_flow_run", json={}).json()["id"]
     until(lambda: api.get(f"/flow_runs/{run}").json().get("state_type") in ("COMPLETED", "FAILED", "CRASHED"), 300)
     assert [result.values for result in site.own_jobs()] == [[30, 30]]
@@ -170,14 +177,26 @@ def test_an_async_flow_calls_train_and_runs_several_at_once(site, prefect_server
     assert len({record.origin.root for record in records.all_records()}) == 1
 
 
-@pytest.mark.slow
-def test_the_sweep_promotes_the_best_model(prefect_server, tmp_path):
+def test_the_sweep_stops_bad_trials_and_promotes_only_a_better_model(prefect_server, tmp_path):
     from flows.sweep import sweep
 
-    best = sweep([1e-6, 0.05], epochs=2, promote_to=str(tmp_path / "best"))
-    assert best["lr"] == 0.05
-    assert best["accuracy"] > 0.5
-    assert (tmp_path / "best/model.pt").read_bytes() == Path(best["output"], "model.pt").read_bytes()
+    folder = tmp_path / "best"
+    state = sweep([0.05, 1e9], epochs=3, promote_to=str(folder), suggested=0, return_state=True)
+    best, rows = state.result(), json.loads(table_of(state))
+    assert (best["lr"], best["accuracy"] > 0.5) == (0.05, True)
+    assert [row["outcome"].split(" at step")[0] for row in rows] in (["★ best", "diverged"], ["★ best", "stopped"])
+    assert (folder / "model.pt").read_bytes() == Path(best["output"], "model.pt").read_bytes()
+    registry = [sys.executable, "-c", CHAMPION, f"sqlite:///{folder}/mlflow.db"]
+    version, points = subprocess.check_output(registry).split()
+    assert (version, int(points) > 10) == (b"1", True)
+
+    assert not promote.fn(best | {"accuracy": 0.1, "output": "nowhere"}, folder)
+    assert json.loads((folder / "model.json").read_text()) == best
+
+
+def table_of(state):
+    wanted = ArtifactFilter(flow_run_id={"any_": [state.state_details.flow_run_id]}, key={"any_": ["digits-sweep"]})
+    return get_client(sync_client=True).read_artifacts(artifact_filter=wanted)[0].data
 
 
 def test_the_examples_of_the_docs_run(site, prefect_server, pool, monkeypatch):

@@ -41,11 +41,12 @@ def test_one_request_asks_after_every_job_and_only_the_cancelled_one_is_told(twe
     assert {count for _, count in asked} == {20} and len({thread for thread, _ in asked}) == 1
 
 
-def test_twenty_jobs_plan_fewer_than_200_requests_a_minute(twenty):
-    """Prefect's own worker sends logs every 2 s."""
-    pause = polling.paced(live.PROGRESS_EVERY)
+@pytest.mark.parametrize("runs", [1, 2])
+def test_twenty_jobs_plan_fewer_than_200_requests_a_minute(twenty, runs):
+    """Prefect's own worker sends logs every 2 s. A subflow's artifacts are on two runs."""
+    pause = polling.paced(live.PROGRESS_EVERY, runs)
     polls, logs = 60 / polling.POLL_EVERY, 60 / 2
-    assert polls + logs + 20 * (60 / pause + 60 / max(live.SUMMARY_EVERY, 5 * pause)) < 200
+    assert polls + logs + 20 * runs * (60 / pause + 60 / max(live.SUMMARY_EVERY, 5 * pause)) < 200
 
 
 def test_a_429_slows_everything_that_is_repeated(twenty, monkeypatch):

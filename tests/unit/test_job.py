@@ -219,3 +219,38 @@ def test_any_value_in_any_field_is_taken_or_refused_by_name(fields):
         assert any(name in str(error) for name in fields)
     else:
         assert Job(**job.model_dump()).model_dump_json() == job.model_dump_json()
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "FOO=a b\r\n\nSEED = 042\n",
+        "FOO='a b'\nSEED=042",
+        '{"FOO": "a b", "SEED": "042"}',
+        "FOO: a b\nSEED: 042",
+        ["FOO=a b", "SEED=042"],
+    ],
+)
+def test_a_mapping_may_be_typed_as_text(typed):
+    assert Job(env=typed).env == {"FOO": "a b", "SEED": "042"}
+
+
+def test_text_for_keyword_arguments_is_typed_as_in_a_file():
+    assert Job(kwargs="lr=1e-3\nname='7'").kwargs == Job(kwargs='{"lr": 0.001, "name": "7"}').kwargs
+    assert Job(kwargs="lr=1e-3").kwargs == {"lr": 0.001}
+
+
+@pytest.mark.parametrize(
+    ("typed", "cause"),
+    [("FOO", "expected NAME=value"), ("A=1 B=2", "another NAME="), ("A=1\nA=2", "duplicate"), ('{"A": ', "not valid")],
+)
+def test_text_that_is_no_mapping_is_refused_by_name(typed, cause):
+    with pytest.raises(InvalidJob, match=f"^env: .*{cause}"):
+        Job(env=typed)
+
+
+def test_a_space_at_the_end_of_a_path_is_shown():
+    with pytest.raises(InvalidJob, match=r"^job: there is no file '/.*/job\.yaml '$"):
+        Client().dry_run("job.yaml ")
+    with pytest.raises(InvalidJob, match=r"^script: '/.*/train\.py ' does not exist$"):
+        Client().dry_run(Job(script="train.py ", code=False))

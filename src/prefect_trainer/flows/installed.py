@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -24,10 +26,18 @@ class InstalledFlow(Flow[P, R]):
         return changed
 
     def to_deployment(self, *args: Any, **options: Any) -> Any:
-        return super().to_deployment(*args, **_deployable(options))
+        return super(InstalledFlow, self._as_form()).to_deployment(*args, **_deployable(options))
 
     async def ato_deployment(self, *args: Any, **options: Any) -> Any:
-        return await super().ato_deployment(*args, **_deployable(options))
+        return await super(InstalledFlow, self._as_form()).ato_deployment(*args, **_deployable(options))
+
+    def _as_form(self) -> InstalledFlow[P, R]:
+        """A run form follows the signature. There the backend comes first, or a job's many fields would hide it."""
+        signature, form = inspect.signature(self.fn, eval_str=True), copy.copy(self)
+        ordered = sorted(signature.parameters.values(), key=lambda each: each.name != "backend")
+        by_name = [each.replace(kind=each.KEYWORD_ONLY) for each in ordered]
+        vars(form)["__signature__"] = signature.replace(parameters=by_name)
+        return form
 
 
 def _deployable(options: dict[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,8 @@ from prefect_trainer.spec.runtime import CatalogSettings
 # A form sends each default that it shows, and that would override the runtime's. So it shows only these.
 _SHOWN_DEFAULTS = ("runtime", "nodes", "retries")
 _TABS = {"integer": "Count", "array": "List", "boolean": "None", "string": "Folder"}
+_MAPPING_TABS = [{"type": "string", "title": "Text"}, {"type": "object", "title": "JSON"}]
+_MAPPING_HINTS = {"roles": "As in a job file.", "files": "As in a job file."}
 
 
 class _Tabs:
@@ -51,9 +53,14 @@ def _simplify(model: Schema, handler: GetJsonSchemaHandler) -> None:
             field["description"] += f" By default {default if isinstance(default, str) else json.dumps(default)}."
         for option in field.get("anyOf", ()):
             option["title"] = "All" if option.get("const") == "all" else _TABS.get(option["type"], "Default")
-        for inner in (field, field.get("additionalProperties")):
-            if isinstance(inner, dict) and "$ref" in inner:
-                _simplify(inner, handler)
+        if "anyOf" in field:  # the older UI sends the first tab's only value unasked
+            field["anyOf"].sort(key=lambda option: "const" in option)
+        if field.get("type") == "object":  # its values are left to our own check, which names the cause
+            del field["type"], field["additionalProperties"]
+            field["anyOf"] = _MAPPING_TABS
+            field["description"] += f" {_MAPPING_HINTS.get(name, 'NAME=value on each line, or YAML or JSON.')}"
+        if "$ref" in field:
+            _simplify(field, handler)
 
 
 def _is_storable(value: object) -> bool:

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from prefect_trainer.packaging import snapshot
 from prefect_trainer.packaging.snapshot import File
 from prefect_trainer.packaging.versions import local_version
-from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.errors import InvalidJob, shown
 from prefect_trainer.spec.job_paths import LocalItem, local_item
 
 _DISTRIBUTION = re.compile(r"\.(whl|zip|tgz|tar(\.\w+)?|html)$")
@@ -87,7 +87,7 @@ class _Reader:
         if not path.exists():
             if os.path.isabs(given):  # in the image
                 return [item.text()]
-            raise InvalidJob(f"packages: {path} does not exist")
+            raise InvalidJob(f"packages: {shown(path)} does not exist")
         with suppress(InvalidJob):  # too large
             files = self._contents(path, is_index=item.option == "-f")
             if snapshot.fits(self.files | files):

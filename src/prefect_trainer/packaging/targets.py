@@ -13,7 +13,7 @@ from typing import Any
 
 from prefect_trainer.packaging import functions, homes, import_roots
 from prefect_trainer.packaging.snapshot import File
-from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.errors import InvalidJob, shown
 from prefect_trainer.spec.fields import as_json
 from prefect_trainer.spec.job import Job, Role
 from prefect_trainer.spec.job_paths import default_code_folder
@@ -145,7 +145,7 @@ def _place(field_name: str, file: str, job: Job, root: Path | None, files: dict[
             cause = (
                 f"is not in {job.git_ref}" if job.git_ref else "is not a file" if path.exists() else "does not exist"
             )
-            raise InvalidJob(f"{field_name}: {path} {cause}")
+            raise InvalidJob(f"{field_name}: {shown(path)} {cause}")
         files[name] = File.read(path)
     import_root = _import_root(path)
     return name, import_root.relative_to(root).as_posix() if import_root.is_relative_to(root) else "."

@@ -16,7 +16,7 @@ from prefect_trainer.planning.checks import check_role
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.recipes import finetune
 from prefect_trainer.recipes.finetune.checks import check as check_finetune
-from prefect_trainer.spec.errors import InvalidJob, located
+from prefect_trainer.spec.errors import InvalidJob, located, shown
 from prefect_trainer.spec.fields import as_json, function_name
 from prefect_trainer.spec.job import TARGETS, Job, Role, check_target
 from prefect_trainer.spec.mounts import parse_mount
@@ -165,7 +165,7 @@ def _code(job: Job, roles: list[Role], outputs: set[Path]) -> tuple[Path | None,
     if job.code:
         root = Path(os.path.abspath(os.path.expanduser(job.code)))
         if not root.is_dir():
-            raise InvalidJob(f"code: {root} is not a folder")
+            raise InvalidJob(f"code: {shown(root)} is not a folder")
     elif job.code is None:
         defaults = {found for role in roles if (found := targets.default_code(role, job))}
         root, within = min(defaults, default=(Path.cwd() if job.git_ref else None, ""))
@@ -188,7 +188,7 @@ def _inputs(given: dict[str, str], code: dict[str, File]) -> dict[str, str]:
     for name, source in given.items():
         inputs[name] = source if "://" in source else os.path.abspath(os.path.expanduser(source))
         if "://" not in source and not os.path.exists(inputs[name]):
-            raise InvalidJob(f"inputs.{name}: {inputs[name]} does not exist")
+            raise InvalidJob(f"inputs.{name}: {shown(inputs[name])} does not exist")
         for file in [file for file in code if file.partition("/")[0] == name]:
             if not inputs[name].endswith(f"/{name}"):
                 raise InvalidJob(f"inputs.{name}: it would hide the code's {file}. Give the input another name.")

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import logging
+import re
 
 from prefect_trainer.spec.errors import JobFailed, TrainerError
+
+_OURS = "InvalidJob|JobFailed|EngineError|EngineUnavailable|LeftRunning"
+_ENDING = re.compile(rf"(Finished in state \w+)\(.(Task|Flow) run encountered an exception:? ({_OURS}): ")
 
 
 def keep_quiet() -> None:
@@ -13,11 +17,11 @@ def keep_quiet() -> None:
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:
-    """Only Prefect's own records are touched. The error is left to the last of them, the run's final state."""
+    """Only Prefect's own records are touched."""
     if record.module not in ("flow_engine", "task_engine"):
         return True
-    if isinstance(record.msg, str) and record.msg.startswith("Finished in state") and "JobFailed: Job " in record.msg:
-        record.msg = record.msg.partition(" (")[0].partition(". Output: ")[0] + "')"  # the cause was logged above
+    if isinstance(record.msg, str) and (ending := _ENDING.match(record.getMessage())):
+        record.msg, record.args = ending[1], ()  # the cause is logged once, elsewhere
     error = record.exc_info[1] if record.exc_info else None
     if isinstance(error, TrainerError) and not isinstance(error, JobFailed) and record.module == "flow_engine":
         record.msg, record.args, record.exc_info = "%s", (str(error),), None

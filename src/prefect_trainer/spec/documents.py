@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.errors import InvalidJob, shown
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000
@@ -58,7 +58,7 @@ def read_documents(path: Path) -> list[Any]:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise InvalidJob(f"{path}: {error.strerror}") from None
+        raise InvalidJob(f"{shown(path)}: {error.strerror}") from None
     return parse_documents(content, str(path))
 
 
@@ -68,7 +68,7 @@ def parse_documents(content: bytes | str, source: str) -> list[Any]:
         raise InvalidJob(f"{source}: larger than the limit of 1 MiB")
     try:
         if source.lower().endswith(".json"):
-            return [json.loads(content, parse_int=Bare, parse_float=Bare, object_pairs_hook=_unique)]
+            return [json.loads(content, parse_int=Bare, parse_float=Bare, object_pairs_hook=unique)]
         budget = _Budget()
         documents = [_convert(node, budget) for node in yaml.compose_all(content, yaml.BaseLoader)]
         return [document for document in documents if not is_null(document)]
@@ -115,7 +115,7 @@ def typed(value: Any) -> Any:
     return str(value)
 
 
-def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:

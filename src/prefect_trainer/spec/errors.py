@@ -58,3 +58,9 @@ class JobFailed(TrainerError):
 
 def located(error: InvalidJob, file: str) -> InvalidJob:
     return InvalidJob("\n".join(f"{file}: {line}" for line in str(error).splitlines())) if file else error
+
+
+def shown(path: object) -> str:
+    """A path for a message. It is quoted if it holds what the eye would miss, such as a space at its end."""
+    text = str(path)
+    return text if text.isprintable() and all(part == part.strip() for part in text.split("/")) else repr(text)

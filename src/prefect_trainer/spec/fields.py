@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
 
 from prefect_trainer.node.text import is_deeper
-from prefect_trainer.spec.documents import Bare, typed
+from prefect_trainer.spec.documents import Bare, parse_documents, typed, unique
 from prefect_trainer.spec.units import Text
 
 MAX_DEPTH = 100
@@ -81,6 +81,28 @@ def _key(key: object) -> object:
     return number if type(number := typed(key)) in (int, float) else str(key)
 
 
+def _mapping(value: object) -> object:
+    """Text, as a form's box gives it, is NAME=value on each line, or else YAML or JSON."""
+    lines = value.splitlines() if isinstance(value, str) else value
+    if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
+        return value
+    pairs = [re.fullmatch(r"([\w./-]+) *= *(.*)", line.strip()) for line in lines if line.strip()]
+    if all(pairs):
+        return unique((pair[1], _unquoted(pair[1], pair[2])) for pair in pairs if pair)
+    documents = parse_documents(value, "its text") if isinstance(value, str) else []
+    if len(documents) != 1 or not isinstance(documents[0], dict):
+        raise ValueError('expected NAME=value on each line, or a mapping such as {"NAME": "value"}')
+    return documents[0]
+
+
+def _unquoted(name: str, text: str) -> str:
+    if quoted := re.fullmatch("\"([^\"]*)\"|'([^']*)'", text):
+        return quoted[1] or quoted[2] or ""
+    if re.search(r"[\s,;][A-Za-z_]\w*=", text):
+        raise ValueError(f"{name}: its value seems to hold another NAME=. Put each on a line, or quote the value.")
+    return Bare(text)
+
+
 def _argv(value: object) -> object:
     if isinstance(value, str):
         raise ValueError("expected a list with one item for each argument; no shell splits this text")
@@ -137,7 +159,14 @@ Function = Annotated[
     Callable[..., Any] | str, PlainValidator(_function), PlainSerializer(function_name, when_used="json"), _AS_STRING
 ]
 JsonValues = Annotated[dict[str, Any], BeforeValidator(as_json)]
-Kwargs = Annotated[dict[str, Any], BeforeValidator(_keyword_arguments), PlainSerializer(as_json, when_used="json")]
+Kwargs = Annotated[
+    dict[str, Any],
+    BeforeValidator(lambda value: _keyword_arguments(_mapping(value))),
+    PlainSerializer(as_json, when_used="json"),
+]
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+Pairs = Annotated[dict[_Key, _Value], BeforeValidator(_mapping)]
 Argv = Annotated[list[Text], BeforeValidator(_argv)]
 Texts = Annotated[list[Text], BeforeValidator(_one_or_many)]
 IndexUrls = Annotated[list[Annotated[str, AfterValidator(_index_url)]], BeforeValidator(_one_or_many)]

@@ -12,8 +12,8 @@ from pydantic import Field, PrivateAttr, ValidationError, field_validator, model
 
 from prefect_trainer.spec.caching import key_if_hashed
 from prefect_trainer.spec.documents import read_document
-from prefect_trainer.spec.errors import InvalidJob, located
-from prefect_trainer.spec.fields import Argv, Code, Function, Gpus, IndexUrls, Keep, Kwargs, Texts
+from prefect_trainer.spec.errors import InvalidJob, located, shown
+from prefect_trainer.spec.fields import Argv, Code, Function, Gpus, IndexUrls, Keep, Kwargs, Pairs, Texts
 from prefect_trainer.spec.job_paths import anchor
 from prefect_trainer.spec.model import Strict, Variable, explain
 from prefect_trainer.spec.mounts import MountText
@@ -46,7 +46,7 @@ class Role(Strict):
     nodes: Count = Field(1, ge=1, le=MAX_NODES, description="How many nodes.")
     processes_per_node: Count | None = Field(None, ge=1, le=1024, description="By default one for each GPU, else 1.")
     resources: Resources = Field(default_factory=Resources, description="For each node.")
-    env: dict[Variable, Text] = Field(default_factory=dict, title="Environment", description="Variables to set.")
+    env: Pairs[Variable, Text] = Field(default_factory=dict, title="Environment", description="Variables to set.")
     service: bool = Field(False, description="Never exits by itself; stopped when the other roles finish.")
 
     @model_validator(mode="after")
@@ -72,15 +72,15 @@ class Job(Strict):
     resources: Resources = Field(default_factory=Resources, description="For each node.")
     retries: Count = Field(0, ge=0, description="More attempts after the job's own failures.")
     timeout: Duration | None = Field(None, description="The deadline over all attempts, such as 12h.")
-    env: dict[Variable, Text] = Field(default_factory=dict, title="Environment", description="Variables to set.")
+    env: Pairs[Variable, Text] = Field(default_factory=dict, title="Environment", description="Variables to set.")
     copy_env: Texts = Field(default_factory=list, description="Names or globs of our own variables to pass on.")
-    secrets: dict[Variable, Text] = Field(default_factory=dict, description="Variable to the name of a Secret block.")
+    secrets: Pairs[Variable, Text] = Field(default_factory=dict, description="Variable to the name of a Secret block.")
     packages: Texts = Field(default_factory=list, description="pip requirements, or a requirements file.")
     index_urls: IndexUrls = Field(default_factory=list, title="Index URLs", description="The first is pip's main one.")
     code: Code | None = Field(None, description="The folder to ship, or false.")
     git_ref: Text | None = Field(None, description="A commit to ship instead of the working tree.")
-    files: dict[Text, Text] = Field(default_factory=dict, description="Extra files: name to text.")
-    inputs: dict[Text, Text] = Field(default_factory=dict, description="Name to hf://, s3:// or a path.")
+    files: Pairs[Text, Text] = Field(default_factory=dict, description="Extra files: name to text.")
+    inputs: Pairs[Text, Text] = Field(default_factory=dict, description="Name to hf://, s3:// or a path.")
     mounts: list[MountText] = Field(default_factory=list, description="src:dst[:ro], or type=,src=,dst=[,readonly].")
     output: Text | None = Field(None, description="The folder that all nodes and attempts share.")
     resume: bool = Field(False, description="Go on from another job's checkpoints in the output folder.")
@@ -88,7 +88,7 @@ class Job(Strict):
     checkpoint_glob: CheckpointGlob | None = Field(None, description="The script's own, such as out/ckpt-*.")
     resume_args: Argv = Field(default_factory=list, description="Added when there is a ${TRAINER_CHECKPOINT}.")
     metric_patterns: MetricPatterns = Field(default_factory=list, description="Over rank 0's lines, with named groups.")
-    roles: dict[Text, Role] = Field(default_factory=dict, description="Groups of nodes, instead of `nodes`.")
+    roles: Pairs[Text, Role] = Field(default_factory=dict, description="Groups of nodes, instead of `nodes`.")
     start_timeout: Duration = Field("30m", description="How long the nodes may take to start.")
     stall_timeout: Duration | None = Field(None, description="How long all nodes may be silent.")
     progress_timeout: Duration | None = Field(None, description="How long there may be no new step or checkpoint.")
@@ -103,7 +103,7 @@ class Job(Strict):
     keep_checkpoints: Keep = Field(3, description="A count, or 'all'.")
     keep_nodes: Literal["never", "on_failure", "always"] = Field("never", description="For inspection.")
     gpu_check: bool = Field(True, title="GPU check", description="Fail at the start if CUDA cannot use the GPUs.")
-    labels: dict[Text, Text] = Field(default_factory=dict, description="Put on all that is created.")
+    labels: Pairs[Text, Text] = Field(default_factory=dict, description="Put on all that is created.")
     wrapper: Argv = Field(default_factory=list, description="Put before each process, such as a profiler.")
 
     _file: str = PrivateAttr("")
@@ -226,6 +226,8 @@ def check_target(what: Job | Role) -> None:
 def as_job(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Job:
     """A checked job from any of the ways to give one. A `Job` is checked again: it may have been changed."""
     if isinstance(job, str | os.PathLike):
+        if not os.path.exists(path := os.path.expanduser(job)):
+            raise InvalidJob(f"job: there is no file {shown(os.path.abspath(path))}")
         return Job.from_file(job)
     if isinstance(job, Job):
         changed = {name: value for name, value in job if name in job.model_fields_set or value}

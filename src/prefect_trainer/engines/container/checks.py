@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.backends import ContainerSettings
-from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.errors import InvalidJob, shown
 from prefect_trainer.spec.mounts import Mount
 from prefect_trainer.storage.mounted import WORK
 from prefect_trainer.transports.containers.api import Api
@@ -70,7 +70,7 @@ def _check_mount(api: Api, settings: ContainerSettings, plan: Plan, mount: Mount
     is_path = mount.type == "bind" or (mount.type == "device" and sys.platform == "linux")
     # Docker makes a missing source that it is asked to relabel.
     if is_path and (sees_files or (mount.relabel and api.name == "docker")) and _is_missing(mount.src):
-        raise InvalidJob(f"mounts: {mount.src} does not exist")
+        raise InvalidJob(f"mounts: {shown(mount.src)} does not exist")
 
 
 def _is_missing(path: str) -> bool:

@@ -1,0 +1,53 @@
+"""Suspending a flow run frees its job's nodes, and resuming it goes on with the same job."""
+
+from pathlib import Path
+
+import pytest
+from prefect.client.orchestration import get_client
+from prefect.flow_runs import resume_flow_run, suspend_flow_run
+
+from prefect_trainer.storage import records
+from support import launchers
+from support.launchers import counter, counting, release
+from support.runs import Run
+from support.waiting import until
+
+PARENT = """
+from prefect import flow
+from prefect_trainer import train
+
+@flow
+def parent(job: dict, backend: str):
+    return train(job, backend).id
+"""
+
+
+@pytest.mark.parametrize("as_subflow", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.on("process", "kubernetes")
+def test_a_suspended_job_saves_and_goes_on_as_the_same_job(site, prefect_server, as_subflow):
+    Path("parent.py").write_text(PARENT)
+    job = counter(site, time_to_save=1).model_dump(mode="json", exclude_unset=True)
+    flow = ("parent", "parent.py:parent") if as_subflow else ("train", "prefect_trainer.flows:train")
+    run = Run(launchers.deploy(*flow, job=job, backend=launchers.saved_backend(site)))
+    with launchers.executing(run.id) as runner:
+        job_id = counting(site)
+        suspend_flow_run(flow_run_id=run.id)
+        runner.wait()
+    saved = site.client().get(job_id).checkpoint
+    assert (run.read().state.name, bool(saved), site.leftovers(job_id)) == ("Suspended", True, [])
+    assert " is suspended" in run.artifacts()["summary"].data
+    assert "suspended" in [event.verb for event in site.client().events(job_id)]
+    if as_subflow:
+        assert Run(records.load(job_id).origin.lineage[-1][0]).read().state.name == "Suspended"
+
+    resume_flow_run(run.id)
+    assert get_client(sync_client=True).read_flow_run(run.id).state.is_scheduled()
+    with launchers.executing(run.id) as runner:
+        until(lambda: len(records.load(job_id).attempts) == 2, 240)
+        site.wait_for_line(job_id, "count 3", attempt=2)
+        release(site, job_id)
+        runner.wait()
+    (result,) = site.own_jobs()
+    assert (result.status, result.attempts[1].resumed_from) == ("succeeded", saved)
+    assert run.read().state.is_completed()
+    assert " succeeded" in run.artifacts()["summary"].data
