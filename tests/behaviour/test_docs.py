@@ -42,6 +42,14 @@ def test_the_unchanged_script_resumes_and_reports_as_shown(site):
     assert site.lines(result.id, attempt=2)[0].startswith("step 6/10")
 
 
+@pytest.mark.on("process")
+def test_the_examples_of_looking_inside_run_as_shown(site):
+    Path("example.py").write_text(blocks("watching.md", "python")[0])
+    assert subprocess.check_output([sys.executable, "example.py"], text=True) == "cancelled\n"
+    Path("job.yaml").write_text(blocks("watching.md", "yaml")[0])
+    assert Job.from_file("job.yaml").idle_timeout == "15m"
+
+
 def test_every_field_of_a_job_is_in_the_docs():
     page = (ROOT / "docs/jobs.md").read_text()
     assert [field for field in Job.model_fields if f"`{field}`" not in page] == []

@@ -30,10 +30,10 @@ for step in range(1, 10):
 @pytest.mark.on("docker")
 def test_the_rank_that_skips_a_collective_and_keeps_printing_is_named_with_its_line(site):
     job = {"script": "train.py", "files": {"train.py": SKIPS_A_COLLECTIVE}, "runtime": "torch-direct", "torch": True}
-    failure = site.fail(**job, nodes=2, processes_per_node=2, stall_timeout=60, progress_timeout=60).failure
+    failure = site.fail(**job, nodes=2, processes_per_node=2, progress_timeout=45).failure
     assert (failure.kind, failure.node, failure.rank) == ("stalled", 1, 2)
     assert failure.message == (
-        "there was no new step or checkpoint for 1m: "
+        "there was no new step or checkpoint for 45s: "
         "ranks 0-1, 3 wait in all_reduce (train.py:13); rank 2 is in load_shard (train.py:7)"
     )
     assert failure.traceback.count("most recent call last") == 2

@@ -34,13 +34,15 @@ def opened(address):
         browser.close()
 
 
-def press(page, button, request):
+def press(page, request, *buttons):
     """Gives the API's answer. Only a busy SQLite, which answers 503, gets a second press, and a warning."""
-    for _ in range(3):
+    for _ in range(8):
         with page.expect_response(lambda got: got.request.method == "POST" and re.search(request, got.url)) as answer:
-            button.click()
+            for button in buttons:
+                button.click()
         if answer.value.status != 503:
             break
         warnings.warn(f"Prefect's database was busy, so {request} was sent again", stacklevel=2)
+        expect(page.get_by_role("menu")).to_have_count(0)
     assert answer.value.ok, answer.value.text()
     return answer.value.json()

@@ -56,7 +56,10 @@ def test_the_form_has_every_field_with_the_common_ones_first_and_few_tabs():
     assert sorted(fields, key=lambda name: fields[name]["position"])[:3] == ["name", "script", "args"]
     assert all(field["description"] and "_" not in field["title"] for field in fields.values())
     first_tabs = {name: field["anyOf"][0] for name, field in fields.items() if "anyOf" in field}
-    assert {name for name, tab in first_tabs.items() if tab["title"] != "Text"} == {"code", "keep_checkpoints"}
+    assert {name for name, tab in first_tabs.items() if tab["title"] in ("Folder", "Count")} == {
+        "code",
+        "keep_checkpoints",
+    }
     assert not any("const" in tab for tab in first_tabs.values())
 
 

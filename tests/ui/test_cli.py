@@ -292,7 +292,9 @@ RUN_AND_WAIT = "import prefect_trainer as t; t.Client().run(dict(script='train.p
 
 
 def test_the_commands_in_the_docs_are_commands():
-    lines = [line for block in docs.blocks("cli.md", "sh") for line in block.splitlines()]
+    lines = [
+        line for page in ("cli.md", "watching.md") for block in docs.blocks(page, "sh") for line in block.splitlines()
+    ]
     handlers = set()
     for line in lines:
         arguments = parse(shlex.split(line, comments=True)[1:])

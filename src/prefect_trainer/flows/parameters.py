@@ -59,6 +59,9 @@ def _simplify(model: Schema, handler: GetJsonSchemaHandler) -> None:
             del field["type"], field["additionalProperties"]
             field["anyOf"] = _MAPPING_TABS
             field["description"] += f" {_MAPPING_HINTS.get(name, 'NAME=value on each line, or YAML or JSON.')}"
+        if field.get("type") == "boolean":  # the older UI sends a switch that was left alone as false
+            del field["type"]
+            field["anyOf"] = [{"type": "null", "title": "Default"}, {"type": "boolean", "title": "On or off"}]
         if "$ref" in field:
             _simplify(field, handler)
 
