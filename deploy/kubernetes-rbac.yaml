@@ -20,7 +20,7 @@ rules:
     resources: [pods/log]
     verbs: [get]
   - apiGroups: [""]
-    resources: [pods/exec] # only for the commands `exec` and `stack`
+    resources: [pods/exec] # for `exec` and `stack`, and to reach a claim's files from outside
     verbs: [create, get]
   - apiGroups: [""]
     resources: [events]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import logging
 import os
 import re
 import time
@@ -11,13 +10,14 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
+from pathlib import Path
 from typing import Any, Literal
 
-from prefect_trainer import engines, resolve
+from prefect_trainer import resolve
 from prefect_trainer.engines.base import AnyEngine
-from prefect_trainer.lifecycle import background, early_stop, measures, reading, unwatched, visiting
-from prefect_trainer.lifecycle.colleagues import ForeignJob, foreign_jobs, stop_nodes
-from prefect_trainer.lifecycle.deleting import delete_damaged, delete_ended
+from prefect_trainer.lifecycle import background, early_stop, finding, measures, outputs, reading, unwatched, visiting
+from prefect_trainer.lifecycle.colleagues import ForeignJob, stop_nodes
+from prefect_trainer.lifecycle.deleting import delete_damaged, delete_ended, delete_output, refuse_unless_removable
 from prefect_trainer.lifecycle.finish import clean_up
 from prefect_trainer.lifecycle.loop import exiting_on_sigterm, plain_steps, run_attempts
 from prefect_trainer.lifecycle.prepare import dry_run, prepare
@@ -26,7 +26,7 @@ from prefect_trainer.local import owners
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.backends import BackendSettings
-from prefect_trainer.spec.errors import DamagedRecord, EngineError, InvalidJob, JobFailed, JobNotFound, TrainerError
+from prefect_trainer.spec.errors import DamagedRecord, InvalidJob, JobFailed, JobNotFound, TrainerError
 from prefect_trainer.spec.job import Job, as_job
 from prefect_trainer.spec.result import ENDED, Event, JobResult, LogLine, Report, Usage
 from prefect_trainer.spec.runtime import CatalogSettings
@@ -114,9 +114,17 @@ class Client:
                 time.sleep(_POLL)
         return record.result()
 
-    def delete(self, job_id: str) -> None:
-        """Stop the job, remove any kept nodes, and forget it. Its output folder stays."""
-        self._delete(job_id)
+    def delete(self, job_id: str, output: bool = False) -> None:
+        """Stop the job, remove any kept nodes, and forget it. Its output stays, unless `output` is true.
+
+        An output that was not made for this job, or that another job has used, is refused with `InvalidJob`.
+        """
+        self._delete(job_id, output)
+
+    def download(self, job_id: str, to: str | os.PathLike[str], pattern: str = "**") -> builtins.list[Path]:
+        """Copy the files of the job's output that match `pattern` into the folder `to`, and give their paths."""
+        job = self._find(job_id)
+        return outputs.download(job if isinstance(job, ForeignJob) else self._current(job), to, pattern, self._context)
 
     def events(self, job_id: str) -> builtins.list[Event]:
         job = self._find(job_id)
@@ -177,34 +185,13 @@ class Client:
         return engine_of(job, self._context.backend), job.id, job.plan.node_names()
 
     def _find(self, given: str) -> Record | ForeignJob:
-        """By an id, or the start of just one."""
-        if record := records.find(given):
-            return record
-        own = [job_id for job_id in records.all_ids() if job_id.startswith(given)]
-        others = [job for job in self._foreign_jobs(self._engine()) if job.id.startswith(given) and job.exists()]
-        if exact := next((job for job in others if job.id == given), None):
-            return exact
-        if len(ids := sorted([*own, *(job.id for job in others)])) > 1:
-            raise JobNotFound(f"{given!r} is the start of {len(ids)} jobs' ids: {', '.join(ids[:8])}. Give more of it.")
-        return others[0] if others else records.load(own[0] if own else given)
+        return finding.find(given, self._context)
 
-    def _engine(self) -> AnyEngine | None:
-        """The backend's, if one was given and it answers."""
-        try:
-            return engines.connect(self._context.backend) if self._context.backend else None
-        except TrainerError as error:
-            self._context.observer.note(logging.WARNING, f"Others' jobs are left out: {error}")
-            return None
-
-    def _foreign_jobs(self, engine: AnyEngine | None) -> builtins.list[ForeignJob]:
-        try:
-            return foreign_jobs(engine) if engine else []
-        except EngineError as error:
-            self._context.observer.note(logging.WARNING, f"Others' jobs are left out: {error}")
-            return []
+    def _sizes(self, job_ids: builtins.list[str]) -> dict[str, int]:
+        return outputs.sizes([*map(self._find, job_ids)], self._context)
 
     def _list(self, only_backend: bool) -> builtins.list[JobResult]:
-        backend, engine, own = self._context.backend, self._engine(), records.all_records()
+        backend, engine, own = self._context.backend, finding.given_engine(self._context), records.all_records()
         if only_backend and backend:
             own = [each for each in own if (engine.runs(each) if engine else each.backend_kind == backend.kind)]
         found = [(record.created_at, self._result(self._current(record))) for record in own]
@@ -214,9 +201,8 @@ class Client:
                 return (job.created_at(), job.result()) if job.exists() else None
             return None
 
-        found += filter(
-            None, in_parallel(look, [job for job in self._foreign_jobs(engine) if job.is_shared or only_backend])
-        )
+        others = [job for job in finding.others_jobs(engine, self._context) if job.is_shared or only_backend]
+        found += filter(None, in_parallel(look, others))
         return [result for _, result in sorted(found, key=lambda pair: pair[0])]
 
     def _until_cleaned(self, job_id: str) -> Iterator[JobResult]:
@@ -230,18 +216,37 @@ class Client:
             time.sleep(min(_POLL + (time.monotonic() - began) / 100, 0.5))
         yield record.result()
 
-    def _delete(self, job_id: str) -> JobResult | None:
+    def _delete(self, job_id: str, with_output: bool = False, dry_run: bool = False) -> JobResult | None:
         """The job as it ended. None if its record was damaged."""
         try:
             record = self._find(job_id)
         except DamagedRecord as error:
+            if with_output or dry_run:
+                raise
             delete_damaged(error.job_id, self._context)
             return None
         if isinstance(record, ForeignJob):
             raise InvalidJob(f"Job {record.id} was launched elsewhere, and can be deleted only there. You can stop it.")
-        result = self.stop(record.id)
-        delete_ended(record.id, self._context)
+        if with_output:
+            result = self._delete_with_output(record, dry_run)
+        elif dry_run:
+            return record.result()
+        else:
+            result = self.stop(record.id)
+            delete_ended(record.id, self._context)
         self._seen_ended.clear()
+        return result
+
+    def _delete_with_output(self, record: Record, dry_run: bool) -> JobResult:
+        with outputs.opener(self._context) as opened, outputs.reaching(f"{record.place.output} was not deleted"):
+            output = outputs.open_output(record, self._context, opened)
+            if dry_run or not record.cleaned:  # a refusal must not cost a healthy job
+                refuse_unless_removable(record, output)
+            if dry_run:
+                return record.result()
+            result = self.stop(record.id)
+            refuse_unless_removable(record, output)
+            delete_output(records.load(record.id), output, self._context)
         return result
 
     def _result(self, record: Record) -> JobResult:

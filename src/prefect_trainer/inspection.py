@@ -72,7 +72,7 @@ def inspect_runtime(client: Client, runtime_name: str, image: str | None = None,
     except JobFailed as error:
         client.delete(error.result.id)  # its logs stay, as the error points to them
         raise
-    scratch = records.load(result.id).place.root
-    client.delete(result.id)
-    shutil.rmtree(scratch, ignore_errors=True)
+    place = records.load(result.id).place
+    client.delete(result.id, output=bool(place.store))
+    shutil.rmtree(place.root, ignore_errors=True)
     return RuntimeContents(runtime=runtime.name, image=image, **result.value)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from prefect_trainer.storage import logs
+from prefect_trainer.node import log_lines as logs
 from prefect_trainer.storage.growing import Folders
 from prefect_trainer.storage.history import LogReader
 

@@ -24,9 +24,13 @@ from prefect_trainer.client import Client
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import Finding
 from prefect_trainer.inspection import inspect_runtime
+from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
+from prefect_trainer.node.store.addresses import is_store
+from prefect_trainer.node.store.objects import Store
 from prefect_trainer.spec.backends import BackendSettings
-from prefect_trainer.spec.errors import TrainerError
+from prefect_trainer.spec.errors import InvalidJob, TrainerError
 from prefect_trainer.storage.places import local_root
+from prefect_trainer.storage.store_output import require_client
 
 GIB = 1 << 30
 DRIVER_FOR_CUDA_12, DRIVER_FOR_CUDA_13 = 525, 580
@@ -124,9 +128,21 @@ def _shared_memory() -> Finding:
     return Finding(check="shared memory", status="warning", found=found, remedy=remedy)
 
 
+def _store(address: str) -> Finding:
+    try:
+        require_client(address)
+        Store(address.rstrip("/"), os.environ, patience=0).sizes(OUR_FOLDER)
+    except (InvalidJob, OSError) as error:
+        remedy = "This machine needs a login to the store, from its own AWS_ variables or from each job's `secrets`."
+        return Finding(check="output", status="warning", found=str(error), remedy=remedy)
+    return Finding(check="output", found=f"{address} answers")
+
+
 def _output(backend: BackendSettings | None) -> Finding:
     remedy = "Point PREFECT_TRAINER_HOME, or the backend's `output_root`, to a roomy folder that you can write."
     given = backend.output_root if backend and registry.of_kind(backend.kind).local_output else None
+    if backend and is_store(backend.output_root or ""):
+        return _store(str(backend.output_root))
     try:
         root = local_root(given)
     except OSError as error:

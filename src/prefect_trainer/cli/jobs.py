@@ -9,22 +9,26 @@ from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 
 from prefect_trainer import resolve
+from prefect_trainer.cli.files import prune_outputs
 from prefect_trainer.cli.output import exit_status, local_time, print_fields, print_json, print_table, say, show_notes
 from prefect_trainer.client import Client
 from prefect_trainer.lifecycle import prune as pruning
 from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.node.log_lines import source_name
 from prefect_trainer.reporting.figures import metrics_text, span_text, time_taken, value_text
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.result import JobResult
 from prefect_trainer.spec.units import seconds
-from prefect_trainer.storage.logs import source_name
+from prefect_trainer.storage.downloading import size_text
 
 
 def list_jobs(arguments: Namespace) -> None:
-    found = client_for(arguments)._list(only_backend=True)
+    client = client_for(arguments)
+    found = client._list(only_backend=True)
     jobs = [job for job in found if job.status in (arguments.status or [job.status])]
+    sizes = client._sizes([job.id for job in jobs]) if arguments.sizes else {}
     if arguments.json:
-        return print_json(jobs)
+        return print_json([job.model_dump() | {"size": sizes.get(job.id)} for job in jobs] if arguments.sizes else jobs)
     rows = (
         (
             job.id,
@@ -38,11 +42,12 @@ def list_jobs(arguments: Namespace) -> None:
             job.owner,
             job.backend,
             job.flow_run,
+            *([size_text(sizes[job.id]) if job.id in sizes else ""] if arguments.sizes else []),
         )
         for job in jobs
     )
     columns = ("Id", "Name", "Status", "Started", "Time", "Attempts", "Outcome")
-    print_table((*columns, "Progress", "Owner", "Backend", "Flow run"), rows)
+    print_table((*columns, "Progress", "Owner", "Backend", "Flow run", *(["Size"] if arguments.sizes else [])), rows)
 
 
 def status(arguments: Namespace) -> int:
@@ -85,9 +90,12 @@ def stop(arguments: Namespace) -> None:
 
 
 def delete(arguments: Namespace) -> None:
-    result = client_for(arguments)._delete(arguments.id)
+    result = client_for(arguments)._delete(arguments.id, arguments.output, arguments.dry_run)
     if arguments.json:
         print_json(result or {"id": arguments.id})
+    elif result and (arguments.output or arguments.dry_run):
+        what = f"with its output {result.output}" if arguments.output else "and its output would stay"
+        print(f"{result.id} {'would be deleted' if arguments.dry_run else 'deleted'}, {what}")
     elif result:
         print(f"{result.id} deleted. Its output stays: {result.output}")
     else:
@@ -95,6 +103,8 @@ def delete(arguments: Namespace) -> None:
 
 
 def prune(arguments: Namespace) -> None:
+    if arguments.outputs or arguments.older_than:
+        return prune_outputs(arguments)
     try:
         crashed_for = seconds(arguments.crashed_for or pruning.CRASHED_FOR)
     except ValueError as error:

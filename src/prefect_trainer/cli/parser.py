@@ -70,6 +70,7 @@ def build_parser() -> argparse.ArgumentParser:
     everyones = "only the jobs on this backend, and there also those of others"
     listing = command("jobs:list_jobs", "list", "list your jobs, oldest first", backend=everyones)
     listing.add_argument("--status", action="append", choices=_STATUSES, help="only these; may be repeated")
+    listing.add_argument("--sizes", action="store_true", help="also measure each job's output")
 
     # A job's record says where it runs, so for one's own these seldom need a backend.
     credentials = "the backend of a colleague's job, or a saved one whose credentials are needed"
@@ -104,10 +105,17 @@ def build_parser() -> argparse.ArgumentParser:
 
     command("jobs:events", "events", "list what happened to a job", backend=credentials, job=True)
     command("jobs:stop", "stop", "stop a job, giving it its grace period", backend=credentials, job=True)
-    command("jobs:delete", "delete", "stop a job and forget it; its output stays", backend=credentials, job=True)
+    copy = command("files:copy", "cp", "copy a job's files to this machine", backend=credentials, job=True)
+    copy.add_argument("to", metavar="FOLDER", help="where the files go, under their paths in the output")
+    copy.add_argument("-p", "--pattern", default="**", help="only these: a file, a folder, or a glob such as '**/*.pt'")
+    delete = command("jobs:delete", "delete", "stop a job and forget it", backend=credentials, job=True)
+    delete.add_argument("--output", action="store_true", help="remove its output too")
+    delete.add_argument("--dry-run", action="store_true", help="only say what would be removed")
 
     prune = command("jobs:prune", "prune", "remove jobs whose flow run has ended", backend=_BACKEND)
     prune.add_argument("--crashed-for", metavar="DURATION", help="how long a crashed run's job is left (default: 1h)")
+    prune.add_argument("--outputs", action="store_true", help="instead remove old outputs, caches and package images")
+    prune.add_argument("--older-than", metavar="DURATION", help="for --outputs: ended or last used this long ago")
     prune.add_argument("--dry-run", action="store_true", help="only say what would be removed")
 
     runtimes = command("runtimes:runtimes", "runtimes", "list the runtimes, or look inside one", backend=_BACKEND)

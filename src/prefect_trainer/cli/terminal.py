@@ -17,10 +17,10 @@ from rich.table import Table
 from rich.text import Text
 
 from prefect_trainer.node.frames import Report
+from prefect_trainer.node.log_lines import labelled
 from prefect_trainer.reporting.figures import metrics_text, time_taken, value_text
 from prefect_trainer.reporting.pace import Pace
 from prefect_trainer.spec.result import ENDED, Event, Failure, JobResult
-from prefect_trainer.storage.logs import labelled
 from prefect_trainer.supervision.observer import Observer
 
 PLAIN_PROGRESS_EVERY = 30

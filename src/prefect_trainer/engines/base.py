@@ -6,6 +6,7 @@ import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
@@ -20,6 +21,7 @@ from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import EngineError
 from prefect_trainer.spec.script_fields import from_output
 from prefect_trainer.spec.units import seconds
+from prefect_trainer.storage.claim_output import RunPython
 from prefect_trainer.storage.places import Place, local_place
 from prefect_trainer.storage.records import Handle, Record
 from prefect_trainer.storage.workspace import Workspace
@@ -134,7 +136,9 @@ class Launch(Generic[W]):
             keep_checkpoints=None if job.keep_checkpoints == "all" else job.keep_checkpoints,
             passed_over=self.passed_over,
             checks_gpus=job.gpu_check,
-            may_resume=job.resume or self.has_run,
+            may_resume=bool(job.resume) or self.has_run,
+            store=self.workspace.store,
+            has_own_disk=self.workspace.has_own_disks,
             instrument=job.instrument,
             checkpoint_glob=job.checkpoint_glob and from_output(job.checkpoint_glob),
             resume_args=job.resume_args,
@@ -246,6 +250,14 @@ class Engine(ABC, Generic[W, P, R]):
     def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
         """Run `node.visitor` in a running node, by the engine's own means and rights. Gives its exit code."""
         raise EngineError(f"The {self.name} engine cannot run a command in a node.")
+
+    def carrier(self, claims: frozenset[str], image: str) -> AbstractContextManager[RunPython]:
+        """Something in which Python runs with these claims mounted."""
+        raise EngineError(f"The {self.name} engine has no claims.")
+
+    def remove_images(self, unused_since: float, dry_run: bool) -> Iterator[tuple[str, int]]:
+        """Those that we have built and not used since. Gives the name and size of each."""
+        yield from ()
 
     def abandon(self, handle: Handle, nodes: list[str]) -> None:
         """These nodes' machines do not answer, so nothing is to wait for them to go."""

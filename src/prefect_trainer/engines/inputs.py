@@ -8,12 +8,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from prefect_trainer.engines import claim_inputs
 from prefect_trainer.engines.base import Launch
 from prefect_trainer.local.home import home
 from prefect_trainer.local.waiting import Progress, in_parallel
 from prefect_trainer.node.bootstrap import fetch
+from prefect_trainer.node.store.addresses import overlay
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import InvalidJob, SetupError
+from prefect_trainer.storage import claim
 
 # The rest of a job's variables describe its nodes: HF_HUB_OFFLINE or a path in the image would break the fetch.
 _FOR_THE_FETCH = re.compile(r"HF_TOKEN|HF_ENDPOINT|AWS_(?!.*(_FILE|_BUNDLE)$).*")
@@ -21,16 +24,15 @@ _FOR_THE_FETCH = re.compile(r"HF_TOKEN|HF_ENDPOINT|AWS_(?!.*(_FILE|_BUNDLE)$).*"
 
 def check_inputs(plan: Plan) -> None:
     for name, source in plan.inputs.items():
-        if "://" in source and (advice := fetch.malformed(source) or fetch.missing_extra(source)):
+        if fetch.malformed(source) is None and claim.is_address(source):
+            claim_inputs.writer_of(name, source)
+        elif "://" in source and (advice := fetch.malformed(source) or fetch.missing_extra(source)):
             raise InvalidJob(f"inputs.{name}: {advice}")
 
 
 def fetch_env(jobs_own: dict[str, str]) -> dict[str, str]:
     given = {name: value for name, value in jobs_own.items() if _FOR_THE_FETCH.fullmatch(name)}
-    env = {**os.environ, **given}
-    if "AWS_ACCESS_KEY_ID" in given and "AWS_SESSION_TOKEN" not in given:
-        env.pop("AWS_SESSION_TOKEN", None)  # ours belongs to another key
-    return env
+    return overlay(dict(os.environ), given)
 
 
 def fetch_inputs(launch: Launch[Any], progress: Progress) -> dict[str, Path]:
@@ -38,6 +40,8 @@ def fetch_inputs(launch: Launch[Any], progress: Progress) -> dict[str, Path]:
 
     def fetch_one(name: str) -> Path:
         source = launch.plan.inputs[name]
+        if claim.is_address(source):
+            return claim_inputs.fetch(name, source, progress)
         if "://" in source:
             return fetch.in_a_process(sys.executable, name, source, home("inputs"), env, progress)
         if not os.path.exists(source):

@@ -25,6 +25,7 @@ from prefect_trainer.spec.runtime import CatalogSettings
 _SHOWN_DEFAULTS = ("runtime", "nodes", "retries")
 _TABS = {"integer": "Count", "array": "List", "boolean": "None", "string": "Folder"}
 _MAPPING_TABS = [{"type": "string", "title": "Text"}, {"type": "object", "title": "JSON"}]
+_SWITCH_TABS = [{"type": "null", "title": "Default"}, {"type": "boolean", "title": "On or off"}]
 _MAPPING_HINTS = {"roles": "As in a job file.", "files": "As in a job file."}
 
 
@@ -61,7 +62,9 @@ def _simplify(model: Schema, handler: GetJsonSchemaHandler) -> None:
             field["description"] += f" {_MAPPING_HINTS.get(name, 'NAME=value on each line, or YAML or JSON.')}"
         if field.get("type") == "boolean":  # the older UI sends a switch that was left alone as false
             del field["type"]
-            field["anyOf"] = [{"type": "null", "title": "Default"}, {"type": "boolean", "title": "On or off"}]
+            field["anyOf"] = _SWITCH_TABS
+        if name == "resume":
+            field["anyOf"] = [*_SWITCH_TABS, {"type": "string", "title": "Job id"}]
         if "$ref" in field:
             _simplify(field, handler)
 

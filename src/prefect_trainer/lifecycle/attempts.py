@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 
+from prefect_trainer.lifecycle import stores
 from prefect_trainer.lifecycle.persistence import run_step
 from prefect_trainer.lifecycle.session import Context, Session
 from prefect_trainer.spec.result import JobResult
@@ -112,6 +113,9 @@ def fetch_files(session: Session) -> None:
         for warning in session.engine.workspace(session.record).fetch():
             session.observer.note(logging.WARNING, warning)
         session.record.save()
+        if session.record.place.store:
+            stores.merge(session)
+            session.record.save()
 
 
 def _take_values(record: Record) -> list[object]:

@@ -16,6 +16,7 @@ from prefect_trainer.engines.base import AnyEngine, NodeState
 from prefect_trainer.local import owners
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
 from prefect_trainer.spec.errors import EngineError, TrainerError
+from prefect_trainer.spec.job_paths import is_address
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.result import ENDED, Attempt, Failure, JobResult, NodeResult, Status
 from prefect_trainer.storage import records
@@ -152,7 +153,7 @@ class ForeignJob:
 def foreign_jobs(engine: AnyEngine) -> list[ForeignJob]:
     """Without those that this home has a record of. Ask each whether it `exists`."""
     labels, root = engine.everyones_jobs(), engine.settings.output_root
-    has_folders = root and registry.of_kind(engine.settings.kind).local_output
+    has_folders = root and not is_address(root) and registry.of_kind(engine.settings.kind).local_output
     folders = records.copies_under(local_root(root)) if has_folders else {}
     ids = {*labels, *folders, *engine.stored_ids()} - set(records.all_ids())
     return [

@@ -1,4 +1,4 @@
-"""Forgetting a job. Its output folder stays."""
+"""Forgetting a job and, only if that is asked for, removing its output."""
 
 import logging
 import time
@@ -8,8 +8,11 @@ from prefect_trainer import engines
 from prefect_trainer.engines import registry
 from prefect_trainer.lifecycle.colleagues import stop_nodes
 from prefect_trainer.lifecycle.session import Context, engine_of
-from prefect_trainer.spec.errors import TrainerError
-from prefect_trainer.storage import records
+from prefect_trainer.node import files
+from prefect_trainer.spec.errors import InvalidJob, TrainerError
+from prefect_trainer.storage import records, removal
+from prefect_trainer.storage.outputs import Output
+from prefect_trainer.storage.records import Record
 
 
 def delete_ended(job_id: str, context: Context) -> None:
@@ -26,6 +29,24 @@ def delete_ended(job_id: str, context: Context) -> None:
             if engine.stored_record(job_id):
                 engine.store_record(record)
     records.forget(job_id)
+
+
+def refuse_unless_removable(record: Record, output: Output) -> None:
+    if reason := removal.objection(record, output):
+        raise InvalidJob(f"output: {output.address} is not deleted, nor is the job {record.id}: {reason}.")
+
+
+def delete_output(record: Record, output: Output, context: Context) -> None:
+    """And its job, last: until then the record is the way to try again."""
+    if record.kept:
+        engine_of(record, context.backend).remove(record.id)
+    while record.is_watched():
+        time.sleep(0.05)
+    output.remove()
+    if records.find(record.id):
+        delete_ended(record.id, context)
+    if output.address != str(record.place.root):  # what stood for it on this machine
+        files.remove_tree(record.place.root)
 
 
 def delete_damaged(job_id: str, context: Context) -> None:

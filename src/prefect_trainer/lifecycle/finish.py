@@ -6,7 +6,7 @@ import logging
 from contextlib import suppress
 from functools import partial
 
-from prefect_trainer.lifecycle import background, variables
+from prefect_trainer.lifecycle import background, stores, variables
 from prefect_trainer.lifecycle.attempts import announce_end, close_attempt, fetch_files, watch
 from prefect_trainer.lifecycle.persistence import run_step
 from prefect_trainer.lifecycle.session import Context, Session, engine_of
@@ -104,6 +104,7 @@ def _remove(session: Session) -> None:
         session.observer.note(
             logging.INFO, f"The nodes are kept. Remove them with `prefect-trainer delete {record.id}`."
         )
+    stores.close(session)
     record.cleaned, record.kept, record.place.sharing = True, keep_nodes, Sharing()
     record.commit()
     variables.forget_secrets(record.id)

@@ -12,7 +12,7 @@ from prefect_trainer import engines
 from prefect_trainer.catalog.lookup import find_runtime
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine, Variables
-from prefect_trainer.lifecycle import identity, variables
+from prefect_trainer.lifecycle import identity, resuming, stores, variables
 from prefect_trainer.lifecycle.finish import clean_up, finish_abandoned
 from prefect_trainer.lifecycle.session import Context, Session, engine_of, new_launch, open_session
 from prefect_trainer.local import owners
@@ -53,6 +53,7 @@ def dry_run(job: Job, catalog: CatalogSettings, context: Context) -> dict[str, A
         )
         launch = new_launch(record, engine, 1, masked)
         launch.workspace.check(_is_live)
+        resuming.source_of(record, context)
         return {
             "engine": engine.name,
             "output": record.place.output,
@@ -107,6 +108,7 @@ def _begin(
     blueprint, record = _draft(job, job_id, catalog, engine, context)
     # An earlier run of this flow, here or on another machine, may have started the job.
     known = origin and (engine.stored_record(job_id) or records.find(job_id) or records.read_copy(record.folder))
+    known = known or (origin and stores.record_copy(Session(record, context)))
     if known:
         known.serial, known.forgotten = max(known.serial, (records.find(job_id) or known).serial), False
         for warning in record.warnings:
@@ -119,7 +121,12 @@ def _begin(
     if record.status in ("failed", "cancelled"):
         _reopen(record)
     workspace, session = engine.workspace(record), Session(record, context)
-    with workspace.reserving(_is_live):
+    with (
+        resuming.checkpoint_to_copy(record, context) as copy_checkpoint,
+        stores.holding(session, _is_live),
+        workspace.reserving(_is_live),
+    ):
+        copy_checkpoint()
         if not (record.live_attempt and workspace.is_staged()):
             for warning in workspace.stage(blueprint):
                 session.warn_once(warning)
@@ -153,7 +160,7 @@ def _take_up(
         if record.status in ("failed", "cancelled"):
             return _begin(job, job_id, catalog, engine, context, origin)
         if not record.ended:
-            with engine.workspace(record).reserving(_is_live):
+            with stores.holding(session, _is_live), engine.workspace(record).reserving(_is_live):
                 record.origin, record.owner = origin, owners.identify()
                 record.commit()
             variables.remember(record)

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,11 @@ NAME = re.compile(r"step-(?P<step>-?\d+)-(?P<job>[0-9a-z]+)-attempt-(?P<attempt>
 NEEDS_RESUME = (
     "output: {output} holds another job's checkpoints. Set `resume: true` to go on from them, or choose another folder."
 )
+PASSED_OVER = (
+    "Two attempts from the checkpoint {newest} failed with no progress, so {chosen} is used. Neither is removed."
+)
 _MARKS = ".prefect-trainer"
+COMPLETE = f"{_MARKS}/complete.json"
 STAGES = f"{_MARKS}/stages.json"  # by `instrument`: the newest checkpoint of each of a script's trainings
 # One of a script's own is named by its path from the output folder, and the time when it was written.
 _SCRIPTS_OWN = re.compile(r"(?P<path>[^/\0][^\0]{0,1000})#\d{1,20}")
@@ -36,6 +40,11 @@ def folder_name(job_id: str, attempt: int, step: int, earlier_saves: int) -> str
 def step_of(name: str) -> int:
     parts = NAME.fullmatch(name)
     return int(parts["step"]) if parts else 0
+
+
+def job_of(name: str) -> str:
+    """The tag of the job that wrote it."""
+    return parts["job"] if (parts := NAME.fullmatch(name)) else ""
 
 
 def is_name(name: str) -> bool:
@@ -58,9 +67,14 @@ def path_on_node(output: str, work: str, path: str) -> Path:
 
 
 def stages(folder: Path) -> dict[str, dict[str, Any]]:
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        found = json.loads((folder / STAGES).read_bytes())
-        return {key: stage for key, stage in found.items() if NAME.fullmatch(stage["name"])}
+    with suppress(OSError):
+        return parse_stages((folder / STAGES).read_bytes())
+    return {}
+
+
+def parse_stages(text: bytes) -> dict[str, dict[str, Any]]:
+    with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return {key: stage for key, stage in json.loads(text).items() if NAME.fullmatch(stage["name"])}
     return {}
 
 
@@ -123,16 +137,26 @@ def saving_alone(output: Path, step: int, rank: int, writers: int) -> Iterator[P
 
 
 def prune(output: Path, job_id: str, keep: int, spare: str | None, passed_over: Collection[str]) -> None:
-    """Remove this job's oldest checkpoints. `spare` stays, and so do those passed over, which do not count.
+    """Remove this job's oldest checkpoints."""
 
-    So does the last of each earlier stage.
+    def needs(name: str) -> list[str]:
+        return [stage["name"] for stage in stages(path_of(output, name)).values()]
+
+    ours = [path.name for path, run in complete(output).items() if run[0] == job_tag(job_id)]
+    for name in surplus(ours, needs, keep, spare, passed_over):
+        _remove(path_of(output, name))
+
+
+def surplus(
+    names: list[str], needs: Callable[[str], list[str]], keep: int, spare: str | None, passed_over: Collection[str]
+) -> list[str]:
+    """Of `names`, oldest first, those to remove.
+
+    `spare` stays, and so do those passed over, which do not count. So does the last of each earlier stage.
     """
-    ours = [path for path, run in complete(output).items() if run[0] == job_tag(job_id)]
-    usable = [path for path in ours if path.name not in passed_over]
-    needed = {stage["name"] for path in usable[-keep:] for stage in stages(path).values()}
-    for path in usable[:-keep]:
-        if path.name not in (spare, *needed):
-            _remove(path)
+    usable = [name for name in names if name not in passed_over]
+    needed = {other for name in usable[-keep:] for other in needs(name)}
+    return [name for name in usable[:-keep] if name not in (spare, *needed)]
 
 
 def remove_torn(output: Path, job_id: str, attempt: int) -> None:
@@ -146,7 +170,7 @@ def _remove(folder: Path) -> None:
     import shutil  # slow to import, and few processes get here
 
     with suppress(OSError):  # what cannot be unmarked must stay whole
-        (folder / _MARKS / "complete.json").unlink(missing_ok=True)
+        (folder / COMPLETE).unlink(missing_ok=True)
         shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -159,14 +183,14 @@ def _folders(output: Path) -> dict[Path, tuple[str, int]]:
 def _order(folder: Path) -> int:
     """A checkpoint's place among all in its output, from 1; 0 if it is not complete. Steps and clocks can go back."""
     try:
-        order = json.loads((folder / _MARKS / "complete.json").read_bytes())["order"]
+        order = json.loads((folder / COMPLETE).read_bytes())["order"]
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return 0
     return order if isinstance(order, int) and 0 < order < 10**15 else 0
 
 
 def _is_marked(folder: Path) -> bool:
-    return os.path.lexists(folder / _MARKS / "complete.json")
+    return os.path.lexists(folder / COMPLETE)
 
 
 def _sync(path: Path) -> None:

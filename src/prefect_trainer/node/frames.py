@@ -94,7 +94,7 @@ class Notice:
 
 @data
 class Alive:
-    """The job has written to its output."""
+    """The job has written to its output, or waits for its store."""
 
 
 @data

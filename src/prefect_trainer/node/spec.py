@@ -60,12 +60,18 @@ class NodeSpec:
     metric_patterns: list[str] = field(default_factory=list)
     own_variables: list[str] = field(default_factory=list)  # the names that the job sets
     on_network_disk: bool = False  # the output may be seen late, and by machines of earlier attempts
+    store: str | None = None  # the output's address, if it is in object storage
+    has_own_disk: bool = False  # no other node sees `output`
     warnings: list[str] = field(default_factory=list)  # from setting the node up
 
     @classmethod
     def parse(cls, text: str) -> NodeSpec:
         fields = json.loads(text)
         return cls(**{**fields, "groups": [Group(**group) for group in fields["groups"]]})
+
+    @property
+    def has_peers(self) -> bool:
+        return sum(group.nodes for group in self.groups) > 1
 
     def text(self) -> str:
         return json.dumps(asdict(self))

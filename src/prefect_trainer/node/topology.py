@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
+
 from prefect_trainer.node.data import data
-from prefect_trainer.node.spec import Group, NodeSpec
+from prefect_trainer.node.spec import ROLE_RANK, Group, NodeSpec
 
 
 @data
@@ -70,3 +72,7 @@ class World:
         for node in self.nodes:
             by_role.setdefault(node.group.role, []).append(self.members[node.number].address)
         return by_role
+
+
+def find_self(spec: NodeSpec, nodes: list[Node]) -> Node:
+    return next(node for node in nodes if node.name == f"{spec.role}-{os.environ[ROLE_RANK]}")

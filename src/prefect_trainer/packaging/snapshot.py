@@ -75,7 +75,7 @@ def working_tree(root: Path, outputs: set[Path], within: str = "", inputs: Colle
     committed = _committed_anyway(root, left_out, outputs) if left_out and _repository(root) else {}
     room = MAX_BYTES - sum(sizes.values())
     for name in sorted(committed, key=lambda name: (not name.endswith(".py"), committed[name], name)):
-        if committed[name] <= room and len(sizes) < MAX_FILES and name.partition("/")[0] not in inputs:
+        if committed[name] <= room and len(sizes) < MAX_FILES and not any(map(Path(name).is_relative_to, inputs)):
             sizes[name], room = committed[name], room - committed[name]
     rules = {path.relative_to(root).as_posix(): rule for path, rule in left_out.items()}
     nearest = sorted(rules.keys() - sizes.keys(), key=lambda name: (name.count("/"), name))[:MOST_LEFT_OUT]

@@ -189,7 +189,7 @@ def _inputs(given: dict[str, str], code: dict[str, File]) -> dict[str, str]:
         inputs[name] = source if "://" in source else os.path.abspath(os.path.expanduser(source))
         if "://" not in source and not os.path.exists(inputs[name]):
             raise InvalidJob(f"inputs.{name}: {shown(inputs[name])} does not exist")
-        for file in [file for file in code if file.partition("/")[0] == name]:
+        for file in [file for file in code if f"{file}/".startswith(f"{name}/") or name.startswith(f"{file}/")]:
             if not inputs[name].endswith(f"/{name}"):
                 raise InvalidJob(f"inputs.{name}: it would hide the code's {file}. Give the input another name.")
             del code[file]  # the input is that very folder

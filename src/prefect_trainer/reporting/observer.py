@@ -14,13 +14,13 @@ from prefect.logging import get_run_logger
 from prefect.logging.handlers import APILogHandler
 
 from prefect_trainer.node.frames import Report
+from prefect_trainer.node.log_lines import labelled
 from prefect_trainer.reporting import artifacts
 from prefect_trainer.reporting.events import Announcer
 from prefect_trainer.reporting.live import LiveArtifacts
 from prefect_trainer.reporting.log_share import LogShare, records_of
 from prefect_trainer.reporting.polling import Halt, watching_for_cancel
 from prefect_trainer.spec.result import ENDED, Event
-from prefect_trainer.storage.logs import labelled
 from prefect_trainer.storage.records import Record
 from prefect_trainer.supervision.observer import Observer
 

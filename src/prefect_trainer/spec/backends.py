@@ -23,7 +23,7 @@ class BackendSettings(BaseModel):
     address_fields: ClassVar[tuple[str, ...]] = ()  # those that tell one engine of this kind from another
 
     output_root: Text | None = Field(
-        None, description="Holds the output of jobs that name none. By default `runs` in $PREFECT_TRAINER_HOME."
+        None, description="A folder or s3://BUCKET/PREFIX for jobs with no output. By default `runs` in the cache."
     )
 
     def public(self) -> dict[str, Any]:

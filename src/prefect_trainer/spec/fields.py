@@ -5,10 +5,19 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+    WithJsonSchema,
+)
 
 from prefect_trainer.node.text import is_deeper
 from prefect_trainer.spec.documents import Bare, parse_documents, typed, unique
@@ -142,6 +151,14 @@ def _code(value: object) -> object:
     raise ValueError(f"{value!r} is not a folder or false")
 
 
+def _resume(value: object) -> object:
+    with suppress(ValidationError):
+        return TypeAdapter(bool).validate_python(value.strip() if isinstance(value, str) else value)
+    if isinstance(value, str) and re.fullmatch(r"[a-z][a-z0-9-]{0,62}", value.strip()):
+        return value.strip()
+    raise ValueError(f"{value!r} is not true, false or a job's id. For checkpoints in a folder, set `output` too.")
+
+
 def _index_url(url: str) -> str:
     parts = urlsplit(url)
     if "@" in parts.netloc and not re.fullmatch(r"([^:]+:)?\$\{\w+\}", parts.netloc.rpartition("@")[0]):
@@ -173,3 +190,4 @@ IndexUrls = Annotated[list[Annotated[str, AfterValidator(_index_url)]], BeforeVa
 Gpus = Annotated[int | Literal["all"] | list[str], BeforeValidator(_gpus)]
 Keep = Annotated[int | Literal["all"], BeforeValidator(_keep)]
 Code = Annotated[Literal[False] | str, BeforeValidator(_code)]
+Resume = Annotated[bool | str, BeforeValidator(_resume)]

@@ -13,8 +13,8 @@ from pydantic import Field, PrivateAttr, ValidationError, field_validator, model
 from prefect_trainer.spec.caching import key_if_hashed
 from prefect_trainer.spec.documents import read_document
 from prefect_trainer.spec.errors import InvalidJob, located, shown
-from prefect_trainer.spec.fields import Argv, Code, Function, Gpus, IndexUrls, Keep, Kwargs, Pairs, Texts
-from prefect_trainer.spec.job_paths import anchor
+from prefect_trainer.spec.fields import Argv, Code, Function, Gpus, IndexUrls, Keep, Kwargs, Pairs, Resume, Texts
+from prefect_trainer.spec.job_paths import anchor, is_address
 from prefect_trainer.spec.model import Strict, Variable, explain
 from prefect_trainer.spec.mounts import MountText
 from prefect_trainer.spec.script_fields import CheckpointGlob, MetricPatterns
@@ -80,10 +80,10 @@ class Job(Strict):
     code: Code | None = Field(None, description="The folder to ship, or false.")
     git_ref: Text | None = Field(None, description="A commit to ship instead of the working tree.")
     files: Pairs[Text, Text] = Field(default_factory=dict, description="Extra files: name to text.")
-    inputs: Pairs[Text, Text] = Field(default_factory=dict, description="Name to hf://, s3:// or a path.")
+    inputs: Pairs[Text, Text] = Field(default_factory=dict, description="Name to hf://, s3://, a path or an output.")
     mounts: list[MountText] = Field(default_factory=list, description="src:dst[:ro], or type=,src=,dst=[,readonly].")
-    output: Text | None = Field(None, description="The folder that all nodes and attempts share.")
-    resume: bool = Field(False, description="Go on from another job's checkpoints in the output folder.")
+    output: Text | None = Field(None, description="A folder, or s3://BUCKET/PREFIX, for all of its files.")
+    resume: Resume = Field(False, description="Go on from the checkpoints in the output, or from a job's, by its id.")
     instrument: bool = Field(False, description="Report, save and resume a Hugging Face or Lightning trainer.")
     checkpoint_glob: CheckpointGlob | None = Field(None, description="The script's own, such as out/ckpt-*.")
     resume_args: Argv = Field(default_factory=list, description="Added when there is a ${TRAINER_CHECKPOINT}.")
@@ -171,11 +171,13 @@ class Job(Strict):
     @classmethod
     def _input_names(cls, inputs: dict[str, str]) -> dict[str, str]:
         for name, source in inputs.items():
-            if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,62}", name, re.ASCII):
-                raise ValueError(f"{name!r} must be letters, digits, dashes and underscores")
-            if not source or ("://" in source and not re.match(r"(hf|s3)://[^/]", source)):
-                raise ValueError(f"{name}: {source!r} is not hf://REPO, s3://BUCKET/KEY or a path")
-        if len({name.upper().replace("-", "_") for name in inputs}) < len(inputs):
+            if not all(re.fullmatch(r"[A-Za-z0-9][\w-]{0,62}", part, re.ASCII) for part in name.split("/")):
+                raise ValueError(f"{name!r} must be letters, digits, dashes and underscores, with / between folders")
+            if inner := next((other for other in inputs if other.startswith(f"{name}/")), None):
+                raise ValueError(f"{inner!r} would lie inside {name!r}")
+            if not source or (is_address(source) and not re.match(r"(hf|s3|gs|az|pvc)://[^/]", source)):
+                raise ValueError(f"{name}: {source!r} is not hf://REPO, s3://BUCKET/KEY, a job's output or a path")
+        if len({name.upper().replace("-", "_").replace("/", "_") for name in inputs}) < len(inputs):
             raise ValueError("two names would share one TRAINER_INPUT_ variable")
         return inputs
 
@@ -206,7 +208,7 @@ class Job(Strict):
             raise ValueError("nodes: cannot stand beside roles; give each role its own count")
         if self.git_ref and self.code is False:
             raise ValueError("git_ref: names a commit to ship, but code is false")
-        if self.resume and not self.output:
+        if self.resume is True and not self.output:
             raise ValueError("resume: needs `output`, the folder that holds the checkpoints")
         if both := sorted(self.env.keys() & self.secrets.keys()):
             raise ValueError(f"secrets: {both[0]} is also set in env; keep one")

@@ -51,6 +51,11 @@ def local_item(item: str, folder: Path) -> LocalItem | None:
     return LocalItem("", name, tail) if is_path else None
 
 
+def is_address(text: str) -> bool:
+    """Also one that has lost a slash, as by way of `pathlib`, and must not be taken for a folder's name."""
+    return "://" in text or bool(re.match(r"(?i)(s3a?|gs|az|pvc|hf):", text))
+
+
 def default_code_folder(folder: Path) -> Path:
     if folder.resolve() in (Path.home().resolve(), Path("/")):
         raise InvalidJob(f"code: all of {folder} would be shipped. Move the code into a folder, or set `code`.")
@@ -61,7 +66,7 @@ def anchor(job: Job, folder: Path) -> None:
     """Make a job file's paths absolute, so that the job means the same wherever it is run from."""
 
     def absolute(path: str) -> str:
-        return path if "://" in path else os.path.abspath(folder / os.path.expanduser(path))
+        return path if is_address(path) else os.path.abspath(folder / os.path.expanduser(path))
 
     def source_file(path: str) -> str:
         """Left as it is where it names one of `files`, a file inside `code`, or with no code one on the node."""

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from prefect_trainer.node.store.addresses import is_store
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.fields import JsonValues, Texts
 from prefect_trainer.spec.model import Variable
@@ -41,7 +42,7 @@ class KubernetesSettings(BackendSettings):
         None, description="The PersistentVolumeClaim for outputs and checkpoints. Without one, no file is kept."
     )
     output_root: Text | None = Field(
-        None, description="The folder in the claim for the output of jobs that name none. By default `runs`."
+        None, description="A folder in the claim, or s3://BUCKET/PREFIX, for jobs' outputs. By default `runs`."
     )
     gpu_resource: Text = Field(
         "nvidia.com/gpu", title="GPU resource", description="The extended resource that `gpus` counts."
@@ -82,8 +83,8 @@ class KubernetesSettings(BackendSettings):
     @field_validator("output_root")
     @classmethod
     def _in_the_claim(cls, root: str | None) -> str | None:
-        if root and (".." in root.split("/") or "://" in root):
-            raise ValueError(f"{root!r} is not a folder inside `storage_claim`")
+        if root and (".." in root.split("/") or ("://" in root and not is_store(root))):
+            raise ValueError(f"{root!r} is not a folder inside `storage_claim`, or s3://BUCKET/PREFIX")
         return root
 
     @field_validator("gpu_resource")

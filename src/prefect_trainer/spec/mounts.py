@@ -14,7 +14,7 @@ from prefect_trainer.spec.units import size_in_bytes
 
 Kind = Literal["bind", "volume", "device", "tmpfs", "claim", "configmap", "secret"]
 _KEYS = {"source": "src", "target": "dst", "destination": "dst", "ro": "readonly", "tmpfs-size": "size"}
-_KEYS |= {"volume-nocopy": "nocopy"}
+_KEYS |= {"volume-nocopy": "nocopy", "subPath": "subpath"}
 _FORMS = "write src:dst[:ro], or type=bind|volume|device|tmpfs,src=,dst=[,readonly]"
 
 
@@ -25,6 +25,7 @@ class Mount(BaseModel):
     readonly: bool = False
     relabel: Literal["z", "Z"] | None = None
     size: int | None = None
+    subpath: str | None = None  # of a claim
     nocopy: bool = False  # a new volume does not start with what the image has at `dst`
 
     def text(self) -> str:
@@ -46,6 +47,9 @@ def parse_mount(text: str) -> Mount:
     relabel = options.pop("relabel", None) if kind in ("bind", "volume") else None
     nocopy = options.pop("nocopy", "false").lower() if kind == "volume" else "false"
     size = options.pop("size", None) if kind == "tmpfs" else None
+    subpath = options.pop("subpath", "").strip("/") if kind == "claim" else ""
+    if ".." in subpath.split("/"):
+        raise ValueError(f"{text!r}: subpath must stay inside the claim")
     if options or kind not in get_args(Kind):
         raise ValueError(f"{text!r}: unknown {'option' if options else 'type'} {next(iter(options), kind)!r}; {_FORMS}")
     if bool(source) == (kind == "tmpfs"):
@@ -63,6 +67,7 @@ def parse_mount(text: str) -> Mount:
         readonly=readonly in ("", "true", "1"),
         relabel=cast(Literal["z", "Z"] | None, relabel),
         size=size_in_bytes(size) if size else None,
+        subpath=posixpath.normpath(subpath) if subpath else None,
         nocopy=nocopy in ("", "true", "1"),
     )
 
@@ -73,7 +78,7 @@ def anchored(mounts: list[str], folder: Path = Path()) -> list[str]:
 
 def _long_form(text: str) -> dict[str, str]:
     # A comma parts two options only before a known word or a `key=`, so a path may hold one.
-    pairs = (part.strip().partition("=") for part in re.split(r",(?=\s*(?:[a-z-]+=|[a-z-]+\s*(?:,|$)))", text))
+    pairs = (part.strip().partition("=") for part in re.split(r",(?=\s*(?:[a-z-]+=|subPath=|[a-z-]+\s*(?:,|$)))", text))
     return {_KEYS.get(key, key): value for key, _, value in pairs}
 
 

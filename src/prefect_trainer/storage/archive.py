@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import io
 import json
-import os
 import zipfile
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
+import os
 from prefect_trainer.node.bootstrap import fetch, order, workdir
 from prefect_trainer.packaging.requirements import read_requirements
 from prefect_trainer.spec.errors import InvalidJob, SetupError
+from prefect_trainer.storage.local_inputs import tree
 from prefect_trainer.storage.workspace import Workspace
 
 MAX_LOCAL_INPUTS = 32 << 20
@@ -25,45 +25,55 @@ class ShippedWorkspace(Workspace):
     read_only: dict[str, str]
 
     def check_inputs(self) -> None:
-        size = 0
         for name, source in self._record.plan.inputs.items():
             if "://" in source and (fault := fetch.malformed(source)):
                 raise InvalidJob(f"inputs.{name}: {fault}")
-            for path in () if "://" in source else _tree(Path(source)):
-                if (size := size + path.stat().st_size) > MAX_LOCAL_INPUTS:
-                    raise InvalidJob(
-                        f"inputs.{name}: local inputs travel with the code, up to {MAX_LOCAL_INPUTS >> 20}Mi in "
-                        "all. Use hf:// or s3://, or put the files on a claim and name it in `mounts`."
-                    )
 
-    def archive(self) -> bytes:
+    def large_inputs(self) -> list[str]:
+        """The local inputs that the archive has no room for."""
+        room, large = MAX_LOCAL_INPUTS, []
+        for name, source in self._record.plan.inputs.items():
+            size = 0 if "://" in source or not os.path.exists(source) else sum(path.stat().st_size for path in tree(Path(source)))
+            if size > room:
+                large.append(name)
+            else:
+                room -= size
+        return large
+
+    def archive(self, in_place: dict[str, str]) -> bytes:
+        """`in_place` are the inputs that nodes already see, with their paths there."""
         buffer = io.BytesIO()
         try:
             with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-                self._fill(archive)
+                self._fill(archive, in_place)
         except (OSError, UnicodeError) as error:
             raise SetupError(f"code: it could not be packed: {error}") from None
         return buffer.getvalue()
 
-    def _fill(self, archive: zipfile.ZipFile) -> None:
+    def _nodes_use_s3(self) -> bool:
+        return any(each.startswith("s3://") for each in (self._place.output, *self._record.plan.inputs.values()))
+
+    def _fill(self, archive: zipfile.ZipFile, in_place: dict[str, str]) -> None:
         plan, code = self._record.plan, workdir.shipped(self._place.root)
-        for path in _tree(self._bundle):
+        for path in tree(self._bundle):
             if path.is_file() and "__pycache__" not in path.relative_to(self._bundle).parts:
                 archive.write(path, f"node/{path.relative_to(self._bundle)}")
         for name in code:
             archive.write(self._work / name, f"work/{name}")
-        inputs, clients = dict(plan.inputs), {}
+        inputs, clients = plan.inputs | in_place, {}
         for name, source in plan.inputs.items():
+            if name in in_place:
+                continue
             if "://" in source:
                 client = fetch.client_of(source)
                 clients[client] = read_requirements([f"{client}>0"], plan.job.index_urls, set()).lines
                 continue
             inputs[name] = f"inputs/{name}/{Path(source).name}"
-            for path in _tree(Path(source)):
+            for path in tree(Path(source)):
                 archive.write(path, f"inputs/{name}/{path.relative_to(Path(source).parent)}")
         wanted = order.Order(
             output=self._place.output,
-            resume=plan.job.resume,
+            resume=bool(plan.job.resume),
             cache=self.cache,
             read_only=self.read_only,
             code=code,
@@ -72,10 +82,3 @@ class ShippedWorkspace(Workspace):
             clients=clients,
         )
         archive.writestr(order.FILE, json.dumps(asdict(wanted)))
-
-
-def _tree(root: Path) -> Iterator[Path]:
-    """A file, or a folder and all in it."""
-    yield root
-    for parent, folders, files in os.walk(root, followlinks=True):
-        yield from (path for name in sorted(folders + files) if (path := Path(parent, name)).exists())

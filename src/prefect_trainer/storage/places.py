@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +12,9 @@ from pydantic import BaseModel
 from prefect_trainer.local.home import home
 from prefect_trainer.node import checkpoints
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
+from prefect_trainer.node.store.addresses import is_store
+from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.job_paths import is_address
 from prefect_trainer.transports.containers.specs import Image
 
 
@@ -20,6 +24,7 @@ class Sharing(BaseModel):
     lent_to: dict[str, Image] = {}  # other users who may write in it, with an image that knows each
     volumes: Literal["empty", "filled", "fetched"] | None = None  # set once the engine is known not to see the folder
     carrier_image: str = ""
+    is_merged: bool = False  # an output in a store has every node's files in their places
 
 
 class Place(BaseModel):
@@ -32,6 +37,11 @@ class Place(BaseModel):
         """Whether files may yet be copied into the folder, though no node runs."""
         return self.sharing.volumes is not None
 
+    @property
+    def store(self) -> str | None:
+        """The output's address, if it is in object storage."""
+        return self.output if is_store(self.output) else None
+
     def not_code(self) -> set[Path]:
         """The folders that must not be shipped with the code."""
         return {home(), self.root, *(self.root / name for name in ("work", "checkpoints", OUR_FOLDER))}
@@ -41,10 +51,28 @@ class Place(BaseModel):
 
 
 def local_root(output_root: str | None) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(output_root))) if output_root else home("runs")
+    is_folder = output_root and not is_address(output_root)
+    return Path(os.path.abspath(os.path.expanduser(str(output_root)))) if is_folder else home("runs")
 
 
 def local_place(output_root: str | None, output: str | None, default: str) -> Place:
-    """A folder on this machine. `default` starts from the root."""
+    """A folder on this machine, or a prefix in a store. `default` starts from the root, and ends with the job's id."""
+    if is_address(output or output_root or ""):
+        return store_place("output" if output else "output_root", output or f"{output_root}/{default}", default)
     path = Path(os.path.abspath(os.path.expanduser(output))) if output else local_root(output_root) / default
     return Place(output=str(path), root=path)
+
+
+def store_place(field: str, address: str, default: str) -> Place:
+    scheme, _, rest = address.strip().partition("://")
+    parts = [part for part in rest.split("/") if part]
+    if parts and "@" in parts[0]:
+        raise InvalidJob(f"{field}: this URL holds a credential, which would be stored with the job. Use `secrets`.")
+    given = address if field == "output" else address.removesuffix(f"/{default}")
+    if not is_store(f"{scheme}://"):
+        raise InvalidJob(
+            f"{field}: {given} is not a folder, s3://BUCKET/PREFIX, gs://, az://, or on Kubernetes pvc://CLAIM/PATH"
+        )
+    if len(parts) < 2 or not re.match(r"[\w.-]+/", rest) or {".", ".."} & set(parts) or set(rest) & set("?*#"):
+        raise InvalidJob(f"{field}: {given} is not {scheme}://BUCKET/PREFIX, with no . or .. and none of ?*#")
+    return Place(output=f"{scheme}://{'/'.join(parts)}", root=home("stores") / default.rpartition("/")[2])

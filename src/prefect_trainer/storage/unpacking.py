@@ -25,7 +25,8 @@ class Unpacker:
 
         def place(name: str) -> Path | None:
             parts = PurePosixPath(name.lstrip("/")).parts
-            inside = parts and ".." not in parts and parts[0].casefold() not in left_out
+            is_left_out = any(f"{'/'.join(parts)}/".casefold().startswith(f"{each}/") for each in left_out)
+            inside = parts and ".." not in parts and not is_left_out
             return self._places[source].joinpath(*parts) if inside else None
 
         with tarfile.open(fileobj=archive, mode="r:") as tar:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tarfile
 import tempfile
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import Mount
+from prefect_trainer.storage.local_inputs import output_around
 from prefect_trainer.storage.mounted import OUTPUT, WORK, MountedWorkspace, Needs
 from prefect_trainer.storage.unpacking import Unpacker
 from prefect_trainer.transports.containers.api import Api
@@ -72,7 +74,9 @@ class VolumeWorkspace(MountedWorkspace):
         return warnings
 
     def _volume(self, name: str, target: str, readonly: bool = False) -> Mount:
-        return Mount(type="volume", src=f"{self._record.id}-{name}", dst=target, readonly=readonly, nocopy=True)
+        return Mount(
+            type="volume", src=f"{self._record.id}-{name.replace('/', '.')}", dst=target, readonly=readonly, nocopy=True
+        )
 
     def _create(self, inputs: dict[str, Path]) -> None:
         for each in self.requests(inputs):
@@ -84,10 +88,10 @@ class VolumeWorkspace(MountedWorkspace):
             send(OUTPUT, root, [self._bundle])
             return
         send(OUTPUT, root, [*(path for path in root.iterdir() if path.name not in ("work", OUR_FOLDER)), self._bundle])
-        send(WORK, self._work, [path for path in self._work.iterdir() if path.name not in inputs])
+        send(WORK, self._work, list(self._work.iterdir()), leave_out=inputs)
         for name, path in inputs.items():
             top, paths = (path, list(path.iterdir())) if path.is_dir() else (path.parent, [path])
-            send(f"/trainer/inputs/{name}", top, paths, follow_links=True)
+            send(f"/trainer/inputs/{name}", top, paths, follow_links=not output_around(path))
 
     def _copy_back(self) -> list[str]:
         spec = helper_spec(self._place.sharing.carrier_image, ["true"], {Label.JOB: self._record.id})
@@ -107,12 +111,19 @@ class VolumeWorkspace(MountedWorkspace):
 
 
 def _upload(
-    api: Api, carrier: str, to_group: bool, target: str, root: Path, paths: list[Path], follow_links: bool = False
+    api: Api,
+    carrier: str,
+    to_group: bool,
+    target: str,
+    root: Path,
+    paths: list[Path],
+    follow_links: bool = False,
+    leave_out: Collection[str] = (),
 ) -> None:
     def as_root(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
         entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "root", "root"
         entry.mode |= (entry.mode >> 3) & 0o070 if to_group else 0
-        return None if entry.isdev() else entry
+        return None if entry.isdev() or entry.name in leave_out else entry
 
     with tempfile.TemporaryFile() as archive:
         with tarfile.open(fileobj=archive, mode="w", dereference=follow_links) as tar:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.util
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,24 +14,26 @@ from prefect_trainer.local.locks import locked
 from prefect_trainer.node import checkpoints
 from prefect_trainer.node.bootstrap import workdir
 from prefect_trainer.node.bootstrap.order import PACKAGE_FILES
-from prefect_trainer.packaging import bundle
+from prefect_trainer.packaging import bundle, store_client
 from prefect_trainer.planning.planner import Blueprint
 from prefect_trainer.spec.errors import DamagedRecord, InvalidJob, SetupError
 from prefect_trainer.storage import records
 from prefect_trainer.storage.records import Record
+from prefect_trainer.storage.store_output import require_client
 
 _WORKERS_FOLDER = re.compile(r"prefect-flow-run-\w{8}|tmp\w{8}prefect")
 
 
 class Workspace:
     is_kept = True  # what nodes write outlasts them
+    has_own_disks = False  # each node has `output` to itself
 
     def __init__(self, record: Record) -> None:
         self._record, self._place = record, record.place
-        self._ours = record.folder.parent
+        self.store, self._ours = record.place.store, record.folder.parent
         self._work, self._bundle = record.place.root / "work", record.folder / "node"
         # As nodes see them:
-        self.output, self.work, self.bundle = record.place.output, str(self._work), str(self._bundle)
+        self.output, self.work, self.bundle = str(record.place.root), str(self._work), str(self._bundle)
 
     def check(self, is_live: Callable[[Record], bool]) -> None:
         """Raise `InvalidJob` unless the job may write here: one at a time, and over another's work only to resume."""
@@ -39,8 +43,11 @@ class Workspace:
                 f"output: {output} is in the worker's temporary folder, which Prefect deletes when the run ends. "
                 "Give an absolute path, or leave it out."
             )
-        if record.plan.job.checkpoint_glob and not self.is_kept:
-            raise InvalidJob("checkpoint_glob: this job's output is not kept. Give the backend a `storage_claim`.")
+        if (record.plan.job.checkpoint_glob or isinstance(record.plan.job.resume, str)) and not self.is_kept:
+            field = "checkpoint_glob" if record.plan.job.checkpoint_glob else "resume"
+            raise InvalidJob(f"{field}: this job's output is not kept. Give the backend a `storage_claim`.")
+        if self.store:
+            require_client(self.store)
         holder = self._holder()
         if holder and holder.id != record.id and is_live(holder):
             raise InvalidJob(
@@ -53,6 +60,7 @@ class Workspace:
     @contextmanager
     def reserving(self, is_live: Callable[[Record], bool]) -> Iterator[None]:
         """Check, and take the folder. The job holds it once the block has committed its record."""
+        is_new = not os.path.lexists(self._place.root)
         try:
             self._ours.mkdir(parents=True, exist_ok=True)
             (self._ours / "holder.lock").touch()
@@ -61,6 +69,8 @@ class Workspace:
         with locked(self._ours / "holder.lock"):
             self.check(is_live)
             self._record.folder.mkdir(exist_ok=True)
+            if is_new:
+                (self._place.root / workdir.made_mark(self._record.id)).touch()
             write_whole(self._ours / "holder", self._record.id)
             yield
 
@@ -82,6 +92,8 @@ class Workspace:
         except SetupError as error:
             raise InvalidJob(str(error)) from None
         bundle.write(self._bundle, blueprint.programs, blueprint.package_files)
+        if self._nodes_use_s3() and importlib.util.find_spec("s3fs"):
+            store_client.write(self._bundle)
         return warnings
 
     def renew_bundle(self) -> None:
@@ -101,11 +113,14 @@ class Workspace:
 
     def link_inputs(self, inputs: dict[str, Path]) -> None:
         for name, place in self.input_paths(inputs).items():
-            _link(Path(place), inputs[name])
+            _link(Path(place), inputs[name], self._work)
 
     def fetch(self) -> list[str]:
         """Make what the nodes wrote the user's, in the output folder. Returns warnings. Safe to call twice."""
         return []
+
+    def _nodes_use_s3(self) -> bool:
+        return self._place.output.startswith("s3://")
 
     def _holder(self) -> Record | None:
         holder_file = self._ours / "holder"
@@ -118,7 +133,10 @@ class Workspace:
         return records.read_copy(self._ours / job_id)
 
 
-def _link(place: Path, target: Path) -> None:
+def _link(place: Path, target: Path, work: Path) -> None:
+    for parent in reversed(place.parents):
+        if work in parent.parents and parent.is_symlink():
+            parent.unlink()
     if place.is_symlink() and place.readlink() == target:
         return
     if place.is_symlink():
@@ -127,7 +145,5 @@ def _link(place: Path, target: Path) -> None:
         place.rmdir()
     elif place.exists():
         raise SetupError(f"inputs: {place} is in the way. Give the input another name.")
-    if place.parent.is_symlink():
-        place.parent.unlink()
-    place.parent.mkdir(exist_ok=True)
+    place.parent.mkdir(parents=True, exist_ok=True)
     place.symlink_to(target)

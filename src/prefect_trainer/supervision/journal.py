@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from prefect_trainer.node import frames
-from prefect_trainer.storage import history, logs
+from prefect_trainer.node import frames, log_lines
+from prefect_trainer.storage import history
 from prefect_trainer.storage.records import Record
 from prefect_trainer.storage.scribe import Scribe
 from prefect_trainer.supervision.account import Announcement, Entry, Lines
@@ -59,7 +59,8 @@ class Journal:
         if lines.time is None:
             text = self._mask(text)
             progress.last_unframed = [*progress.last_unframed[-19:], text[:2000]]
-        source = logs.source_name(lines.node, lines.log.rank)
-        data = logs.format_lines(lines.time or time.time(), source, lines.log.stream, text)
-        progress.log_size = self.scribe.append(logs.log_name(self._attempt, lines.node), progress.log_size, data)
+        source = log_lines.source_name(lines.node, lines.log.rank)
+        data = log_lines.format_lines(lines.time or time.time(), source, lines.log.stream, text)
+        name = log_lines.log_name(self._attempt, lines.node)
+        progress.log_size = self.scribe.append(name, progress.log_size, data)
         self._observer.output(source, text)

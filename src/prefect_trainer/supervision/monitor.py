@@ -101,13 +101,14 @@ Action = Do | Note | account.Entry
 
 
 class Monitor:
-    def __init__(self, plan: Plan, attempt: int, state: WatchState, now: float) -> None:
-        """`now` is the time of day, as is the state's deadline."""
+    def __init__(self, plan: Plan, attempt: int, state: WatchState, now: float, uploads: bool = False) -> None:
+        """`now` is the time of day, as is the state's deadline. Nodes that have `uploads` to end take longer to go."""
         self._job, self._attempt, self._state = plan.job, attempt, state
         self._workers = [name for group in plan.groups if not group.service for name in group.node_names()]
         self._grace, self._start_limit = seconds(self._job.grace_period), seconds(self._job.start_timeout)
         limits = filter(None, (self._job.stall_timeout, self._job.progress_timeout))
         self._stall_limit = min(map(seconds, limits), default=math.inf) * STALL_MARGIN
+        self._time_to_follow = self._grace + SLACK if uploads else TIME_TO_FOLLOW
         self._node_limit = seconds(self._job.node_timeout)
         self._live = {name for name, node in state.nodes.items() if not node.end}
         self._waiting: dict[str, NodeState] = {}  # the nodes that the engine has yet to start
@@ -251,7 +252,7 @@ class Monitor:
         if any(node.end and node.end.outcome != "succeeded" for node in state.nodes.values()):
             if self._silent_nodes() == self._live:
                 return 0
-            return TIME_TO_FOLLOW if may_have_started else 0.5
+            return self._time_to_follow if may_have_started else 0.5
         if state.deadline and now > state.deadline:
             self._overdue_since = min(self._overdue_since, self._listened)
         if self._listened >= self._overdue_since + slack:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from prefect_trainer.node.frames import Report
+from prefect_trainer.node.log_lines import labelled
 from prefect_trainer.spec.result import Event
-from prefect_trainer.storage.logs import labelled
 
 
 class Observer:

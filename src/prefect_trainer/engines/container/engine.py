@@ -12,9 +12,10 @@ from typing import Any
 
 from prefect_trainer.engines import gpus
 from prefect_trainer.engines.base import Engine, Finding, Gpus, Launch, NodeState, ProvisionAgain, Waiting
-from prefect_trainer.engines.container import checks, claims, entrypoints, health, networks, packages
+from prefect_trainer.engines.container import checks, claims, entrypoints, health, networks, packages, unused_images
 from prefect_trainer.engines.container.images import get_image, local_image
 from prefect_trainer.engines.container.nodes import ContainerProvision, RoleSetup, container_spec, node_user
+from prefect_trainer.engines.container.store_login import login_variable
 from prefect_trainer.engines.inputs import check_inputs, fetch_inputs
 from prefect_trainer.engines.visits import visitor_argv
 from prefect_trainer.local.console import Console
@@ -87,6 +88,9 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
                     images[name] = packages.with_packages(self.api, bases[name], launch, env, network, progress)
             inputs = fetch_inputs(launch, progress)
             provision = self._provision(launch, images, inputs)
+            if (launch.workspace.store or "").startswith("s3://"):
+                nodes_own = self.settings.env | launch.env(plan.groups[0])
+                provision = replace(provision, login=login_variable(nodes_own, progress))
             if gpus.wants_gpus(plan):
                 found = claims.inventory(self.api, provision.first_image, self.settings, launch.labels)
                 provision = replace(provision, names_gpus=found.by_uuid)
@@ -159,6 +163,9 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
         started_with = self.api.call("GET", f"/containers/{handle.ids[node]}/json").json()["Path"]
         python = started_with if re.fullmatch(r"(.*/)?python[\d.]*", started_with) else None
         return commands.execute(self.api, handle.ids[node], visitor_argv(arguments, python), console)
+
+    def remove_images(self, unused_since: float, dry_run: bool) -> Iterator[tuple[str, int]]:
+        return unused_images.remove_unused(self.api, unused_since, dry_run)
 
     def remove_nodes(self, job_id: str) -> None:
         in_parallel(self.api.remove, [item.id for item in self._containers(job_id, Label.NODE)])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from prefect_trainer.engines.base import Launch, Provision
 from prefect_trainer.node.bootstrap.order import START
@@ -33,6 +33,7 @@ class ContainerProvision(Provision):
     inputs: dict[str, str]  # as nodes see them
     port: int  # of the head
     ownership: dict[str, str]  # labels
+    login: dict[str, str] = field(default_factory=dict, repr=False)  # variables, for an output in a store
     names_gpus: bool = True  # or else a node gets them all, and CUDA keeps it to its own
 
     @property
@@ -60,7 +61,7 @@ def container_spec(
     labels = {Label.PART: "node", Label.ATTEMPT: str(launch.attempt), Label.NODE: node}
     labels |= {Label.GPUS: ",".join(gpus), IMAGE: str(group.image)}
     # CUDA images ask for every GPU by default, and get them where NVIDIA's runtime is the engine's default.
-    env = role.image.env | {"NVIDIA_VISIBLE_DEVICES": "void"} | settings.env | launch.env(group)
+    env = role.image.env | {"NVIDIA_VISIBLE_DEVICES": "void"} | settings.env | launch.env(group) | provision.login
     if gpus:
         env["NVIDIA_VISIBLE_DEVICES"] = "void" if facts.cdi else ",".join(gpus)
     if gpus and (settings.privileged or not provision.names_gpus):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from prefect_trainer.engines.base import Launch
+from prefect_trainer.engines.container.unused_images import REPOSITORY, note_use
 from prefect_trainer.local import owners
 from prefect_trainer.local.waiting import Progress, patiently
 from prefect_trainer.node.bootstrap import installer, packages
@@ -22,7 +23,6 @@ from prefect_trainer.transports.containers.api import LONG, Api, Refused
 from prefect_trainer.transports.containers.helpers import helper_spec, owner_lives
 from prefect_trainer.transports.containers.specs import Container, Image
 
-REPOSITORY = "localhost/prefect-trainer-packages"
 _ORDER = "install.json"  # variables come in this file, as a container's own would be saved in the image
 _FILES = "prefect-trainer-packages"
 
@@ -36,6 +36,7 @@ def with_packages(
 ) -> Image:
     """The installing container's name is the lock, so jobs that race wait for one install."""
     tag = launch.plan.packages_key(base.id)
+    note_use(tag)
     labels = {Label.JOB: launch.plan.id}  # no others: the image keeps them, and would hand them to later jobs' nodes
     argv = [*base.python, "-c", inspect.getsource(installer), f"/{_ORDER}"]
     spec = helper_spec(base.id, argv, labels, f"prefect-trainer-install-{tag}")

@@ -6,27 +6,32 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from prefect_trainer.engines.base import Engine, NodeState, ProvisionAgain
 from prefect_trainer.engines.kubernetes import checks, manifests, records, states
+from prefect_trainer.engines.kubernetes.carrier import carrier
 from prefect_trainer.engines.kubernetes.manifests import PodLaunch, PodProvision
 from prefect_trainer.engines.kubernetes.view import View, selector
+from prefect_trainer.engines.outputs import Opener
 from prefect_trainer.engines.visits import visitor_argv
 from prefect_trainer.local.console import Console
-from prefect_trainer.local.waiting import Progress, in_parallel
+from prefect_trainer.local.waiting import Progress, in_parallel, patiently
 from prefect_trainer.node.bootstrap import entry
-from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.errors import InvalidJob, SetupError
 from prefect_trainer.spec.kubernetes import KubernetesSettings
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import anchored
 from prefect_trainer.spec.units import seconds
 from prefect_trainer.storage import claim
 from prefect_trainer.storage.claim import ClaimWorkspace
+from prefect_trainer.storage.claim_output import RunPython
+from prefect_trainer.storage.local_inputs import upload_once
 from prefect_trainer.storage.places import Place
 from prefect_trainer.storage.records import Handle, Record
 from prefect_trainer.transports import pod_commands
@@ -52,7 +57,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         return claim.place(self.api, self.settings, output, default)
 
     def workspace(self, record: Record) -> ClaimWorkspace:
-        return ClaimWorkspace(record)
+        return ClaimWorkspace(record, self.settings.storage_claim)
 
     def check(self, launch: PodLaunch) -> list[str]:
         checks.check(self.settings, launch.plan)
@@ -82,7 +87,17 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         return [json.loads(json.dumps(manifests.merged(each, where))) for each in objects]
 
     def provision(self, launch: PodLaunch, progress: Progress) -> PodProvision:
-        return self._provision(launch, launch.workspace.archive())
+        workspace = launch.workspace
+        for name, folder in workspace.uploads.items():
+            with Opener() as opener:
+                cache = opener.on_claim(folder, self, str(launch.plan.groups[0].image))
+                progress.note(f"Input {name}: copying it to the claim, unless it is there")
+                try:
+                    patiently(partial(upload_once, Path(launch.plan.inputs[name]), cache), progress)
+                except OSError as error:
+                    raise SetupError(f"inputs.{name}: {error}") from None
+        in_place = {name: claim.mounted_at(address) for name, address in workspace.inputs_on_claims().items()}
+        return self._provision(launch, workspace.archive(in_place))
 
     def render(self, launch: PodLaunch, provision: PodProvision) -> list[Object]:
         jobs = [manifests.job(self.settings, launch, group, provision) for group in launch.plan.groups]
@@ -145,6 +160,9 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         container = next(each for each in pod["spec"]["containers"] if each["name"] == manifests.CONTAINER)
         argv = visitor_argv(arguments, "python3" if "command" in container else None)
         return pod_commands.execute(self.api, pod["metadata"]["name"], manifests.CONTAINER, argv, console)
+
+    def carrier(self, claims: frozenset[str], image: str) -> AbstractContextManager[RunPython]:
+        return carrier(self.api, self.settings, claims, image)
 
     def abandon(self, handle: Handle, nodes: list[str]) -> None:
         """Such a pod is dropped from the API at once. If its machine comes back, the kubelet ends it."""

@@ -29,7 +29,7 @@ PART = 1_000_000  # of the archive in one Secret. It leaves room for the entry p
 TIME_TO_EXIT = 10  # beyond the grace period, which the node enforces itself
 _LONGEST = 2**31 - 1
 # A mesh's proxy would sit in every collective, and keep the pod alive after its node. The backend can say otherwise.
-_NO_SIDECARS = {"annotations": {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}}
+NO_SIDECARS = {"annotations": {"sidecar.istio.io/inject": "false", "linkerd.io/inject": "disabled"}}
 
 
 PodLaunch = Launch[ClaimWorkspace]
@@ -90,7 +90,7 @@ def job(settings: KubernetesSettings, launch: PodLaunch, group: Group, provision
     marks["annotations"] = settings.annotations | marks["annotations"]
     template = merged({"metadata": marks, "spec": _pod(settings, launch, group, provision)}, settings.pod_patch)
     template = merged(
-        merged({"metadata": _NO_SIDECARS}, template), {"spec": avoiding(template["spec"], [*launch.avoided])}
+        merged({"metadata": NO_SIDECARS}, template), {"spec": avoiding(template["spec"], [*launch.avoided])}
     )
     spec = {
         "completionMode": "Indexed",

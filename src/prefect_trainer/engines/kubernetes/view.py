@@ -29,8 +29,8 @@ def selector(job_id: str, part: str) -> str:
 
 
 class View:
-    def __init__(self, api: Api, job_id: str) -> None:
-        self._api, self._selector = api, selector(job_id, "node")
+    def __init__(self, api: Api, job_id: str, part: str = "node") -> None:
+        self._api, self._selector = api, selector(job_id, part)
         self._events_stale_at = 0.0
         self._warnings: dict[str, str] = {}
         self._first_pods: dict[tuple[str, int], str] = {}

@@ -29,6 +29,7 @@ def volumes(
         name = next(same, f"mount-{number}")
         sources[name] = source
         mounts.append({"name": name, "mountPath": mount.dst, "readOnly": mount.readonly})
+        mounts[-1] |= {"subPath": mount.subpath} if mount.subpath else {}
     return [{"name": name, **source} for name, source in sources.items()], mounts
 
 

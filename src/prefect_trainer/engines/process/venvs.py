@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,8 @@ def environment_with(python: str, launch: Launch[Any], progress: Progress) -> st
         except Timeout:
             progress.note("Waiting for another job that installs the same packages")
             progress.check()
+    with suppress(OSError):
+        os.utime(ready)  # for `prune --outputs`
     return str(ready.resolve() / "bin" / "python")
 
 

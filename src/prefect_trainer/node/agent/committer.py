@@ -27,10 +27,7 @@ def choose_checkpoint(spec: NodeSpec) -> tuple[str | None, list[str]]:
         for path in checkpoints.damaged(output)
     ]
     if chosen and newest and chosen != newest:
-        warnings.append(
-            f"Two attempts from the checkpoint {newest.name} failed with no progress, so {chosen.name} is used. "
-            "Neither is removed."
-        )
+        warnings.append(checkpoints.PASSED_OVER.format(newest=newest.name, chosen=chosen.name))
     return chosen.name if chosen else None, warnings
 
 

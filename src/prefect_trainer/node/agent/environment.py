@@ -16,7 +16,7 @@ from prefect_trainer.node.topology import World
 
 
 def variable_name(name: str) -> str:
-    return name.upper().replace("-", "_")
+    return name.upper().replace("-", "_").replace("/", "_")
 
 
 def expand(text: str, env: Env) -> str:

@@ -15,14 +15,17 @@ from prefect_trainer.node.agent import messages as gang
 from prefect_trainer.node.agent.committer import Committer, choose_checkpoint
 from prefect_trainer.node.agent.link import HeadLink
 from prefect_trainer.node.agent.loop import Loop
-from prefect_trainer.node.agent.supervisor import Event, Happened
+from prefect_trainer.node.agent.supervisor import CannotStart, Event, Happened
 from prefect_trainer.node.errors import SetupError
 from prefect_trainer.node.frames import Alive, FrameWriter, Notice, Saved
 from prefect_trainer.node.spec import NodeSpec
 from prefect_trainer.node.topology import Node
 
 if TYPE_CHECKING:
+    from prefect_trainer.node.agent.backlog import Pending
     from prefect_trainer.node.agent.script_checkpoints import ScriptCheckpoints
+    from prefect_trainer.node.agent.store_committer import StoreCommitter
+    from prefect_trainer.node.agent.uploader import Uploader
 
 LOOK_EVERY = 0.1  # for the script's own checkpoints
 
@@ -38,28 +41,28 @@ class HeadRunner:
         port: int,
         frames: FrameWriter,
         to_node_zero: Callable[[Event], None],
+        uploader: Uploader | None,
     ) -> None:
         self._loop, self._spec, self._frames, self._to_node_zero = loop, spec, frames, to_node_zero
         self._scripts_own: ScriptCheckpoints | None = None
         self._threads: list[output_folder.Repeating] = []
-        checkpoint, is_unproven = self._choose()
+        checkpoint, is_unproven = self._choose(uploader)
         self._link = HeadLink(loop, port, spec, self.step)
         self.machine = head.Head(spec, nodes, checkpoint, time.monotonic())
         self.machine.is_unproven = is_unproven
-        superseded = partial(loop.soon, partial(to_node_zero, Happened.SUPERSEDED))
-        self._committer = Committer(spec, checkpoint, lambda done: loop.soon(partial(self.step, done)), superseded)
+        self._nodes = len(nodes)
+        self._in_store = self._store_committer(uploader) if uploader else None
+        self._committer = self._in_store or self._disk_committer(checkpoint)
+
+    @property
+    def unsaved(self) -> Pending | None:
+        return self._in_store.backlog.unsaved if self._in_store else None
 
     def step(self, event: head.Event) -> None:
+        if self._in_store and self._in_store.observe(event):
+            return
         for action in self.machine.step(event, time.monotonic()):
-            if isinstance(action, head.Tell):
-                envelope = gang.Envelope(self._spec.attempt, 0, action.message)
-                self._link.send(action.node, envelope)
-                if action.node in (None, 0):
-                    self._to_node_zero(envelope)
-            elif isinstance(action, head.Commit):
-                self._committer.submit(action)
-            else:
-                self._frames.write(action)
+            self._perform(action)
 
     def watch_output(self) -> None:
         if self._spec.stall_timeout:
@@ -70,7 +73,8 @@ class HeadRunner:
 
     def close(self, has_succeeded: bool) -> None:
         """Finish the work on the disk, once this node's ranks are gone."""
-        self._committer.close()
+        if isinstance(self._committer, Committer):
+            self._committer.close()
         for thread in self._threads:
             thread.closed.set()
         if self._scripts_own and self._threads:
@@ -81,18 +85,58 @@ class HeadRunner:
                 self._scripts_own.drop_copies()
         self._loop.turn(0)
 
-    def _choose(self) -> tuple[str | None, bool]:
+    def _perform(self, action: head.Action) -> None:
+        if isinstance(action, head.Tell):
+            envelope = gang.Envelope(self._spec.attempt, 0, action.message)
+            self._link.send(action.node, envelope)
+            if action.node in (None, 0):
+                self._to_node_zero(envelope)
+            if self._in_store and isinstance(action.message, gang.ENDINGS):
+                self._in_store.hurry()
+        elif isinstance(action, head.Commit):
+            self._committer.submit(action)
+            self._excuse_waiting()
+        else:
+            if isinstance(action, Saved):
+                self.machine.checkpoint = action.name
+            self._frames.write(action)
+
+    def _disk_committer(self, checkpoint: str | None) -> Committer:
+        superseded = partial(self._loop.soon, partial(self._to_node_zero, Happened.SUPERSEDED))
+        return Committer(self._spec, checkpoint, lambda done: self._loop.soon(partial(self.step, done)), superseded)
+
+    def _store_committer(self, uploader: Uploader) -> StoreCommitter:
+        from prefect_trainer.node.agent.store_committer import StoreCommitter  # few jobs need its imports
+
+        def end(message: str) -> None:
+            self._loop.soon(partial(self._to_node_zero, CannotStart(message)))
+
+        return StoreCommitter(uploader, self._nodes, self._perform, end)
+
+    def _excuse_waiting(self) -> None:
+        """A job that waits for a slow store has not stalled."""
+        if self._in_store and self._in_store.backlog.holds_writers_back:
+            self._frames.write(Alive())
+            self.step(gang.Envelope(self._spec.attempt, 0, gang.Advanced()))
+            self.step(gang.Envelope(self._spec.attempt, 0, gang.Idle(0)))
+            self._loop.within(0.5, self._excuse_waiting)
+
+    def _choose(self, uploader: Uploader | None) -> tuple[str | None, bool]:
         if self._spec.checkpoint_glob:
             from prefect_trainer.node.agent.script_checkpoints import ScriptCheckpoints  # few jobs need its imports
 
             self._scripts_own = ScriptCheckpoints(self._spec)
-            try:
+        checkpoint, is_unproven, warnings = uploader.own.resumes_from if uploader else None, False, list[str]()
+        try:
+            if self._scripts_own and uploader:
+                self._scripts_own.take_as_settled()
+            elif self._scripts_own:
                 choice = self._scripts_own.choose()
-            except OSError as error:
-                raise SetupError(f"checkpoint_glob: {error}") from None
-            checkpoint, is_unproven, warnings = choice.checkpoint, choice.is_unproven, choice.warnings
-        else:
-            (checkpoint, warnings), is_unproven = choose_checkpoint(self._spec), False
+                checkpoint, is_unproven, warnings = choice.checkpoint, choice.is_unproven, choice.warnings
+        except OSError as error:
+            raise SetupError(f"checkpoint_glob: {error}") from None
+        if not self._scripts_own and not uploader:
+            checkpoint, warnings = choose_checkpoint(self._spec)
         if self._spec.may_resume and not checkpoint and not warnings:
             warnings = output_folder.unused_checkpoints(self._spec)
         for warning in warnings:
@@ -109,6 +153,9 @@ class HeadRunner:
 
     def _announce(self, name: str) -> None:
         numbers = re.findall(r"\d{1,15}", checkpoints.relative_path(name).rpartition("/")[2].partition(".")[0])
-        self.machine.checkpoint = name
+        step = int(numbers[-1]) if numbers else 0
         self._to_node_zero(Happened.PROGRESS)
-        self._frames.write(Saved(name, int(numbers[-1]) if numbers else 0))
+        if self._in_store:
+            self._in_store.submit_scripts_own(checkpoints.relative_path(name), step, self._nodes)
+        else:
+            self._perform(Saved(name, step))

@@ -55,7 +55,7 @@ class HeadLink:
 class MemberLink:
     """Any other node's end. `on_open` is given our own address on the way to the head.
 
-    `on_close` is told whether the head fell silent.
+    `on_close` is told whether the head fell silent. A head that `may_be_late` is not timed until it has answered.
     """
 
     def __init__(
@@ -66,10 +66,11 @@ class MemberLink:
         on_open: Callable[[str], None],
         hear: Callable[[Envelope], None],
         on_close: Callable[[bool], None],
+        may_be_late: bool,
     ) -> None:
         self._loop, self._head, self._on_open, self._hear, self._on_close = loop, head, on_open, hear, on_close
         self._connection: Connection | None = None
-        self._heartbeat = Heartbeat(loop, timeout)
+        self._heartbeat, self._may_be_late = Heartbeat(loop, timeout), may_be_late
 
     def connect(self, after: float = 0) -> None:
         """Keep trying, on a thread: the head may not exist yet, and looking up its name may block."""
@@ -92,11 +93,13 @@ class MemberLink:
 
     def _opened(self, peer: socket.socket) -> None:
         self._connection = Connection(self._loop, _tuned(peer), self._receive, self._closed)
-        self._heartbeat.add(self._connection)
+        if not self._may_be_late:
+            self._heartbeat.add(self._connection)
         self._on_open(peer.getsockname()[0])
 
-    def _receive(self, _: Connection, fields: Fields) -> None:
+    def _receive(self, connection: Connection, fields: Fields) -> None:
         if envelope := Envelope.parse(fields):
+            self._heartbeat.add(connection)
             self._hear(envelope)
 
     def _closed(self, connection: Connection) -> None:

@@ -135,6 +135,48 @@ class Answer:
     error: str = ""
 
 
+@data
+class Gather:
+    """To all: copy the script's own checkpoint at this path into the folder of this name."""
+
+    name: str
+    path: str
+
+
+@data
+class Upload:
+    """To all: upload what you have of this checkpoint."""
+
+    name: str
+
+
+@data
+class Uploaded:
+    """To the head, in answer."""
+
+    name: str
+    files: list[str]
+    error: str = ""
+
+
+@data
+class Discard:
+    """To all: these checkpoints were skipped or pruned, so your copies can go."""
+
+    names: list[str]
+
+
+@data
+class Finished:
+    """To the head: this node's ranks are gone, and its other files are uploaded."""
+
+
+@data
+class Drained:
+    """To all: nothing more will be uploaded."""
+
+
+ENDINGS = (Stop, Abort, Lost, Stall)  # of a gang that has not succeeded
 Message = Union[
     Join,
     Welcome,
@@ -155,6 +197,12 @@ Message = Union[
     Enter,
     Leave,
     Answer,
+    Gather,
+    Upload,
+    Uploaded,
+    Discard,
+    Finished,
+    Drained,
 ]
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 

@@ -5,15 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 import os
+import shutil
 import signal
 import time
 from collections import deque
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from prefect_trainer.node import checkpoints, disks, launchers
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.agent import messages as gang
+from prefect_trainer.node.agent.drain import Drain
 from prefect_trainer.node.agent.head_runner import HeadRunner
 from prefect_trainer.node.agent.link import MemberLink
 from prefect_trainer.node.agent.loop import Connection, Fields, Loop, encode
@@ -31,22 +34,27 @@ from prefect_trainer.node.agent.supervisor import (
 )
 from prefect_trainer.node.agent.usage import Sampler
 from prefect_trainer.node.errors import SetupError
-from prefect_trainer.node.frames import FrameWriter, Hello, Leaving, Notice, Sample, Stream
-from prefect_trainer.node.spec import HEAD, ROLE_RANK, NodeSpec
-from prefect_trainer.node.topology import Member, World, list_nodes
+from prefect_trainer.node.frames import Alive, FrameWriter, Hello, Leaving, Notice, Sample, Stopping
+from prefect_trainer.node.spec import HEAD, NodeSpec
+from prefect_trainer.node.topology import Member, World, find_self, list_nodes
+
+if TYPE_CHECKING:
+    from prefect_trainer.node.agent.uploader import Uploader
+    from prefect_trainer.node.bootstrap.own_folder import OwnFolder
 
 KEEPER_DIED = signal.SIGHUP
 BATCH = 0.01  # output gathers for this long, so that a chatty rank costs few frames
 RECONNECT_AFTER = 0.2
+ALIVE_EVERY = 5  # while uploads are waited for
 
 
 class Runner:
-    def __init__(self, spec: NodeSpec, folder: Path, output: Stream) -> None:
+    def __init__(self, spec: NodeSpec, folder: Path, frames: FrameWriter, own: OwnFolder | None = None) -> None:
         self._spec, self._nodes = spec, list_nodes(spec.groups)
-        self._me = next(node for node in self._nodes if node.name == f"{spec.role}-{os.environ[ROLE_RANK]}")
+        self._me = find_self(spec, self._nodes)
         self._loop = Loop()
         self._events: deque[Event] = deque()  # they wait here, so that no step begins inside another
-        self._frames = FrameWriter(output)
+        self._frames = frames
         self._supervisor = Supervisor(spec, self._me, time.monotonic())
         self._ranks = Ranks(self._loop, spec, self._me, folder, self._frames, self._events.append, self._relay)
         self._port_holder, self._port = machine.reserve_port()
@@ -56,7 +64,10 @@ class Runner:
         self._requests = itertools.count()
         self._sampler: Sampler | None = None
         self._head_is_gone = self._has_warned_of_blindness = False
-        self._rested = 0.0
+        self._rested, self._parent = 0.0, os.getppid()
+        self._uploader = self._new_uploader(own) if own else None
+        self._has_started, self._warnings = False, set[str]()
+        self._stopping_since: float | None = None
 
     def run(self) -> int:
         """The node's exit code."""
@@ -78,6 +89,18 @@ class Runner:
             self._events.append(Happened.TIME)
         return self._exit()
 
+    def _new_uploader(self, own: OwnFolder) -> Uploader:
+        from prefect_trainer.node.agent.uploader import Uploader  # few jobs need its imports
+
+        def warn_once(text: str) -> None:
+            if text not in self._warnings:
+                self._warnings.add(text)
+                self._frames.write(Notice(text))
+
+        return Uploader(
+            self._loop, own, self._me.number, self._send, lambda text: self._loop.soon(partial(warn_once, text))
+        )
+
     def _open_link(self) -> None:
         host, _, port = os.environ[HEAD].rpartition(":")
         gpus = self._ranks.find_gpus()
@@ -87,11 +110,14 @@ class Runner:
 
         if self._me.number:
             address, timeout = (host, int(port)), self._spec.node_timeout
-            self._link = MemberLink(self._loop, address, timeout, opened, self._events.append, self._lose_head)
+            is_late = bool(self._uploader)  # it may still be fetching a checkpoint
+            self._link = MemberLink(self._loop, address, timeout, opened, self._events.append, self._lose_head, is_late)
             self._link.connect()
             return
         try:
-            self._head = HeadRunner(self._loop, self._spec, self._nodes, int(port), self._frames, self._events.append)
+            self._head = HeadRunner(
+                self._loop, self._spec, self._nodes, int(port), self._frames, self._events.append, self._uploader
+            )
         except SetupError as error:
             self._events.append(CannotStart(str(error)))
         except OSError as error:
@@ -106,6 +132,8 @@ class Runner:
             message = event.message if isinstance(event, gang.Envelope) else None
             if isinstance(message, gang.Answer) and message.request in self._writers:
                 self._writers.pop(message.request).send(encode(vars(message)))
+            if self._uploader:
+                self._uploader.hear(message)
             if isinstance(message, (gang.Abort, gang.Lost)) or event is Happened.DISCONNECTED:
                 self._step(self._ranks.reap())  # a rank here may have failed first
             self._step(event)
@@ -121,13 +149,7 @@ class Runner:
         if isinstance(action, Send):
             self._send(action.message)
         elif isinstance(action, gang.Round):
-            if self._me.group.service or not launchers.get(self._spec.launcher).reuses_address:
-                self._port_holder.close()
-            self._see_what_node_zero_saw(action.checkpoint)
-            self._ranks.start(World(self._spec, self._nodes, self._me, action.members), action.checkpoint)
-            self._start_sampling(action.members[self._me.number].gpus)
-            if self._head:
-                self._head.watch_output()
+            self._start(action)
         elif action is Do.CONNECT:
             assert self._link
             self._head_is_gone = False
@@ -143,7 +165,23 @@ class Runner:
         elif isinstance(action, Do):
             self._ranks.kill(spare_raised=True)
         else:
+            if isinstance(action, Stopping):
+                self._stopping_since = self._stopping_since or time.monotonic()
             self._frames.write(action)
+
+    def _start(self, announced: gang.Round) -> None:
+        own = self._uploader.own if self._uploader else None
+        if own and own.resumes_from != announced.checkpoint:
+            self._events.append(CannotStart("output: its checkpoints changed while they were fetched", transient=True))
+            return
+        if self._me.group.service or not launchers.get(self._spec.launcher).reuses_address:
+            self._port_holder.close()
+        self._see_what_node_zero_saw(announced.checkpoint)
+        world, self._has_started = World(self._spec, self._nodes, self._me, announced.members), True
+        self._ranks.start(world, own.name_on_disk if own else announced.checkpoint)
+        self._start_sampling(announced.members[self._me.number].gpus)
+        if self._head:
+            self._head.watch_output()
 
     def _start_sampling(self, gpus: list[str]) -> None:
         def take(sample: Sample) -> None:
@@ -202,7 +240,40 @@ class Runner:
         self._ranks.close(report)
         if self._head:
             self._head.close(report.outcome == "succeeded")
+        if self._uploader and self._has_started and os.getppid() == self._parent:
+            self._drain(self._uploader)
+        elif self._uploader:
+            self._send(gang.Finished())
+        if self._head:
             report.checkpoint = self._head.machine.checkpoint
         self._frames.write(report)
         self._frames.flush()
         return report.own_exit_code()
+
+    def _drain(self, uploader: Uploader) -> None:
+        report = self._supervisor.exit
+        drain = Drain(report, self._spec.grace_period, self._stopping_since, time.monotonic())
+        uploader.finish(report.outcome == "succeeded")
+        alive_at = time.monotonic()
+        while True:
+            while self._events:
+                event = self._events.popleft()
+                uploader.hear(event.message if isinstance(event, gang.Envelope) else None)
+                drain.step(event, time.monotonic())
+            is_over = uploader.error is not None and (uploader.is_dismissed or self._head_is_gone)
+            if is_over or time.monotonic() >= drain.deadline:
+                break
+            if time.monotonic() >= alive_at + ALIVE_EVERY:
+                alive_at = time.monotonic()
+                self._frames.write(Alive())
+            self._frames.flush()
+            self._loop.turn(min(drain.deadline, alive_at + ALIVE_EVERY))
+        if unsaved := self._head and self._head.unsaved:
+            is_lost = not unsaved.error or report.outcome == "succeeded"  # else the backlog has said so, or has no need
+            warning = is_lost and drain.conclude(f"the checkpoint of step {unsaved.step}", unsaved.error)
+        else:
+            warning = uploader.error != "" and drain.conclude(f"the files of {self._me.name}", uploader.error or "")
+        if warning:
+            self._frames.write(Notice(warning))
+        if not unsaved and uploader.error == "" and uploader.is_dismissed and not self._spec.has_own_disk:
+            shutil.rmtree(self._spec.output, ignore_errors=True)

@@ -78,6 +78,10 @@ class ScriptCheckpoints:
         self._settled = chosen.id if chosen else None
         return Choice(self._settled, bool(chosen) and True not in verdicts[place : place + 1], warnings)
 
+    def take_as_settled(self) -> None:
+        """In place of `choose`, when the one to resume from has come from a store."""
+        self._settled = next((each.id for each in self._matches()), None)
+
     def look(self, is_last: bool = False) -> str | None:
         """The newest, if the script has finished it since the last look."""
         found = self._matches()
@@ -91,7 +95,8 @@ class ScriptCheckpoints:
             before.get(newest.name) != newest.id or machine.is_being_written(newest.path)
         ):
             return None
-        if not is_last and (newest.name in self._overwritten or not glob.has_magic(self._pattern)):
+        is_overwritten = newest.name in self._overwritten or not glob.has_magic(self._pattern)
+        if is_overwritten and not is_last and not self._spec.store:
             self._keep_copy(newest)
         self._settled = newest.id
         return newest.id
@@ -122,9 +127,8 @@ class ScriptCheckpoints:
             as_shipped = (
                 each in self._shipped and self._shipped[each] == workdir.digest_of(files[each]) for each in files
             )
-            is_code = name != found.name and (
-                name.partition("/")[0] in self._spec.inputs or (files and all(as_shipped))
-            )
+            is_input = any(f"{name}/".startswith(f"{each}/") for each in self._spec.inputs)
+            is_code = name != found.name and (is_input or (files and all(as_shipped)))
             self._is_code[found.id] = bool(is_code)
         return self._is_code[found.id]
 

@@ -11,7 +11,6 @@ import fcntl
 import hashlib
 import importlib.util
 import os
-import re
 import shutil
 import subprocess
 import threading
@@ -23,9 +22,11 @@ from typing import IO
 
 from prefect_trainer.node.bootstrap import fetch_hub, fetch_s3
 from prefect_trainer.node.bootstrap.programs import Progress, python_argv, run_program
-from prefect_trainer.node.errors import SetupError
+from prefect_trainer.node.errors import SetupError, is_transient
+from prefect_trainer.node.store.addresses import CLIENTS
 
-NEEDS = {"hf": ("huggingface_hub", "huggingface"), "s3": ("s3fs", "s3")}  # the module, and our extra that brings it
+# The module, and our extra that brings it.
+NEEDS = {"hf": ("huggingface_hub", "huggingface"), **{scheme: (module, scheme) for scheme, module in CLIENTS.items()}}
 _TRANSIENT_FAULT = 75
 _UNCHECKED = "so the cached copy is used, which may be out of date"
 _FORMAT = 1
@@ -60,22 +61,6 @@ def malformed(source: str) -> str | None:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _is_transient(error: BaseException | None) -> bool:
-    """Each client has its own family of errors, and some wrap the one that tells."""
-    if error is None:
-        return False
-    response = getattr(error, "response", None)
-    if isinstance(response, dict):
-        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    else:
-        status = getattr(response, "status_code", 0)
-    if status:
-        return bool(status == 429 or status >= 500)
-    names = " ".join(kind.__name__ for kind in type(error).__mro__)
-    pattern = "Connect|Timeout|Offline|Network|RemoteProtocol|Payload|Incomplete|Changed"
-    return bool(re.search(pattern, names)) or _is_transient(error.__cause__)
 
 
 def _size(folder: Path) -> str:
@@ -139,19 +124,22 @@ def _partial_folder(folder: Path) -> Path:
 
 def _look(source: str) -> tuple[str, Callable[[Path], None]]:
     """What is there now, and how to download it into the `whole` of a folder."""
-    look = fetch_hub.look if source.startswith("hf://") else fetch_s3.look
-    return look(*_split(source))
+    if source.startswith(("hf://", "s3://")):
+        return (fetch_hub.look if source.startswith("hf://") else fetch_s3.look)(*_split(source))
+    from prefect_trainer.node.bootstrap import fetch_store  # few jobs need its imports
+
+    return fetch_store.look(*_split(source))
 
 
 def fetch(source: str, cache: Path) -> Path:
     scheme = source.partition("://")[0]
-    folder = cache / _digest(repr((_FORMAT, source, [os.environ.get(name) for name in _ENDPOINTS[scheme]])))
+    folder = cache / _digest(repr((_FORMAT, source, [os.environ.get(name) for name in _ENDPOINTS.get(scheme, ())])))
     folder.mkdir(parents=True, exist_ok=True)
     try:
         version, download = _look(source)
     except Exception as error:
         cached = sorted(folder.glob("version-*"), key=os.path.getmtime)
-        if not cached or not _is_transient(error):
+        if not cached or not is_transient(error):
             raise
         print(f"cannot be reached ({type(error).__name__}), {_UNCHECKED}", flush=True)
         return next(cached[-1].iterdir())
@@ -171,7 +159,7 @@ def main(source: str, cache: str = "") -> None:
         print(fetch(source, Path(cache)) if cache else _digest(_look(source)[0]), flush=True)
     except Exception as error:
         print(" ".join(f"{type(error).__name__}: {error}".split()), flush=True)
-        os._exit(_TRANSIENT_FAULT if _is_transient(error) else 1)
+        os._exit(_TRANSIENT_FAULT if is_transient(error) else 1)
     os._exit(0)  # the clients' threads are slow to end
 
 

@@ -7,6 +7,7 @@ from prefect_trainer.node.data import data
 FILE = "order.json"
 START = "start.py"  # the bundle's script that starts a node
 PACKAGE_FILES = "packages"  # the bundle's folder of the local files that requirements name
+CLAIMS = "/trainer/claims"  # those that hold inputs are mounted here, by name
 
 
 @data
@@ -17,5 +18,5 @@ class Order:
     read_only: dict[str, str]  # where the scratch and cache folders can be seen without the right to write
     code: dict[str, str]  # name to digest
     requirements: list[str]
-    inputs: dict[str, str]  # name to URL, or to a path in the archive
+    inputs: dict[str, str]  # name to URL, to a path in the archive, or to one below `CLAIMS`
     clients: dict[str, list[str]]  # the requirements that bring a module which fetches inputs

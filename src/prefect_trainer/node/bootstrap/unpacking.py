@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -13,14 +12,13 @@ import time
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
 
 from prefect_trainer.node import checkpoints, disks
 from prefect_trainer.node.agent import machine
-from prefect_trainer.node.bootstrap import fetch, packages, workdir
-from prefect_trainer.node.bootstrap.order import FILE, PACKAGE_FILES, START, Order
+from prefect_trainer.node.bootstrap import early_exit, fetch, packages, shipped_client, workdir
+from prefect_trainer.node.bootstrap.order import CLAIMS, FILE, PACKAGE_FILES, START, Order
 from prefect_trainer.node.errors import SetupError
-from prefect_trainer.node.frames import PREFIX, Exit, FrameWriter
+from prefect_trainer.node.frames import PREFIX
 from prefect_trainer.node.spec import ROLE_RANK, SPEC, NodeSpec
 from prefect_trainer.node.text import Masker
 
@@ -30,31 +28,20 @@ _HAS_MODULE = "import importlib.util, sys; sys.exit(not importlib.util.find_spec
 def set_up(archive: Path, arrived_at: float) -> None:
     """Returns, or starts the node again under the Python that has the job's packages. A failure ends the node."""
     spec = NodeSpec.parse(os.environ[SPEC])
-    mask = Masker(os.environ.get(name, "") for name in spec.secrets)
-    signal.signal(signal.SIGTERM, lambda *_: _leave(Exit("stopped", signalled=True)))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    machine.give_user_a_home(archive.parent / "home")
-    os.chdir(archive.parent)  # where no module of the job's can shadow pip
-    try:
-        with zipfile.ZipFile(archive) as files:
-            setup = _Setup(spec, files, archive.parent, mask)
-            if setup.fills_output:
-                setup.write_code()
-            setup.install_packages()
-            inputs = {name: setup.place_input(name, source) for name, source in setup.order.inputs.items()}
+    with early_exit.on_failure(spec) as mask, zipfile.ZipFile(archive) as files:
+        machine.give_user_a_home(archive.parent / "home")
+        os.chdir(archive.parent)  # where no module of the job's can shadow pip
+        setup = _Setup(spec, files, archive.parent, mask)
+        if setup.fills_output:
+            setup.write_code()
+        setup.install_packages()
+        inputs = {name: setup.place_input(name, source) for name, source in setup.order.inputs.items()}
         archive.unlink()
-    except SetupError as error:
-        _leave(Exit("setup", message=mask(str(error)), transient=error.transient))
-    except OSError as error:
-        message = f"its files could not be written: {error}."
-        if isinstance(error, PermissionError):
-            message += " A user other than root needs securityContext.fsGroup in `pod_patch`."
-        _leave(Exit("setup", message=message))
     time_left = spec.time_left
     if time_left is not None:  # pulling and installing count toward the deadline. A queue does not.
         time_left = max(time_left - max(time.time() - arrived_at, 0), 0.001)
     os.environ[SPEC] = replace(
-        spec, inputs=inputs, time_left=time_left, on_network_disk=spec.output_is_kept, warnings=setup.warnings
+        spec, inputs=inputs, time_left=time_left, on_network_disk=not spec.has_own_disk, warnings=setup.warnings
     ).text()
     if setup.python != sys.executable:
         os.environ["PATH"] = os.pathsep.join([os.path.dirname(setup.python), os.environ.get("PATH", os.defpath)])
@@ -69,7 +56,7 @@ class _Setup:
         self.python = sys.executable
         self.warnings: list[str] = []
         is_first = spec.role == spec.groups[0].role and os.environ[ROLE_RANK] == "0"
-        self.fills_output = is_first or not spec.output_is_kept  # one that is not kept is each node's own
+        self.fills_output = is_first or spec.has_own_disk
         self._spec, self._files, self._scratch, self._mask = spec, files, scratch, mask
         self._pip_env = {**os.environ, "PIP_CACHE_DIR": f"{self.order.cache}/pip"}
 
@@ -88,7 +75,10 @@ class _Setup:
         disks.refresh(output / "checkpoints")
         if not self.order.resume and checkpoints.any_by_others(output, self._spec.job):
             raise SetupError(checkpoints.NEEDS_RESUME.format(output=self.order.output))
+        others = [*output.glob("*"), *output.glob("work/*"), *output.glob(f"{workdir.OUR_FOLDER}/*")]
         (output / workdir.OUR_FOLDER).mkdir(exist_ok=True)
+        if all(path.name in ("work", workdir.OUR_FOLDER, self._spec.job) for path in others):
+            (output / workdir.made_mark(self._spec.job)).touch()
         disks.Fence(output / workdir.OUR_FOLDER, self._spec.job, self._spec.attempt).take()
         self.warnings += workdir.write_code(output, self.order.code, lambda name, to: self._extract(f"work/{name}", to))
 
@@ -101,10 +91,13 @@ class _Setup:
 
     def place_input(self, name: str, source: str) -> str:
         """The path that the job is told. `work` is shared, so its link leads to a place of each node's own."""
-        found = self._fetch(name, source) if "://" in source else self._unpack(source)
+        if source.startswith("/"):
+            found = self._on_claim(name, Path(source))
+        else:
+            found = self._fetch(name, source) if "://" in source else self._unpack(source)
         folder = found.parent if found.is_file() else found
         own, shared = self._scratch / "links" / name, Path(self._spec.work, name)
-        own.parent.mkdir(exist_ok=True)
+        own.parent.mkdir(parents=True, exist_ok=True)
         views = (
             Path(view, folder.relative_to(root))
             for root, view in self.order.read_only.items()
@@ -113,22 +106,37 @@ class _Setup:
         own.symlink_to(next(views, folder))
         try:
             if self.fills_output:
+                shared.parent.mkdir(parents=True, exist_ok=True)
                 shared.symlink_to(own)
         except FileExistsError:
             if not shared.is_symlink() or shared.readlink() != own:
                 raise SetupError(f"inputs.{name}: the output already holds work/{name}. Rename one of them.") from None
         return str(shared / found.name if found.is_file() else shared)
 
+    def _on_claim(self, name: str, path: Path) -> Path:
+        """A single file gets a folder of its own."""
+        if not path.exists():
+            raise SetupError(f"inputs.{name}: pvc://{os.path.relpath(path, CLAIMS)} does not exist")
+        if path.is_dir():
+            return path
+        link = self._scratch / "files" / name / path.name
+        link.parent.mkdir(parents=True)
+        link.symlink_to(path)
+        return link
+
     def _fetch(self, name: str, source: str) -> Path:
         module, python = fetch.client_of(source), self.python
         overlay = self._scratch / "clients" / module
-        if overlay.exists():
+        paths = [str(self._scratch / "node"), os.environ.get("PYTHONPATH")]
+        if module == "s3fs" and shipped_client.is_usable():
+            paths.insert(0, str(shipped_client.FOLDER))
+        elif overlay.exists():
             python = str(overlay / "bin" / "python")
         elif subprocess.call([python, "-c", _HAS_MODULE, module]):
             requirements = self.order.clients[module]
             python = packages.install(python, requirements, None, overlay, self._pip_env, self, f"inputs.{name}")
-        paths = os.pathsep.join(filter(None, [str(self._scratch / "node"), os.environ.get("PYTHONPATH")]))
-        env = {**os.environ, "PYTHONPATH": paths, "HF_HUB_OFFLINE": "0"}  # a job's own `offline` is about its training
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        env["HF_HUB_OFFLINE"] = "0"  # a job's own `offline` is about its training
         return fetch.in_a_process(python, name, source, Path(self.order.cache, "inputs"), env, self)
 
     def _unpack(self, source: str) -> Path:
@@ -144,11 +152,3 @@ class _Setup:
             shutil.copyfileobj(source, target)
         if self._files.getinfo(name).external_attr >> 16 & 0o100:
             path.chmod(path.stat().st_mode | 0o111)
-
-
-def _leave(report: Exit) -> NoReturn:
-    # A stream of its own: the signal may have come in the middle of a print.
-    frames = FrameWriter(open(1, "wb", closefd=False))  # noqa: SIM115
-    frames.write(report)
-    frames.flush()
-    os._exit(report.own_exit_code())

@@ -11,13 +11,18 @@ from pathlib import Path
 from prefect_trainer.node.errors import SetupError
 
 OUR_FOLDER = "prefect-trainer"  # in `output`
-_MANIFEST = f"{OUR_FOLDER}/code.json"
+MANIFEST = f"{OUR_FOLDER}/code.json"
+
+
+def made_mark(job_id: str) -> str:
+    """A file in the output. It says that the folder was made for this job, and so may be deleted with it."""
+    return f"{OUR_FOLDER}/{job_id}.made"
 
 
 def shipped(output: Path) -> dict[str, str]:
     """The name and digest of each file that was last shipped there. Nothing, if that is not known."""
     try:
-        return dict(json.loads((output / _MANIFEST).read_bytes())["files"])
+        return dict(json.loads((output / MANIFEST).read_bytes())["files"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return {}
 
@@ -44,7 +49,7 @@ def write_code(output: Path, digests: dict[str, str], write: Callable[[str, Path
             )  # whose it is is unknown, and old code must not run
         path.parent.mkdir(parents=True, exist_ok=True)
         _replace(path, lambda partial: write(name, partial))  # noqa: B023
-    _replace(output / _MANIFEST, lambda partial: partial.write_text(json.dumps({"format": 1, "files": digests})))
+    _replace(output / MANIFEST, lambda partial: partial.write_text(json.dumps({"format": 1, "files": digests})))
     if not kept:
         return []
     names = ", ".join(kept[:5]) + (f" and {len(kept) - 5} more" if kept[5:] else "")
@@ -55,7 +60,7 @@ def digest_of(path: Path) -> str | None:
     """None unless it is a plain file."""
     if path.is_symlink() or not path.is_file():
         return None
-    import hashlib  # slow to import, and an agent never gets here
+    import hashlib  # slow to import, and few agents get here
 
     digest = hashlib.sha256()
     with path.open("rb") as file:

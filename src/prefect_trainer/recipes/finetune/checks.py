@@ -38,7 +38,7 @@ def check(job: Job, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, s
 
 def _source(name: str, given: str, job: Job) -> str | None:
     """None for a path that only the nodes have: in `files`, the image or a mount."""
-    if re.match(r"(hf|s3)://[^/]", given):
+    if re.match(r"(hf|s3|gs|az|pvc)://[^/]", given):
         return given
     if given in job.files:
         return None

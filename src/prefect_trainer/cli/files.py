@@ -1,0 +1,42 @@
+"""The commands that copy and remove jobs' files."""
+
+from __future__ import annotations
+
+import logging
+from argparse import Namespace
+from dataclasses import asdict
+
+from prefect_trainer import resolve
+from prefect_trainer.cli.output import print_json, print_table, say, show_notes
+from prefect_trainer.client import Client
+from prefect_trainer.lifecycle import freeing
+from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.units import seconds
+from prefect_trainer.storage.downloading import size_text
+
+
+def copy(arguments: Namespace) -> None:
+    show_notes(logging.INFO)
+    paths = Client(arguments.backend).download(arguments.id, arguments.to, arguments.pattern)
+    if arguments.json:
+        print_json(paths)
+
+
+def prune_outputs(arguments: Namespace) -> None:
+    if not (arguments.outputs and arguments.older_than) or arguments.crashed_for:
+        raise InvalidJob("--outputs and --older-than go together, as in --older-than 30d, and without --crashed-for")
+    try:
+        older_than = seconds(arguments.older_than)
+    except ValueError as error:
+        raise InvalidJob(f"--older-than: {error}") from None
+    show_notes(logging.WARNING)
+    context = Context(resolve.backend(arguments.backend), secrets=resolve.secrets)
+    freed = freeing.free(context, older_than, arguments.dry_run)
+    if arguments.json:
+        return print_json([asdict(each) for each in freed])
+    if not freed:
+        return say("There is nothing to remove.")
+    print_table(("Kind", "Name", "Size", "Job"), ((it.kind, it.name, size_text(it.size), it.job) for it in freed))
+    total = size_text(sum(each.size for each in freed if each.kind != "image"))  # images share their layers
+    say(f"{'These would be' if arguments.dry_run else 'These were'} removed: {total}, not counting images.")

@@ -1,0 +1,87 @@
+"""Reaching a job's output from here, with the right login: to measure it and to download from it."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from prefect_trainer.engines import registry
+from prefect_trainer.engines.inputs import fetch_env
+from prefect_trainer.engines.outputs import Opener
+from prefect_trainer.lifecycle import variables
+from prefect_trainer.lifecycle.colleagues import ForeignJob
+from prefect_trainer.lifecycle.session import Context, engine_of
+from prefect_trainer.spec.errors import InvalidJob, TrainerError
+from prefect_trainer.storage import downloading
+from prefect_trainer.storage.outputs import Output
+from prefect_trainer.storage.records import Record
+
+
+def opener(context: Context) -> Opener:
+    warned: set[str] = set()
+
+    def warn_once(text: str) -> None:
+        if text not in warned:
+            warned.add(text)
+            context.observer.note(logging.WARNING, text)
+
+    return Opener(warn_once)
+
+
+def login(record: Record, context: Context) -> dict[str, str]:
+    """Our own variables, with the job's over them, as for inputs. A cluster may know the store by another address."""
+    secrets = {}
+    if any(name.startswith("AWS_") for name in record.plan.job.secrets):
+        secrets = variables.load_secrets(record, context.secrets, lambda _: None)
+    env = fetch_env(record.plan.groups[0].env | secrets)
+    if not registry.of_kind(record.backend_kind).local_output and "AWS_ENDPOINT_URL" in os.environ:
+        env["AWS_ENDPOINT_URL_S3"] = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ["AWS_ENDPOINT_URL"]
+    return env
+
+
+def open_output(job: Record | ForeignJob, context: Context, opened: Opener) -> Output:
+    """A colleague's record is only data, so their job is reached with our own login and backend."""
+    if isinstance(job, Record):
+        engine = partial(engine_of, job, context.backend)
+        return opened.open(job.place.output, partial(login, job, context), engine, job.plan.groups[0].image or "")
+    record = job.record()
+    if not (address := record.place.output if record else job.result().output):
+        raise TrainerError(f"The output of job {job.id} is known only to its owner.")
+    image = record.plan.groups[0].image if record else None
+    return opened.open(address, lambda: os.environ, lambda: job.engine, image or "")
+
+
+@contextmanager
+def reaching(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TrainerError(f"{what}: {error}") from None
+
+
+def download(job: Record | ForeignJob, to: str | os.PathLike[str], pattern: str, context: Context) -> list[Path]:
+    if "://" in os.fspath(to):
+        raise InvalidJob(f"to: {os.fspath(to)} is not a folder on this machine")
+    downloading.matcher(pattern)
+    record = job if isinstance(job, Record) else job.record()
+    if record and record.place.sharing.volumes == "filled":
+        raise TrainerError(f"The files of job {job.id} are on its engine, and come here when it has ended.")
+    target, inputs = Path(os.path.abspath(os.path.expanduser(to))), [*record.plan.inputs] if record else []
+    with opener(context) as opened, reaching(f"The output of job {job.id} could not be copied"):
+        return downloading.download(open_output(job, context, opened), target, pattern, inputs, context.observer.note)
+
+
+def sizes(jobs: list[Record | ForeignJob], context: Context) -> dict[str, int]:
+    """By id. One that cannot be reached is named in a warning."""
+    found = {}
+    with opener(context) as opened:
+        for job in jobs:
+            try:
+                found[job.id] = sum(open_output(job, context, opened).listing().sizes.values())
+            except (TrainerError, OSError) as error:
+                context.observer.note(logging.WARNING, f"The size of job {job.id} is not known: {error}")
+    return found

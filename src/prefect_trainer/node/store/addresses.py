@@ -1,0 +1,17 @@
+"""The kinds of store that we know."""
+
+from __future__ import annotations
+
+CLIENTS = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}  # by scheme, which is also the name of our extra
+LOGIN = "TRAINER_STORE_LOGIN"  # the launching side's AWS_ variables, as JSON. Ranks do not get it.
+
+
+def is_store(address: str) -> bool:
+    scheme, found, _ = address.partition("://")
+    return bool(found) and scheme in CLIENTS
+
+
+def overlay(base: dict[str, str], over: dict[str, str]) -> dict[str, str]:
+    """A session token belongs to one key, so it goes when that is replaced."""
+    replaces_key = "AWS_ACCESS_KEY_ID" in over
+    return {name: value for name, value in base.items() if not (replaces_key and name == "AWS_SESSION_TOKEN")} | over

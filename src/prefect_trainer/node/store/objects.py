@@ -1,0 +1,162 @@
+"""The objects under one prefix, through fsspec. Every call rides out a store that is slow, throttles or is away."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from prefect_trainer.node import files
+from prefect_trainer.node.errors import is_transient
+
+PART = 16 << 20
+PARTS_AT_ONCE, LARGE_FILES_AT_ONCE, FILES_AT_ONCE = 4, 2, 16  # so about 128 MiB are in memory, whatever the size
+MOST_PARTS = 9000
+WARN_AFTER = 10
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class StoreError(OSError):
+    def __init__(self, address: str, cause: BaseException) -> None:
+        self.transient = is_transient(cause)
+        super().__init__(f"{address}: {' '.join(f'{type(cause).__name__}: {cause}'.split())}")
+
+
+class Store:
+    """Names are paths from the prefix. `patience` is how many seconds a call is tried again."""
+
+    def __init__(
+        self, address: str, env: Mapping[str, str], patience: float, warn: Callable[[str], object] = lambda _: None
+    ) -> None:
+        import fsspec
+
+        self.address, self.patience, self.warn = address, patience, warn
+        scheme, _, self._root = address.partition("://")
+        self._is_s3, self._large_files = scheme == "s3", threading.Semaphore(LARGE_FILES_AT_ONCE)
+        options = _s3_options(env) if self._is_s3 else {}
+        self._fs = self._call(fsspec.filesystem, scheme, skip_instance_cache=True, use_listings_cache=False, **options)
+
+    def details(self, under: str = "") -> dict[str, dict[str, Any]]:
+        """All at or under a name, with what the store tells of each."""
+        found = self._call(self._fs.find, self._path(under), detail=True)
+        start = len(self._root) + 1
+        return {key[start:]: facts for key, facts in found.items() if facts["type"] == "file" and key[-1] != "/"}
+
+    def sizes(self, under: str = "") -> dict[str, int]:
+        return {name: facts["size"] for name, facts in self.details(under).items()}
+
+    def read(self, names: Iterable[str]) -> dict[str, bytes]:
+        """Without those that do not exist."""
+
+        def read_one(name: str) -> bytes | None:
+            with suppress(FileNotFoundError):
+                return bytes(self._fs.cat_file(self._path(name)))
+            return None
+
+        names = list(names)
+        contents = _each(partial(self._call, read_one), names)
+        return {name: contents[number] or b"" for number, name in enumerate(names) if contents[number] is not None}
+
+    def write(self, name: str, content: bytes) -> None:
+        self._call(self._fs.pipe_file, self._path(name), content)
+
+    def create(self, name: str, content: bytes) -> None:
+        """Write it unless it exists. Read it to learn whose it is: the answer to our own write may have been lost."""
+        try:
+            self._call(self._fs.pipe_file, self._path(name), content, mode="create")
+        except StoreError as error:
+            if error.transient:
+                raise
+            if not self.read([name]):  # the store knows no conditional writes, or says again why it refuses
+                self.write(name, content)
+
+    def put(self, paths: Mapping[str, Path]) -> None:
+        _each(lambda name: self.put_one(name, paths[name]), paths)
+
+    def put_one(self, name: str, path: Path) -> None:
+        size = path.stat().st_size
+        parts = {"chunksize": max(PART, size // MOST_PARTS), "max_concurrency": PARTS_AT_ONCE} if self._is_s3 else {}
+        with self._large_files if size > PART // 2 else nullcontext():
+            self._call(self._fs.put_file, str(path), self._path(name), **parts)
+
+    def get(self, paths: Mapping[str, Path], on_bytes: Callable[[int], object] = lambda _: None) -> None:
+        from fsspec.callbacks import Callback
+
+        def get_one(name: str, path: Path) -> None:
+            counter = Callback()
+            counter.relative_update = on_bytes
+            parts = {"chunksize": PART, "max_concurrency": PARTS_AT_ONCE} if self._is_s3 else {}
+            self._call(self._fs.get_file, self._path(name), str(path), callback=counter, **parts)
+
+        _each(lambda name: files.write_whole(paths[name], partial(get_one, name)), paths)
+
+    def copy(self, sources: Mapping[str, str]) -> None:
+        """Within the store. Each name is given the address of its source."""
+        _each(lambda name: self._call(self._fs.cp_file, sources[name].partition("://")[2], self._path(name)), sources)
+
+    def remove(self, names: Iterable[str]) -> None:
+        def remove_one(name: str) -> None:
+            with suppress(FileNotFoundError):
+                self._fs.rm_file(self._path(name))  # `rm` would take a name's brackets for a pattern
+
+        _each(partial(self._call, remove_one), names)
+
+    def abort_uploads(self, under: str) -> None:
+        """The parts of an upload that was killed are in no listing, but are paid for."""
+        if self._is_s3:
+            bucket, _, prefix = self._path(under).partition("/")
+            with suppress(Exception):  # it takes rights of its own
+                found = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{prefix}/")
+                for each in found.get("Uploads", ()):
+                    self._fs.call_s3(
+                        "abort_multipart_upload", Bucket=bucket, Key=each["Key"], UploadId=each["UploadId"]
+                    )
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}" if name else self._root
+
+    def _call(self, work: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        began, failing_since, pause = time.monotonic(), None, 0.2
+        while True:
+            try:
+                return work(*args, **kwargs)
+            except Exception as cause:  # each client has its own family of errors
+                error, failing_since = StoreError(self.address, cause), failing_since or time.monotonic()
+                if not error.transient or time.monotonic() - failing_since >= self.patience:
+                    raise error from cause
+                if time.monotonic() - began > WARN_AFTER:
+                    self.warn(f"The store of {self.address} is away or throttles. It is tried again.")
+            time.sleep(pause := min(pause * 2, 3))
+
+
+def _each(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    items = list(items)
+    if len(items) < 2:
+        return [work(item) for item in items]
+    pool = ThreadPoolExecutor(FILES_AT_ONCE)
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _s3_options(env: Mapping[str, str]) -> dict[str, Any]:
+    """The client would look only at this process's own variables."""
+    has_key = bool(env.get("AWS_ACCESS_KEY_ID"))
+    options = {
+        "key": env.get("AWS_ACCESS_KEY_ID"),
+        "secret": env.get("AWS_SECRET_ACCESS_KEY") if has_key else None,
+        "token": env.get("AWS_SESSION_TOKEN") if has_key else None,
+        "profile": None if has_key else env.get("AWS_PROFILE"),
+        "endpoint_url": env.get("AWS_ENDPOINT_URL_S3") or env.get("AWS_ENDPOINT_URL"),
+        "client_kwargs": {"region_name": env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or None},
+        # s3fs tries five times, and we go on from there. botocore's own tries would only multiply those.
+        "config_kwargs": {"read_timeout": 120, "connect_timeout": 5, "retries": {"total_max_attempts": 2}},
+    }
+    return {name: value for name, value in options.items() if value}

@@ -1,0 +1,99 @@
+"""An output on a Kubernetes claim, from the launching side. A pod that mounts the claim runs `node.files` for us."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import io
+import json
+import os
+import tarfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from prefect_trainer.local.console import Console
+from prefect_trainer.local.waiting import in_background
+from prefect_trainer.node import files
+from prefect_trainer.storage import claim
+from prefect_trainer.storage.outputs import Listing, OnBytes, Output
+
+RunPython = Callable[[list[str], Console], int]
+Carriers = Callable[[frozenset[str]], RunPython]  # of one cluster, by the claims that each mounts
+
+
+class ClaimOutput(Output):
+    def __init__(self, address: str, carriers: Carriers) -> None:
+        self.address, self._carriers = address, carriers
+        self._claims, self._folder = frozenset([claim.claim_of(address)]), claim.mounted_at(address)
+
+    def listing(self, under: str = "") -> Listing:
+        found, others = self._list(under)
+        return Listing({name: int(size) for name, (size, _) in found.items()}, others)
+
+    def version(self, under: str) -> str:
+        return hashlib.sha256(repr(sorted(self._list(under)[0].items())).encode()).hexdigest()[:16]
+
+    def get(self, paths: Mapping[str, Path], on_bytes: OnBytes = lambda _: None) -> None:
+        if not paths:
+            return
+        reader, writer = os.pipe()
+
+        def send() -> None:
+            with open(writer, "wb") as stream:
+                self._run("send", list(paths), stream)
+
+        sent = in_background(send)
+        try:
+            with open(reader, "rb") as stream:
+                files.receive(stream, dict(paths), on_bytes)
+                stream.read()
+        except (tarfile.TarError, OSError) as error:
+            with suppress(BrokenPipeError):
+                sent.result()  # its error is the cause
+            raise OSError(f"{self.address}: {error}") from None
+        sent.result()
+
+    def put(self, paths: Mapping[str, Path]) -> None:
+        self._run("receive", list(paths), io.BytesIO(), lambda stream: files.send(dict(paths), stream))
+
+    def copy_from(self, source: Output, names: Mapping[str, str]) -> None:
+        if isinstance(source, ClaimOutput) and source._carriers is self._carriers:
+            order = {ours: f"{source._folder}/{theirs}" for ours, theirs in names.items()}
+            self._run("copy", order, io.BytesIO(), claims=source._claims)
+        else:
+            super().copy_from(source, names)
+
+    def remove(self) -> None:
+        self._run("remove", None, io.BytesIO())
+
+    def _list(self, under: str) -> tuple[dict[str, list[int]], list[str]]:
+        self._run("list", under, answer := io.BytesIO())
+        found, others = json.loads(answer.getvalue())
+        return {name: facts for name, facts in found.items() if files.is_plain(name)}, [*map(str, others)]
+
+    def _run(
+        self,
+        command: str,
+        order: object,
+        stdout: IO[bytes],
+        more_input: Callable[[IO[bytes]], None] = lambda _: None,
+        claims: frozenset[str] = frozenset(),
+    ) -> None:
+        run, errors = self._carriers(self._claims | claims), io.BytesIO()
+        reader, writer = os.pipe()
+
+        def feed() -> None:
+            with open(writer, "wb") as stream:
+                stream.write(json.dumps(order).encode() + b"\n")
+                more_input(stream)
+
+        fed = in_background(feed)
+        try:
+            exit_code = run(["-c", inspect.getsource(files), command, self._folder], Console(reader, stdout, errors))
+        finally:
+            os.close(reader)
+        if exit_code:
+            cause = errors.getvalue().decode(errors="replace").strip().rpartition("\n")[2]
+            raise OSError(f"{self.address}: {(fed.done() and fed.exception()) or cause or f'exit code {exit_code}'}")
