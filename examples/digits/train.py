@@ -16,9 +16,9 @@ from prefect_trainer import node
 BATCH = 64  # over all ranks
 
 
-def train(epochs: int, lr: float, device: torch.device) -> None:
+def train(data: Path, epochs: int, lr: float, device: torch.device) -> None:
     rank, world = dist.get_rank(), dist.get_world_size()
-    images, labels = (tensor.to(device) for tensor in read_digits(Path("data/train.csv")))
+    images, labels = (tensor.to(device) for tensor in read_digits(data / "train.csv"))
     torch.manual_seed(0)
     model = build_model().to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9, weight_decay=5e-4)
@@ -66,6 +66,7 @@ def train(epochs: int, lr: float, device: torch.device) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
+    parser.add_argument("--data", type=Path, default="data")
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--lr", type=float, default=0.05)
     options = parser.parse_args()
@@ -73,6 +74,6 @@ if __name__ == "__main__":
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if on_gpu else "gloo")
-    train(options.epochs, options.lr, torch.device("cuda" if on_gpu else "cpu"))
+    train(options.data, options.epochs, options.lr, torch.device("cuda" if on_gpu else "cpu"))
     dist.barrier()
     dist.destroy_process_group()

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -62,12 +63,14 @@ class Relay:
 
     def __init__(self, target):
         self._target, self._open, self.up = target, [], True
+        self.pause, self._refusal = 0, b""  # `pause` follows each 64 KiB or less
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._serve, daemon=True).start()
 
-    def cut(self):
-        self.up = False
+    def cut(self, refusal=b""):
+        """With a `refusal`, that is the answer to every request."""
+        self.up, self._refusal = False, refusal
         while self._open:
             with suppress(OSError):
                 self._open.pop().shutdown(socket.SHUT_RDWR)
@@ -88,7 +91,7 @@ class Relay:
             while True:
                 near = self._listener.accept()[0]
                 if not self.up:
-                    near.close()
+                    threading.Thread(target=self._refuse, args=(near,), daemon=True).start()
                     continue
                 by_path = isinstance(self._target, str)
                 far = socket.socket(socket.AF_UNIX if by_path else socket.AF_INET)
@@ -98,10 +101,17 @@ class Relay:
                 for pair in ((near, far), (far, near)):
                     threading.Thread(target=self._copy, args=pair, daemon=True).start()
 
-    @staticmethod
-    def _copy(source, sink):
+    def _refuse(self, near):
+        with near, suppress(OSError):
+            if self._refusal and near.recv(1 << 16):
+                near.sendall(self._refusal)
+                while near.recv(1 << 16):
+                    pass
+
+    def _copy(self, source, sink):
         with suppress(OSError):
             while data := source.recv(1 << 16):
                 sink.sendall(data)
+                time.sleep(self.pause)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_WR)

@@ -19,6 +19,15 @@ KEY, SECRET = "test-key", "test-secret-0123456789"
 BUCKET = "bucket"
 
 
+def _refusal(status, code, message):
+    body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+    return f"HTTP/1.1 {status} No\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n{body}".encode()
+
+
+SLOW_DOWN = _refusal(503, "SlowDown", "Please reduce your request rate.")
+DENIED = _refusal(403, "AccessDenied", "Access Denied")
+
+
 def s3_variables(port, host="127.0.0.1"):
     return {
         "AWS_ENDPOINT_URL": f"http://{host}:{port}",
@@ -42,7 +51,7 @@ def s3_server(folder, bind="127.0.0.1"):
     with ExitStack() as held:
         ports = [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in names]
     argv = [WEED, "server", "-dir=.", "-ip=127.0.0.1", f"-ip.bind={bind}", "-master.telemetry=false"]
-    argv += ["-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=32", "-volume.minFreeSpace=0"]
+    argv += ["-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=400", "-volume.minFreeSpace=0"]
     argv += ["-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", "-s3.localSocket=s3.sock", "-filer.localSocket=f.sock"]
     argv += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
     client = botocore.session.Session().create_client(

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import io
 import json
+import os
 import zipfile
 from dataclasses import asdict
 from pathlib import Path
 
-import os
 from prefect_trainer.node.bootstrap import fetch, order, workdir
 from prefect_trainer.packaging.requirements import read_requirements
 from prefect_trainer.spec.errors import InvalidJob, SetupError
@@ -33,7 +33,11 @@ class ShippedWorkspace(Workspace):
         """The local inputs that the archive has no room for."""
         room, large = MAX_LOCAL_INPUTS, []
         for name, source in self._record.plan.inputs.items():
-            size = 0 if "://" in source or not os.path.exists(source) else sum(path.stat().st_size for path in tree(Path(source)))
+            size = (
+                0
+                if "://" in source or not os.path.exists(source)
+                else sum(path.stat().st_size for path in tree(Path(source)))
+            )
             if size > room:
                 large.append(name)
             else:
