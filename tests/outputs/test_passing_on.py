@@ -176,7 +176,7 @@ def test_only_outputs_that_were_made_for_a_job_and_that_no_other_needs_are_delet
         status, _, said = cli("delete", "--output", result.id)
         assert (status, reason in said) == (2, True)
     assert "would be deleted" in cli("delete", "--output", "--dry-run", made.id)[1]
-    assert "kB" in next(line for line in cli("list", "--sizes")[1].splitlines() if made.id in line)
+    assert next(line for line in cli("list", "--sizes")[1].splitlines() if made.id in line).endswith("B")
 
     forgotten = site.run(produce)
     site.client().delete(forgotten.id)

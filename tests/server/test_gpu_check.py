@@ -35,6 +35,11 @@ def job(cuda, works, script="import torch", **fields):
     return {"script": "fit.py", "files": files, "runtime": "torch-direct", "resources": {"gpus": 1}} | fields
 
 
+def about_gpus(result):
+    """The ranks of a stand-in for torch never meet."""
+    return [text for text in result.warnings if "without having met" not in text]
+
+
 @pytest.mark.parametrize("runtime", ["torch-direct", "plain"])
 def test_a_cuda_build_that_cannot_use_the_gpus_is_a_setup_failure_with_its_reason(site, runtime):
     result = site.fail(**job("13.0", works=False, runtime=runtime, retries=2))
@@ -50,11 +55,11 @@ def test_tensorflow_without_its_libraries_is_one_too(site):
 
 def test_a_working_build_is_asked_once_and_by_no_rank(site):
     result = site.run(**job("12.6", works=True, processes_per_node=2))
-    assert ((site.output(result) / "asked-by").read_text(), result.warnings) == ("the check\n", [])
+    assert ((site.output(result) / "asked-by").read_text(), about_gpus(result)) == ("the check\n", [])
 
 
 def test_a_cpu_build_only_warns(site):
-    (warning,) = site.run(**job(None, works=False, nodes=2)).warnings
+    (warning,) = about_gpus(site.run(**job(None, works=False, nodes=2)))
     assert "torch is a CPU build" in warning
 
 

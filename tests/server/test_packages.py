@@ -43,7 +43,7 @@ def greet():
 
 
 def surroundings():
-    varying = ("TRAINER_", "HOSTNAME", "PYTHONPATH")
+    varying = ("TRAINER_", "MASTER_", "HOSTNAME", "PYTHONPATH")
     env = {name: value for name, value in os.environ.items() if not name.startswith(varying)}
     env["HOME"] = "temporary" if env["HOME"].startswith("/tmp/") else env["HOME"]
     return {"uid": os.getuid(), "env": env, "left": [name for name in os.listdir("/") if "install" in name]}

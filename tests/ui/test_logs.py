@@ -146,3 +146,10 @@ def test_ordinary_output_arrives_whole_and_batched():
         sent += share.due(tick / 20, pause=1)
     assert "\n".join(sent + share.rest()).split("\n") == [f"step {tick}" for tick in range(6000)]
     assert len(sent) <= 300
+
+
+def test_a_flood_that_comes_all_at_once_keeps_its_start_and_its_end():
+    share = LogShare("hint", 0)
+    share.add("\n".join(f"line {n}" for n in range(200_000)))
+    lines = "\n".join(share.due(0, pause=1) + share.rest()).split("\n")
+    assert (lines[0], lines[-1], sum("left out" in line for line in lines)) == ("line 0", "line 199999", 1)

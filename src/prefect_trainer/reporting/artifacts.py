@@ -7,6 +7,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
@@ -74,11 +75,20 @@ class Board:
             for run in self.runs:
                 if (run, key) not in self._ids:
                     new = ArtifactCreate(key=key, type=kind, flow_run_id=run, metadata_={_JOB: self._job_id}, **body)
-                    self._ids[run, key] = client.create_artifact(new).id
+                    self._create(client, (run, key), new)
                 # A live update that was held up must not overwrite the last word.
                 elif _CLOSING.get() or not ((record := records.find(self._job_id)) and record.ended):
                     # Not `update_artifact`, which would repeat all of the data in an event.
                     client.request("PATCH", "/artifacts/{id}", json=body, path_params={"id": self._ids[run, key]})
+
+    def _create(self, client: SyncPrefectClient, place: tuple[str | None, str], new: ArtifactCreate) -> None:
+        """A request whose answer was lost has made one all the same, and the client sends it again after a pause."""
+        began = time.monotonic()
+        try:
+            self._ids[place] = client.create_artifact(new).id
+        finally:
+            self._may_exist |= place not in self._ids or time.monotonic() - began > 1
+        self._find_existing(client)
 
     def _find_existing(self, client: SyncPrefectClient) -> None:
         """Those that another process has made, before a retry, a resumption or a hand-over."""
@@ -87,8 +97,9 @@ class Board:
                 keys = [f"{self._key}-{part}" for part in ("summary", "progress", "nodes")]
                 wanted = ArtifactFilter(flow_run_id={"any_": self.runs}, key={"any_": keys})
                 for each in client.read_artifacts(artifact_filter=wanted):
-                    if (each.metadata_ or {}).get(_JOB) == self._job_id:
-                        self._ids[str(each.flow_run_id), each.key] = each.id
+                    is_ours = (each.metadata_ or {}).get(_JOB) == self._job_id
+                    if is_ours and self._ids.setdefault((str(each.flow_run_id), each.key), each.id) != each.id:
+                        client.delete_artifact(each.id)
             self._may_exist = False
 
 

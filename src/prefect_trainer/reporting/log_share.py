@@ -20,11 +20,12 @@ _UNSHOWABLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f\ud800
 
 
 class LogShare:
-    """Pure: it is given lines and the time, and gives records. Over its allowance, it keeps the newest lines."""
+    """Pure: it is given lines and the time, and gives records. Of a flood it keeps the start, then the newest."""
 
     def __init__(self, hint: str, now: float) -> None:
         self._hint = hint
         self._waiting: deque[str] = deque()
+        self._ready: list[str] = []
         self._size = self._left_out = 0
         self._allowance, self._filled_at, self._sent_at = float(BURST), now, float("-inf")
 
@@ -33,6 +34,8 @@ class LogShare:
             lines = "\n".join(map(_cut, lines.split("\n")))
         self._waiting.append(lines)
         self._size += len(lines) + 1
+        if self._size > self._allowance > 2 * END and not self._left_out:
+            self._set_start_aside()
         while self._size > self._allowance and self._size - len(self._waiting[0]) > END:
             dropped = self._waiting.popleft()
             self._size -= len(dropped) + 1
@@ -47,12 +50,23 @@ class LogShare:
         elif self._size >= RECORD_BYTES:
             pause = 0
         if not self._waiting or now - self._sent_at < pause:
-            return []
+            return self._take_ready()
         self._sent_at = now
-        return self._take(self._allowance)
+        return self._take_ready() + self._take(self._allowance)
 
     def rest(self) -> list[str]:
-        return self._take(max(self._allowance, END)) if self._waiting else []
+        return self._take_ready() + (self._take(max(self._allowance, END)) if self._waiting else [])
+
+    def _set_start_aside(self) -> None:
+        text = "\n".join(self._waiting)
+        cut = text.rindex("\n", 0, int(self._allowance) - END)
+        self._ready += _packed(text[:cut].split("\n"))
+        self._waiting, self._size = deque([text[cut + 1 :]]), self._size - cut - 1
+        self._allowance -= cut + 1
+
+    def _take_ready(self) -> list[str]:
+        ready, self._ready = self._ready, []
+        return ready
 
     def _take(self, room: float) -> list[str]:
         lines = "\n".join(self._waiting).split("\n")
