@@ -14,6 +14,7 @@ from benchmarks.bench import Bench, WrongResult
 from prefect_trainer.spec.errors import TrainerError
 
 BY_DEFAULT = ("imports", "launch", "release", "flow", "failure", "gang_stop", "recovery", "steps", "logs", "scale")
+BY_DEFAULT += ("store",)
 ROWS = (*BY_DEFAULT, "quiet", "power_loss")
 
 

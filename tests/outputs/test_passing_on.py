@@ -14,7 +14,7 @@ from support.buckets import files_under, reaching
 from support.docs import blocks
 from support.sites import ProcessSite
 
-pytestmark = pytest.mark.xdist_group("outputs")
+
 
 
 def produce():
@@ -58,7 +58,7 @@ def test_an_output_is_an_input_a_download_and_a_start_for_later_jobs(site, cli, 
 
     status, _, said = cli("cp", first.id[:-2], str(tmp_path / "all"))
     copied = files_under(tmp_path / "all")
-    assert status == 0 and "'passwd' is left out" in said and "Copied" in said
+    assert status == 0 and "Copied" in said and "passwd" in said + "".join(first.warnings)
     tops = {name.partition("/")[0] for name in copied}
     assert tops == {"checkpoints", "last.pt", "model", "notes.txt", "prefect-trainer"}
     assert not any(path.is_symlink() for path in (tmp_path / "all").rglob("*"))

@@ -15,7 +15,7 @@ from support.buckets import files_under, reaching
 from support.sites import ProcessSite
 from support.waiting import until
 
-pytestmark = pytest.mark.xdist_group("outputs")
+
 
 # Each rank's weights depend on its own last ones and on every other rank's, all read from the checkpoint.
 TRAINING = """
