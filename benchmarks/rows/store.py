@@ -44,7 +44,9 @@ def run(bench: Bench) -> None:
         rounds,
         ("measure", "ours", "against", "ratio", "target", "result"),
         [
-            row("seconds that training waits, against a local save", of("store", "wait"), of("local", "wait"), 1.2, True),
+            row(
+                "seconds that training waits, against a local save", of("store", "wait"), of("local", "wait"), 1.2, True
+            ),
             row("MB/s up to the manifest, against a plain copy", rates["store"], rates["copy"], 0.8, False),
             row("the agent's peak MiB with 4 x the size, against 1 x", [larger], of("store", "memory"), 1.25, True),
         ],

@@ -15,8 +15,6 @@ from support.docs import blocks
 from support.sites import ProcessSite
 
 
-
-
 def produce():
     output = node.output_dir()
     (output / "model").mkdir()

@@ -15,8 +15,6 @@ from support.buckets import files_under, reaching
 from support.sites import ProcessSite
 from support.waiting import until
 
-
-
 # Each rank's weights depend on its own last ones and on every other rank's, all read from the checkpoint.
 TRAINING = """
 import hashlib, os, sys, time

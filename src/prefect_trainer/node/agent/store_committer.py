@@ -81,7 +81,9 @@ class StoreCommitter:
             if isinstance(action, Mark):
                 self._uploader.run(partial(self._mark, action.checkpoint), self._marked)
             elif isinstance(action, head.Tell) and isinstance(action.message, gang.Drained):
-                self._uploader.run(lambda: None, lambda _: self._perform(head.Tell(None, gang.Drained())))  # after pruning
+                self._uploader.run(
+                    lambda: None, lambda _: self._perform(head.Tell(None, gang.Drained()))
+                )  # after pruning
             else:
                 self._perform(action)
 

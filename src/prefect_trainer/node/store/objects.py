@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,8 +16,8 @@ from typing import Any, TypeVar
 from prefect_trainer.node import files
 from prefect_trainer.node.errors import is_transient
 
-PART = 16 << 20
-PARTS_AT_ONCE, LARGE_FILES_AT_ONCE, FILES_AT_ONCE = 4, 2, 16  # so about 128 MiB are in memory, whatever the size
+PART = 8 << 20
+PARTS_AT_ONCE, FILES_AT_ONCE = 8, 16  # so memory does not grow with a checkpoint's size
 MOST_PARTS = 9000
 WARN_AFTER = 10
 T = TypeVar("T")
@@ -38,7 +40,7 @@ class Store:
 
         self.address, self.patience, self.warn = address, patience, warn
         scheme, _, self._root = address.partition("://")
-        self._is_s3, self._large_files = scheme == "s3", threading.Semaphore(LARGE_FILES_AT_ONCE)
+        self._is_s3, self._room = scheme == "s3", threading.Semaphore(PARTS_AT_ONCE)
         options = _s3_options(env) if self._is_s3 else {}
         self._fs = self._call(fsspec.filesystem, scheme, skip_instance_cache=True, use_listings_cache=False, **options)
 
@@ -80,10 +82,11 @@ class Store:
         _each(lambda name: self.put_one(name, paths[name]), paths)
 
     def put_one(self, name: str, path: Path) -> None:
-        size = path.stat().st_size
-        parts = {"chunksize": max(PART, size // MOST_PARTS), "max_concurrency": PARTS_AT_ONCE} if self._is_s3 else {}
-        with self._large_files if size > PART // 2 else nullcontext():
-            self._call(self._fs.put_file, str(path), self._path(name), **parts)
+        if self._is_s3 and path.stat().st_size > PART:
+            self._put_in_parts(name, path)
+        else:
+            with self._room:
+                self._call(self._fs.put_file, str(path), self._path(name))
 
     def get(self, paths: Mapping[str, Path], on_bytes: Callable[[int], object] = lambda _: None) -> None:
         from fsspec.callbacks import Callback
@@ -91,7 +94,7 @@ class Store:
         def get_one(name: str, path: Path) -> None:
             counter = Callback()
             counter.relative_update = on_bytes
-            parts = {"chunksize": PART, "max_concurrency": PARTS_AT_ONCE} if self._is_s3 else {}
+            parts = {"chunksize": PART, "max_concurrency": 4} if self._is_s3 else {}
             self._call(self._fs.get_file, self._path(name), str(path), callback=counter, **parts)
 
         _each(lambda name: files.write_whole(paths[name], partial(get_one, name)), paths)
@@ -117,6 +120,27 @@ class Store:
                     self._fs.call_s3(
                         "abort_multipart_upload", Bucket=bucket, Key=each["Key"], UploadId=each["UploadId"]
                     )
+
+    def _put_in_parts(self, name: str, path: Path) -> None:
+        """s3fs would wait for each batch's slowest part, and begin the file again after a fault."""
+        bucket, _, key = self._path(name).partition("/")
+        ask = partial(self._call, self._fs.call_s3, Bucket=bucket, Key=key)
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            length, upload = max(PART, size // MOST_PARTS), ask("create_multipart_upload")["UploadId"]
+
+            def put_part(number: int) -> dict[str, Any]:
+                with self._room:
+                    body = os.pread(file.fileno(), length, (number - 1) * length)
+                    answer = ask("upload_part", UploadId=upload, PartNumber=number, Body=body)
+                return {"PartNumber": number, "ETag": answer["ETag"]}
+
+            parts = _each(put_part, range(1, math.ceil(size / length) + 1))
+        try:
+            ask("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts})
+        except StoreError as error:
+            if "upload does not exist" not in str(error) or self.sizes(name).get(name) != size:
+                raise  # else only the answer to an earlier try was lost
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
