@@ -1,4 +1,4 @@
-"""What a release has stored opens whole in every later one. The samples in `format-1` are never changed."""
+"""What a release has stored opens whole in every later one. The samples in `format-N` are never changed."""
 
 import json
 import re
@@ -16,10 +16,10 @@ SAMPLES = Path(__file__).with_name("format-1")
 SAVED_BLOCKS = json.loads((SAMPLES / "blocks.json").read_text())
 
 
-@pytest.fixture
-def job_id(tmp_path, monkeypatch):
+@pytest.fixture(params=["format-1", "format-2"])
+def job_id(request, tmp_path, monkeypatch):
     """Of the sample job, which lost its first attempt. It was stored under /sample."""
-    shutil.copytree(SAMPLES, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(SAMPLES.with_name(request.param), tmp_path, dirs_exist_ok=True)
     for path in tmp_path.rglob("*.json"):
         path.write_text(re.sub(r'/sample(?=[/"])', str(tmp_path), path.read_text()))
     monkeypatch.setenv("PREFECT_TRAINER_HOME", str(tmp_path / "home"))
@@ -54,12 +54,14 @@ def test_a_retried_flow_run_derives_the_id_that_its_job_was_stored_under(job_id)
 
 
 def test_a_record_of_a_newer_format_is_refused_by_name(job_id):
-    (path,) = Path("output").rglob("record.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
+    for path in (*Path("output").rglob("record.json"), Path(f"home/jobs/{job_id}.json")):
+        if "plan" in (stored := json.loads(path.read_text())):
+            path.write_text(json.dumps(stored | {"format": 99}))
     with pytest.raises(TrainerError, match="newer prefect-trainer"):
         Client().get(job_id)
 
 
+@pytest.mark.parametrize("job_id", ["format-1"], indirect=True)
 def test_a_job_file_with_every_field_keeps_its_meaning(job_id):
     expected = json.loads(Path("every-field.json").read_text())
     assert Job.from_file("every-field.yaml").model_dump(mode="json", include=set(expected)) == expected
