@@ -293,7 +293,10 @@ RUN_AND_WAIT = "import prefect_trainer as t; t.Client().run(dict(script='train.p
 
 def test_the_commands_in_the_docs_are_commands():
     lines = [
-        line for page in ("cli.md", "watching.md", "outputs.md") for block in docs.blocks(page, "sh") for line in block.splitlines()
+        line
+        for page in ("cli.md", "watching.md", "outputs.md")
+        for block in docs.blocks(page, "sh")
+        for line in block.splitlines()
     ]
     handlers = set()
     for line in lines:
