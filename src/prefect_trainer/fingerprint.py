@@ -10,7 +10,7 @@ from pathlib import Path
 
 from prefect_trainer import resolve
 from prefect_trainer.catalog.lookup import list_runtimes
-from prefect_trainer.engines import claim_inputs
+from prefect_trainer.engines import remote_inputs
 from prefect_trainer.engines.base import Variables
 from prefect_trainer.engines.inputs import fetch_env
 from prefect_trainer.lifecycle import variables
@@ -21,7 +21,7 @@ from prefect_trainer.packaging.versions import local_version
 from prefect_trainer.planning.planner import make_blueprint, with_defaults
 from prefect_trainer.spec.job import Job, Role, as_job
 from prefect_trainer.spec.runtime import CatalogSettings, Runtime
-from prefect_trainer.storage import claim
+from prefect_trainer.storage.remote_output import is_remote
 
 # These are covered by what they lead to, and not by their paths, which differ in each of a worker's copies.
 _BY_CONTENT = {"script", "function", "kwargs", "code", "inputs", "packages", "roles", "git_ref"}
@@ -53,7 +53,7 @@ def fingerprint(job: Job, catalog: CatalogSettings | str | None) -> str:
 def _version(name: str, source: str, job: Job) -> list[str]:
     if "://" not in source:
         return [os.path.basename(source), local_version(Path(source))]
-    if claim.is_address(source):
-        return [source, claim_inputs.version(name, source)]
+    if is_remote(source):
+        return [source, remote_inputs.version(name, source)]
     env = fetch_env(variables.copied(job.copy_env) | job.env | resolve.secrets(job.secrets))
     return [source, fetch.version_in_a_process(sys.executable, name, source, env)]

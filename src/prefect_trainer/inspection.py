@@ -53,7 +53,8 @@ def inspect_runtime(client: Client, runtime_name: str, image: str | None = None,
     """
     runtime = find_runtime(runtime_name, client._catalog)
     backend = client._context.backend
-    image = image or (None if backend and not registry.of_kind(backend.kind).runs_images else runtime.image)
+    kind = registry.of_kind(backend.kind) if backend else None
+    image = image or (None if kind and (kind.runs_bare or not kind.runs_images) else runtime.image)
     job = Job(
         name=f"inspect-{runtime.name}",
         runtime="plain",
@@ -73,6 +74,6 @@ def inspect_runtime(client: Client, runtime_name: str, image: str | None = None,
         client.delete(error.result.id)  # its logs stay, as the error points to them
         raise
     place = records.load(result.id).place
-    client.delete(result.id, output=bool(place.store))
+    client.delete(result.id, output=bool(place.store) or place.output.startswith("ssh://"))
     shutil.rmtree(place.root, ignore_errors=True)
     return RuntimeContents(runtime=runtime.name, image=image, **result.value)

@@ -23,8 +23,11 @@ def backend(given: object) -> BackendSettings | None:
     """None stays None: the job then decides."""
     if given is None or given == "":
         return None
-    if isinstance(given, str) and (named := registry.by_name(given)):
-        return named
+    try:
+        if isinstance(given, str) and (named := registry.by_name(given)):
+            return named
+    except ValidationError as error:
+        raise InvalidJob(explain(error, "backend")) from None
     block = _block("backend", given)
     if not isinstance(block, BackendSettings):
         hint = suggest(given, registry.names()) if isinstance(given, str) else ""

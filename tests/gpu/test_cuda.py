@@ -7,7 +7,7 @@ import time
 import pytest
 
 from prefect_trainer import InvalidJob, node
-from prefect_trainer.engines.process import claims
+from prefect_trainer.node.agent import machine
 from support.waiting import until
 
 pytestmark = [pytest.mark.gpu, pytest.mark.on("process"), pytest.mark.xdist_group("gpus")]
@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.on("process"), pytest.mark.xdist_grou
 
 @pytest.fixture(autouse=True)
 def present():
-    found = claims.present()
+    found = machine.allowed_gpus()
     if not (found and os.path.exists("/dev/nvidiactl") and importlib.util.find_spec("torch")):
         pytest.skip("needs an NVIDIA GPU and PyTorch")
     return found

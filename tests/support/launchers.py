@@ -17,6 +17,8 @@ from support.waiting import until
 COUNTER = """
 import itertools, os, sys, time
 from prefect_trainer import node
+import pkgutil
+from prefect_trainer.engines import registry
 for number in itertools.count():
     if node.should_stop():
         time.sleep(float(sys.argv[1]))
@@ -104,9 +106,7 @@ def executing(run_id):
 
 
 def saved_backend(site):
-    from prefect_trainer import blocks
-
-    block = getattr(blocks, f"{site.backend.kind.title()}Backend")(**site.backend.public())
+    block = pkgutil.resolve_name(registry.of_kind(site.backend.kind).block)(**site.backend.public())
     name = uuid.uuid4().hex
     block.save(name)
     return f"{block.get_block_type_slug()}/{name}"

@@ -19,7 +19,8 @@ from support import images
 from support.waiting import missing, until
 
 CONTAINERS = ("docker", "podman", "rootless")
-NAMES = ("process", *CONTAINERS, "kubernetes")
+HOSTS = ("ssh", "ssh-docker")
+NAMES = ("process", *CONTAINERS, "kubernetes", *HOSTS)
 DIRECT = "torch-direct"  # processes once more, with that runtime
 
 
@@ -28,6 +29,10 @@ def open_site(name):
         from support.cluster import ClusterSite
 
         return ClusterSite()
+    if name in HOSTS:
+        from support.hosts import HostSite
+
+        return HostSite(name)
     if name == DIRECT:
         return ProcessSite(DIRECT)
     return ProcessSite() if name == "process" else ContainerSite(name)

@@ -8,6 +8,7 @@ from prefect_trainer.blocks.forms import FormFields
 from prefect_trainer.blocks.links import DOCUMENTATION, logo
 from prefect_trainer.spec.backends import ContainerSettings, ProcessSettings
 from prefect_trainer.spec.kubernetes import KubernetesSettings
+from prefect_trainer.spec.ssh import SSHSettings
 
 
 class ProcessBackend(FormFields, Block, ProcessSettings):
@@ -34,4 +35,13 @@ class KubernetesBackend(FormFields, Block, KubernetesSettings):
     _block_type_name = "Kubernetes Backend"
     _block_type_slug = "kubernetes-backend"
     _logo_url = logo("kubernetes")
+    _documentation_url = DOCUMENTATION
+
+
+class SSHBackend(FormFields, Block, SSHSettings):
+    """Runs a training job's nodes on plain machines, which are reached with your own `ssh`."""
+
+    _block_type_name = "SSH Backend"
+    _block_type_slug = "ssh-backend"
+    _logo_url = logo("process")
     _documentation_url = DOCUMENTATION

@@ -26,7 +26,7 @@ from prefect_trainer.engines.base import Finding
 from prefect_trainer.inspection import inspect_runtime
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
 from prefect_trainer.node.store.addresses import is_store
-from prefect_trainer.node.store.objects import Store
+from prefect_trainer.node.store.objects import ObjectStore
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import InvalidJob, TrainerError
 from prefect_trainer.storage.places import local_root
@@ -131,7 +131,7 @@ def _shared_memory() -> Finding:
 def _store(address: str) -> Finding:
     try:
         require_client(address)
-        Store(address.rstrip("/"), os.environ, patience=0).sizes(OUR_FOLDER)
+        ObjectStore(address.rstrip("/"), os.environ, patience=0).sizes(OUR_FOLDER)
     except (InvalidJob, OSError) as error:
         remedy = "This machine needs a login to the store, from its own AWS_ variables or from each job's `secrets`."
         return Finding(check="output", status="warning", found=str(error), remedy=remedy)

@@ -14,16 +14,17 @@ from pydantic import BaseModel
 
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.waiting import Progress
-from prefect_trainer.node import spec as node_spec
+from prefect_trainer.node.spec import ROLE_RANK, SPEC, NodeSpec
+from prefect_trainer.node.spec import Group as NodeGroup
 from prefect_trainer.node.text import Masker
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import EngineError
 from prefect_trainer.spec.script_fields import from_output
 from prefect_trainer.spec.units import seconds
-from prefect_trainer.storage.claim_output import RunPython
 from prefect_trainer.storage.places import Place, local_place
 from prefect_trainer.storage.records import Handle, Record
+from prefect_trainer.storage.remote_output import RunPython
 from prefect_trainer.storage.workspace import Workspace
 
 _LOOKS_SECRET = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|_KEY", re.IGNORECASE)
@@ -66,7 +67,7 @@ class Finding(BaseModel):
 
 
 class ProvisionAgain(Exception):
-    """From `submit`, with nothing left running: the workspace has changed, so the attempt must be made ready anew."""
+    """From `claim_gpus` or `submit`, with nothing left running: the attempt must be made ready anew."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Launch(Generic[W]):
     has_run: bool = False  # an earlier attempt had started
     gpus: Gpus = field(default_factory=dict)
     time_left: float | None = None
+    neighbours: int | None = None  # how many of the job's nodes share a machine, if neither one nor all
     token: str = field(default_factory=lambda: secrets.token_hex(8))
 
     def env(self, group: Group) -> dict[str, str]:
@@ -109,8 +111,13 @@ class Launch(Generic[W]):
         self, group: Group, index: int, inputs: dict[str, str] | None = None, alone: bool = False
     ) -> dict[str, str]:
         """The variables that tell a node who it is. Unless it is `alone`, all nodes are taken to share one machine."""
+        return {SPEC: self.node_spec(group, index, inputs, alone).text(), ROLE_RANK: str(index)}
+
+    def node_spec(
+        self, group: Group, index: int, inputs: dict[str, str] | None = None, alone: bool = False
+    ) -> NodeSpec:
         job = self.plan.job
-        spec = node_spec.NodeSpec(
+        return NodeSpec(
             job=self.plan.id,
             attempt=self.attempt,
             token=self.token,
@@ -125,7 +132,7 @@ class Launch(Generic[W]):
             secrets=self.variables.masked(),
             gpus=self.gpus.get(f"{group.role}-{index}", []),
             cpus=group.resources.cpus,
-            neighbours=1 if alone else sum(each.nodes for each in self.plan.groups),
+            neighbours=1 if alone else self.neighbours or sum(each.nodes for each in self.plan.groups),
             time_left=self.time_left,
             start_timeout=seconds(job.start_timeout),
             stall_timeout=seconds(job.stall_timeout) if job.stall_timeout else None,
@@ -138,6 +145,7 @@ class Launch(Generic[W]):
             checks_gpus=job.gpu_check,
             may_resume=bool(job.resume) or self.has_run,
             store=self.workspace.store,
+            on_network_disk=self.workspace.is_on_network_disk,
             has_own_disk=self.workspace.has_own_disks,
             instrument=job.instrument,
             checkpoint_glob=job.checkpoint_glob and from_output(job.checkpoint_glob),
@@ -145,13 +153,12 @@ class Launch(Generic[W]):
             metric_patterns=job.metric_patterns,
             own_variables=[*group.env, *job.secrets],
         )
-        return {node_spec.SPEC: spec.text(), node_spec.ROLE_RANK: str(index)}
 
-    def _for_nodes(self, group: Group) -> node_spec.Group:
+    def _for_nodes(self, group: Group) -> NodeGroup:
         asked = group.resources.gpus
         gpus = asked if isinstance(asked, int) else len(self.gpus.get(f"{group.role}-0", ()))
         processes = group.processes or gpus or 1
-        return node_spec.Group(group.role, group.nodes, processes, group.service, group.per_process, bool(asked))
+        return NodeGroup(group.role, group.nodes, processes, group.service, group.per_process, bool(asked))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +185,7 @@ class Engine(ABC, Generic[W, P, R]):
     poll_interval = 0.02  # the least time between two polls
     is_shared = True  # it holds the jobs of all who use it, so they belong in a program's list
     has_machines = False  # which can be lost one by one
+    notices_loss_after: float = 40  # how long it has waited for a machine when it calls it unreachable
 
     def place(self, output: str | None, default: str) -> Place:
         """Where a job's files go. `default` is a path below the backend's `output_root`."""
@@ -254,6 +262,10 @@ class Engine(ABC, Generic[W, P, R]):
     def carrier(self, claims: frozenset[str], image: str) -> AbstractContextManager[RunPython]:
         """Something in which Python runs with these claims mounted."""
         raise EngineError(f"The {self.name} engine has no claims.")
+
+    def python_on(self, host: str) -> RunPython:
+        """Python on that machine, or on another that sees the same disk."""
+        raise EngineError(f"The {self.name} engine reaches no host by SSH.")
 
     def remove_images(self, unused_since: float, dry_run: bool) -> Iterator[tuple[str, int]]:
         """Those that we have built and not used since. Gives the name and size of each."""

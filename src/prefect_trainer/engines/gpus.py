@@ -65,12 +65,19 @@ def unreserved(free: list[str], earlier: list[Ticket]) -> list[str]:
     return [gpu for gpu in free if not any(gpu in ticket.gpus for ticket in earlier)]
 
 
-def waiting_for(holders: dict[str, str], present: list[str], earlier: list[Ticket]) -> Waiting:
+def held_by(holders: dict[str, str], present: list[str], host: str = "") -> list[str]:
     by_job: dict[str, list[str]] = {}
     for index, gpu in enumerate(present):
         if gpu in holders:
             by_job.setdefault(holders[gpu], []).append(str(index))
-    reasons = [f"{job} holds GPU {', '.join(indexes)}" for job, indexes in by_job.items()]
+    return [f"{job} holds GPU {', '.join(indexes)}{host and f' of {host}'}" for job, indexes in by_job.items()]
+
+
+def waiting_for(holders: dict[str, str], present: list[str], earlier: list[Ticket]) -> Waiting:
+    return waiting_because(held_by(holders, present), earlier)
+
+
+def waiting_because(reasons: list[str], earlier: list[Ticket]) -> Waiting:
     reasons += [f"it is number {len(earlier) + 1} in the queue, after {earlier[-1].job}"] if earlier else []
     return Waiting(f"Waiting for GPUs: {'; '.join(reasons) or 'another job is taking them'}", len(earlier) + 1)
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.engines import claim_inputs
+from prefect_trainer.engines import remote_inputs
 from prefect_trainer.engines.base import Launch
 from prefect_trainer.local.home import home
 from prefect_trainer.local.waiting import Progress, in_parallel
@@ -16,7 +17,7 @@ from prefect_trainer.node.bootstrap import fetch
 from prefect_trainer.node.store.addresses import overlay
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import InvalidJob, SetupError
-from prefect_trainer.storage import claim
+from prefect_trainer.storage.remote_output import is_remote
 
 # The rest of a job's variables describe its nodes: HF_HUB_OFFLINE or a path in the image would break the fetch.
 _FOR_THE_FETCH = re.compile(r"HF_TOKEN|HF_ENDPOINT|AWS_(?!.*(_FILE|_BUNDLE)$).*")
@@ -24,8 +25,8 @@ _FOR_THE_FETCH = re.compile(r"HF_TOKEN|HF_ENDPOINT|AWS_(?!.*(_FILE|_BUNDLE)$).*"
 
 def check_inputs(plan: Plan) -> None:
     for name, source in plan.inputs.items():
-        if fetch.malformed(source) is None and claim.is_address(source):
-            claim_inputs.writer_of(name, source)
+        if fetch.malformed(source) is None and is_remote(source):
+            remote_inputs.locate(name, source)
         elif "://" in source and (advice := fetch.malformed(source) or fetch.missing_extra(source)):
             raise InvalidJob(f"inputs.{name}: {advice}")
 
@@ -35,17 +36,18 @@ def fetch_env(jobs_own: dict[str, str]) -> dict[str, str]:
     return overlay(dict(os.environ), given)
 
 
-def fetch_inputs(launch: Launch[Any], progress: Progress) -> dict[str, Path]:
+def fetch_inputs(launch: Launch[Any], progress: Progress, but: Collection[str] = ()) -> dict[str, Path]:
     env = fetch_env(launch.env(launch.plan.groups[0]))
 
     def fetch_one(name: str) -> Path:
         source = launch.plan.inputs[name]
-        if claim.is_address(source):
-            return claim_inputs.fetch(name, source, progress)
+        if is_remote(source):
+            return remote_inputs.fetch(name, source, progress)
         if "://" in source:
             return fetch.in_a_process(sys.executable, name, source, home("inputs"), env, progress)
         if not os.path.exists(source):
             raise SetupError(f"inputs.{name}: {source} no longer exists")
         return Path(source)
 
-    return dict(zip(launch.plan.inputs, in_parallel(fetch_one, launch.plan.inputs), strict=True))
+    names = [name for name in launch.plan.inputs if name not in but]
+    return dict(zip(names, in_parallel(fetch_one, names), strict=True))

@@ -28,7 +28,9 @@ class Registration:
     connect: str  # takes the settings, and gives an `Engine`
     names: Mapping[str, Mapping[str, Any]]  # what may be typed for a backend, with the settings that each stands for
     block: str | None = None  # the Prefect block that holds the settings
+    pattern: tuple[str, str] | None = None  # such as `ssh:HOST`, with the setting that takes what follows the colon
     runs_images: bool = False
+    runs_bare: bool = False  # with `runs_images`: a job that names no image does not get its runtime's
     local_output: bool = True  # outputs are folders of the launching machine
     usual: tuple[str, ...] = ()  # the names that `doctor` tries when it is given none
     order: int = 100  # in lists and forms. A job with no backend gets the first engine that suits it.
@@ -48,11 +50,18 @@ def of_kind(kind: str) -> Registration:
 
 
 def names() -> list[str]:
-    return [name for registration in registrations() for name in registration.names]
+    return [name for each in registrations() for name in (*each.names, *(each.pattern or ())[:1])]
 
 
 def by_name(name: str) -> BackendSettings | None:
-    return next((each.settings(**each.names[name]) for each in registrations() if name in each.names), None)
+    """Raises pydantic's error for what follows a colon."""
+    prefix, colon, rest = name.partition(":")
+    for each in registrations():
+        if name in each.names:
+            return each.settings(**each.names[name])
+        if colon and each.pattern and each.pattern[0].startswith(f"{prefix}:"):
+            return each.settings(**{each.pattern[1]: rest})
+    return None
 
 
 def default_for(job: Job) -> BackendSettings:
@@ -67,8 +76,7 @@ def blocks() -> list[type]:
 def settings_of(record: Record, given: BackendSettings | None = None) -> BackendSettings:
     """The backend that a job was prepared for, with the secrets of the one given."""
     model = of_kind(record.backend_kind).settings
-    hidden = {name: getattr(given, name) for name in model.secret_fields} if isinstance(given, model) else {}
-    return model(**record.backend | hidden)
+    return model.restored(record.backend, given.hidden() if isinstance(given, model) else {})
 
 
 def connect(settings: BackendSettings) -> AnyEngine:

@@ -27,8 +27,7 @@ def detach(record: Record, context: Context, *, adopted: bool = True) -> None:
     with locked_for_a_child(record.watcher_lock) as lock:
         if lock is None:
             return
-        backend = registry.settings_of(record, context.backend)
-        hidden = {name: getattr(backend, name) for name in backend.secret_fields}
+        hidden = registry.settings_of(record, context.backend).hidden()
         order = {"backend": hidden, "secrets": context.secrets(record.plan.job.secrets), "adopted": adopted}
         _spawn(record, "drive", json.dumps(order, default=SecretStr.get_secret_value), (lock,), Watcher())
 

@@ -152,14 +152,14 @@ def _launch(session: Session, variables: Variables, progress: _Progress) -> None
         launch = new_launch(record, engine, number, variables)
         provision = engine.provision(launch, progress)
         record.images, record.image_ids = provision.image_digests, provision.image_ids
-        gpus = _wait_for_gpus(session, launch, provision, progress)
-        progress.check()
-        if not record.live_attempt:
-            _open_attempt(record, began, gpus)
-        session.commit()
-        deadline = record.watch.deadline
-        launch = replace(launch, gpus=gpus, time_left=deadline - time.time() if deadline else None)
         with suppress(ProvisionAgain):
+            gpus = _wait_for_gpus(session, launch, provision, progress)
+            progress.check()
+            if not record.live_attempt:
+                _open_attempt(record, began, gpus)
+            session.commit()
+            deadline = record.watch.deadline
+            launch = replace(launch, gpus=gpus, time_left=deadline - time.time() if deadline else None)
             record.handle = engine.submit(launch, engine.render(launch, provision), progress)
     record.watch.watched_at = time.time()
     session.commit()

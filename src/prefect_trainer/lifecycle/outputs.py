@@ -68,7 +68,7 @@ def download(job: Record | ForeignJob, to: str | os.PathLike[str], pattern: str,
         raise InvalidJob(f"to: {os.fspath(to)} is not a folder on this machine")
     downloading.matcher(pattern)
     record = job if isinstance(job, Record) else job.record()
-    if record and record.place.sharing.volumes == "filled":
+    if record and (record.place.sharing.volumes == "filled" or record.place.sharing.replicas):
         raise TrainerError(f"The files of job {job.id} are on its engine, and come here when it has ended.")
     target, inputs = Path(os.path.abspath(os.path.expanduser(to))), [*record.plan.inputs] if record else []
     with opener(context) as opened, reaching(f"The output of job {job.id} could not be copied"):

@@ -26,7 +26,7 @@ def main(what: str, job_id: str) -> None:
                 clean_up(job_id, Context(patience=FINISHERS_PATIENCE))
         return
     order = json.load(sys.stdin)
-    backend = registry.of_kind(record.backend_kind).settings(**record.backend | order["backend"])
+    backend = registry.of_kind(record.backend_kind).settings.restored(record.backend, order["backend"])
     with exiting_on_sigterm():
         drive(
             job_id, plain_steps(job_id, Context(backend, secrets=lambda _: order["secrets"], adopted=order["adopted"]))

@@ -110,7 +110,7 @@ def writing(folder: Path) -> Iterator[Path]:
 def sync_tree(folder: Path) -> None:
     for parent, _, files in os.walk(folder):
         for name in (*files, "."):
-            _sync(Path(parent, name))
+            sync_file(Path(parent, name))
 
 
 def commit(folder: Path) -> None:
@@ -119,10 +119,10 @@ def commit(folder: Path) -> None:
     order = 1 + max((_order(path) for path in _folders(folder.parent.parent) if path != folder), default=0)
     partial = marks / f"partial-{os.getpid()}"
     partial.write_text(json.dumps({"format": FORMAT, "order": order}))
-    _sync(partial)
+    sync_file(partial)
     partial.replace(marks / "complete.json")
-    _sync(marks)
-    _sync(folder.parent)
+    sync_file(marks)
+    sync_file(folder.parent)
 
 
 @contextmanager
@@ -193,7 +193,7 @@ def _is_marked(folder: Path) -> bool:
     return os.path.lexists(folder / COMPLETE)
 
 
-def _sync(path: Path) -> None:
+def sync_file(path: Path) -> None:
     # Another writer may rename or replace its own files meanwhile; it syncs them itself.
     with suppress(FileNotFoundError, PermissionError):
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)

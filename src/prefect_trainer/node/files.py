@@ -92,9 +92,10 @@ def remove_tree(root: Path) -> None:
         shutil.rmtree(root)
 
 
-def main(command: str, folder: str) -> None:
+def main(command: str, folder: str, trusted: str = "/") -> None:
+    """The way to `trusted` may have links."""
     root, order = Path(folder), json.loads(sys.stdin.buffer.readline())
-    if os.path.realpath(root) != folder:
+    if os.path.realpath(root) != str(Path(trusted).resolve() / root.relative_to(trusted)):
         sys.exit("a link is in its path")
     if command == "list":
         files, others = walk(root, order)

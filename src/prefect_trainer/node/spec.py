@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import signal
 from dataclasses import asdict, field
 
 from prefect_trainer.node.data import data
@@ -12,6 +13,8 @@ ROLE_RANK = "TRAINER_ROLE_RANK"  # which of its role's nodes this is
 HEAD = "TRAINER_GANG_ADDRESS"  # HOST:PORT of node 0's agent, the one address that nodes need in order to meet
 LINK_FD = "TRAINER_LINK_FD"  # for node 0, if the engine has opened that port for it
 LINK_PORT = 29399  # where nodes have a network of their own
+FILES = "TRAINER_NODE_FILES"  # with no container: the path of the node's `.out` and `.status`, without that ending
+KILL_NODE = signal.SIGUSR1  # for its keeper
 
 
 @data
@@ -60,7 +63,7 @@ class NodeSpec:
     metric_patterns: list[str] = field(default_factory=list)
     own_variables: list[str] = field(default_factory=list)  # the names that the job sets
     on_network_disk: bool = False  # the output may be seen late, and by machines of earlier attempts
-    store: str | None = None  # the output's address, if it is in object storage
+    store: str | None = None  # the output's address, if it is in object storage, or `replicas`
     has_own_disk: bool = False  # no other node sees `output`
     warnings: list[str] = field(default_factory=list)  # from setting the node up
 

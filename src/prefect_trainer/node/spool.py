@@ -1,4 +1,4 @@
-"""On the process backend, the files that stand in for an engine's log: `NODE.out`, `NODE.out.1` and so on.
+"""With no container engine, the files that stand in for an engine's log: `NODE.out`, `NODE.out.1` and so on.
 
 They are bounded, and a full disk does not end the node: what cannot be written waits in memory.
 """

@@ -9,24 +9,18 @@ from pathlib import Path
 
 import cloudpickle
 
-import prefect_trainer
+from prefect_trainer.local import library
 from prefect_trainer.local.home import write_whole
 from prefect_trainer.node.bootstrap.order import PACKAGE_FILES, START
 from prefect_trainer.packaging.snapshot import File
 from prefect_trainer.packaging.targets import Program
 
-_PACKAGES = ("node", "recipes")
 _ENTRY_FILES = {
     START: "from prefect_trainer.node.bootstrap.start import main\n\nmain()\n",
     "sitecustomize.py": (
         "from prefect_trainer.node import hooks\n\nhooks.install()\nhooks.run_shadowed_sitecustomize(__file__)\n"
     ),
 }
-# The shipped `node` comes first; the rest of the package is still found wherever it is installed.
-_EXTEND_PATH = """
-import os as _os, sys as _sys
-__path__ += [p for entry in _sys.path if _os.path.isdir(p := _os.path.join(entry, __name__)) and p not in __path__]
-"""
 
 
 def write(bundle: Path, programs: dict[str, Program], package_files: dict[str, File]) -> None:
@@ -46,16 +40,16 @@ def write(bundle: Path, programs: dict[str, Program], package_files: dict[str, F
 
 
 def has_this_library(bundle: Path) -> bool:
-    ours, shipped = Path(prefect_trainer.__file__).parent, bundle / "prefect_trainer"
-    names = [str(path.relative_to(ours)) for package in _PACKAGES for path in (ours / package).rglob("*.py")]
+    ours, shipped = library.FOLDER, bundle / "prefect_trainer"
+    names = [str(path.relative_to(ours)) for package in library.PACKAGES for path in (ours / package).rglob("*.py")]
     return len(filecmp.cmpfiles(ours, shipped, names)[0]) == len(names) and (shipped / "__init__.py").exists()
 
 
 def write_library(bundle: Path) -> None:
-    ours, shipped = Path(prefect_trainer.__file__).parent, bundle / "prefect_trainer"
+    ours, shipped = library.FOLDER, bundle / "prefect_trainer"
     shutil.rmtree(shipped, ignore_errors=True)
-    for package in _PACKAGES:
+    for package in library.PACKAGES:
         shutil.copytree(ours / package, shipped / package)
     for name, text in _ENTRY_FILES.items():
         (bundle / name).write_text(text)
-    write_whole(shipped / "__init__.py", (ours / "__init__.py").read_text() + _EXTEND_PATH)  # last: it marks it whole
+    write_whole(shipped / "__init__.py", library.init_text())  # last: it marks it whole

@@ -30,6 +30,14 @@ class BackendSettings(BaseModel):
         """The settings without their secrets, and without what a block adds to them."""
         return self.model_dump(mode="json", include=type(self).model_fields.keys() - set(self.secret_fields))
 
+    def hidden(self) -> dict[str, Any]:
+        """What `public` leaves out."""
+        return {name: getattr(self, name) for name in self.secret_fields}
+
+    @classmethod
+    def restored(cls, public: dict[str, Any], hidden: dict[str, Any]) -> BackendSettings:
+        return cls(**public | hidden)
+
     @property
     def engine_name(self) -> str:
         return self.kind

@@ -175,7 +175,7 @@ class Job(Strict):
                 raise ValueError(f"{name!r} must be letters, digits, dashes and underscores, with / between folders")
             if inner := next((other for other in inputs if other.startswith(f"{name}/")), None):
                 raise ValueError(f"{inner!r} would lie inside {name!r}")
-            if not source or (is_address(source) and not re.match(r"(hf|s3|gs|az|pvc)://[^/]", source)):
+            if not source or (is_address(source) and not re.match(r"(hf|s3|gs|az|pvc|ssh)://[^/]", source)):
                 raise ValueError(f"{name}: {source!r} is not hf://REPO, s3://BUCKET/KEY, a job's output or a path")
         if len({name.upper().replace("-", "_").replace("/", "_") for name in inputs}) < len(inputs):
             raise ValueError("two names would share one TRAINER_INPUT_ variable")

@@ -53,7 +53,7 @@ def local_item(item: str, folder: Path) -> LocalItem | None:
 
 def is_address(text: str) -> bool:
     """Also one that has lost a slash, as by way of `pathlib`, and must not be taken for a folder's name."""
-    return "://" in text or bool(re.match(r"(?i)(s3a?|gs|az|pvc|hf):", text))
+    return "://" in text or bool(re.match(r"(?i)(s3a?|gs|az|pvc|ssh|hf):", text))
 
 
 def default_code_folder(folder: Path) -> Path:

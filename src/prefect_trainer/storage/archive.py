@@ -7,6 +7,7 @@ import json
 import os
 import zipfile
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 
 from prefect_trainer.node.bootstrap import fetch, order, workdir
@@ -24,15 +25,20 @@ class ShippedWorkspace(Workspace):
     cache: str  # as nodes see it
     read_only: dict[str, str]
 
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        """Of the inputs. One that has been fetched to this machine is given its path here."""
+        return dict(self._record.plan.inputs)
+
     def check_inputs(self) -> None:
-        for name, source in self._record.plan.inputs.items():
+        for name, source in self.sources.items():
             if "://" in source and (fault := fetch.malformed(source)):
                 raise InvalidJob(f"inputs.{name}: {fault}")
 
     def large_inputs(self) -> list[str]:
         """The local inputs that the archive has no room for."""
         room, large = MAX_LOCAL_INPUTS, []
-        for name, source in self._record.plan.inputs.items():
+        for name, source in self.sources.items():
             size = (
                 0
                 if "://" in source or not os.path.exists(source)
@@ -64,8 +70,8 @@ class ShippedWorkspace(Workspace):
                 archive.write(path, f"node/{path.relative_to(self._bundle)}")
         for name in code:
             archive.write(self._work / name, f"work/{name}")
-        inputs, clients = plan.inputs | in_place, {}
-        for name, source in plan.inputs.items():
+        inputs, clients = self.sources | in_place, {}
+        for name, source in self.sources.items():
             if name in in_place:
                 continue
             if "://" in source:

@@ -92,13 +92,13 @@ class ClaimWorkspace(ShippedWorkspace):
     @cached_property
     def uploads(self) -> dict[str, str]:
         """The large local inputs, each with the folder in the cache that is to hold it."""
-        paths = {name: Path(self._record.plan.inputs[name]) for name in self.large_inputs()}
+        paths = {name: Path(self.sources[name]) for name in self.large_inputs()}
         keys = {name: hashlib.sha256(f"{path} {local_version(path)}".encode()) for name, path in paths.items()}
         cache = f"pvc://{self._cache_claim}/{CACHE_IN_CLAIM}/inputs"
         return {name: f"{cache}/local-{key.hexdigest()[:16]}" for name, key in keys.items()}
 
     def inputs_on_claims(self) -> dict[str, str]:
-        sources = self._record.plan.inputs
+        sources = self.sources
         uploaded = {name: f"{folder}/whole/{Path(sources[name]).name}" for name, folder in self.uploads.items()}
         return {name: source for name, source in sources.items() if is_address(source)} | uploaded
 

@@ -19,12 +19,14 @@ from prefect_trainer.transports.containers.specs import Image
 
 
 class Sharing(BaseModel):
-    """What was done so that containers can use the folder, and must be undone when the job ends."""
+    """What was done so that nodes can use the folder, and must be undone when the job ends."""
 
     lent_to: dict[str, Image] = {}  # other users who may write in it, with an image that knows each
     volumes: Literal["empty", "filled", "fetched"] | None = None  # set once the engine is known not to see the folder
     carrier_image: str = ""
     is_merged: bool = False  # an output in a store has every node's files in their places
+    hosts: list[str] = []  # the machines that have anything of the job
+    replicas: list[str] = []  # those of them that keep its files, until these have come home
 
 
 class Place(BaseModel):
@@ -35,7 +37,7 @@ class Place(BaseModel):
     @property
     def awaits_files(self) -> bool:
         """Whether files may yet be copied into the folder, though no node runs."""
-        return self.sharing.volumes is not None
+        return self.sharing.volumes is not None or bool(self.sharing.replicas)
 
     @property
     def store(self) -> str | None:
@@ -71,7 +73,8 @@ def store_place(field: str, address: str, default: str) -> Place:
     given = address if field == "output" else address.removesuffix(f"/{default}")
     if not is_store(f"{scheme}://"):
         raise InvalidJob(
-            f"{field}: {given} is not a folder, s3://BUCKET/PREFIX, gs://, az://, or on Kubernetes pvc://CLAIM/PATH"
+            f"{field}: {given} is not a folder, s3://BUCKET/PREFIX, gs://, az://, or on Kubernetes pvc://CLAIM/PATH, "
+            "or over SSH ssh://HOST/PATH"
         )
     if len(parts) < 2 or not re.match(r"[\w.-]+/", rest) or {".", ".."} & set(parts) or set(rest) & set("?*#"):
         raise InvalidJob(f"{field}: {given} is not {scheme}://BUCKET/PREFIX, with no . or .. and none of ?*#")

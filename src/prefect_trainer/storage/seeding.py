@@ -17,7 +17,7 @@ def choose(source: Output, theirs: JobResult, ours: Record) -> list[Manifest]:
     """The checkpoint, last, after those that it needs. Raises `InvalidJob` if there is none that we could use."""
     path = (theirs.checkpoint or "").removeprefix(f"{theirs.output}/")
     is_scripts_own = path and not checkpoints.NAME.fullmatch(path.removeprefix("checkpoints/"))
-    chosen = _scripts_own(source, theirs.id, path) if is_scripts_own else source.checkpoints().newest()
+    chosen = scripts_own(source, theirs.id, path) if is_scripts_own else source.checkpoints().newest()
     if not chosen:
         raise InvalidJob(f"resume: the job {theirs.id} has no whole checkpoint in {source.address}.")
     if bool(chosen[-1].own) != bool(ours.plan.job.checkpoint_glob):
@@ -41,7 +41,7 @@ def copy(chosen: list[Manifest], source: Output, target: Output, job_id: str) ->
             target.write(manifest.mark, manifest.content())
 
 
-def _scripts_own(source: Output, job_id: str, path: str) -> list[Manifest]:
+def scripts_own(source: Output, job_id: str, path: str) -> list[Manifest]:
     sizes = source.listing(path).sizes
     folder = posixpath.dirname(path) if path in sizes else path
     inside = {posixpath.relpath(name, folder or "."): size for name, size in sizes.items()}

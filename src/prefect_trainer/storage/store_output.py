@@ -12,7 +12,7 @@ from prefect_trainer.node import checkpoints, files
 from prefect_trainer.node.bootstrap import own_folder, shipped_client
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER, made_mark
 from prefect_trainer.node.store import addresses, lease, written
-from prefect_trainer.node.store.objects import Store, StoreError
+from prefect_trainer.node.store.objects import ObjectStore, StoreError
 from prefect_trainer.spec.errors import DamagedRecord, InvalidJob
 from prefect_trainer.storage import records
 from prefect_trainer.storage.outputs import Listing, OnBytes, Output
@@ -32,7 +32,7 @@ class StoreOutput(Output):
 
     def __init__(self, address: str, env: Mapping[str, str], warn: Callable[[str], object]) -> None:
         require_client(address)
-        self.address, self._store = address, Store(address, env, PATIENCE, warn)
+        self.address, self._store = address, ObjectStore(address, env, PATIENCE, warn)
         self._login = {name: value for name, value in env.items() if name.startswith("AWS_")}
 
     def listing(self, under: str = "") -> Listing:
@@ -101,10 +101,7 @@ class StoreOutput(Output):
         root, apart = record.place.root, (own_folder.FOLDERS, OUR_FOLDER)
         staged = files.walk(root, leave_out=lambda name: name in apart or name.endswith("__pycache__"))[0]
         self._store.put({name: root / name for name in staged if name not in present and name.isprintable()})
-        if not clashes:
-            return []
-        names = ", ".join(clashes[:5]) + (f" and {len(clashes) - 5} more" if clashes[5:] else "")
-        return [f"Several nodes wrote {names}. The lowest node's is in its place, and the others' are under nodes/."]
+        return clash_warnings(clashes)
 
     def close(self, record: Record) -> None:
         """Upload the logs and the record, and let go of the prefix."""
@@ -125,6 +122,13 @@ class StoreOutput(Output):
                 f"output: {self.address} is in use by the job {last.job}. "
                 f"Wait for it, run `prefect-trainer stop {last.job}`, or choose another prefix.{lapse}"
             )
+
+
+def clash_warnings(clashes: list[str]) -> list[str]:
+    if not clashes:
+        return []
+    names = ", ".join(clashes[:5]) + (f" and {len(clashes) - 5} more" if clashes[5:] else "")
+    return [f"Several nodes wrote {names}. The lowest node's is in its place, and the others' are under nodes/."]
 
 
 def is_transient(error: OSError) -> bool:

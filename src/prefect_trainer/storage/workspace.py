@@ -27,6 +27,7 @@ _WORKERS_FOLDER = re.compile(r"prefect-flow-run-\w{8}|tmp\w{8}prefect")
 class Workspace:
     is_kept = True  # what nodes write outlasts them
     has_own_disks = False  # each node has `output` to itself
+    is_on_network_disk = False
 
     def __init__(self, record: Record) -> None:
         self._record, self._place = record, record.place
@@ -46,8 +47,8 @@ class Workspace:
         if (record.plan.job.checkpoint_glob or isinstance(record.plan.job.resume, str)) and not self.is_kept:
             field = "checkpoint_glob" if record.plan.job.checkpoint_glob else "resume"
             raise InvalidJob(f"{field}: this job's output is not kept. Give the backend a `storage_claim`.")
-        if self.store:
-            require_client(self.store)
+        if self._place.store:
+            require_client(self._place.store)
         holder = self._holder()
         if holder and holder.id != record.id and is_live(holder):
             raise InvalidJob(
@@ -113,7 +114,7 @@ class Workspace:
 
     def link_inputs(self, inputs: dict[str, Path]) -> None:
         for name, place in self.input_paths(inputs).items():
-            _link(Path(place), inputs[name], self._work)
+            workdir.link(Path(place), inputs[name], self._work)
 
     def fetch(self) -> list[str]:
         """Make what the nodes wrote the user's, in the output folder. Returns warnings. Safe to call twice."""
@@ -131,19 +132,3 @@ class Workspace:
             if (record := records.find(job_id)) and record.folder.resolve() == (self._ours / job_id).resolve():
                 return record
         return records.read_copy(self._ours / job_id)
-
-
-def _link(place: Path, target: Path, work: Path) -> None:
-    for parent in reversed(place.parents):
-        if work in parent.parents and parent.is_symlink():
-            parent.unlink()
-    if place.is_symlink() and place.readlink() == target:
-        return
-    if place.is_symlink():
-        place.unlink()
-    elif place.is_dir() and not any(place.iterdir()):
-        place.rmdir()
-    elif place.exists():
-        raise SetupError(f"inputs: {place} is in the way. Give the input another name.")
-    place.parent.mkdir(parents=True, exist_ok=True)
-    place.symlink_to(target)

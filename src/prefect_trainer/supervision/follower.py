@@ -44,7 +44,10 @@ class Follower:
     ) -> None:
         self._engine, self._record, self._handle = engine, record, handle
         self._journal, self._observer, self._stop_requested = journal, observer, stop_requested
-        self._monitor = Monitor(record.plan, len(record.attempts), record.watch, time.time(), bool(record.place.store))
+        uploads = bool(record.place.store or record.place.sharing.replicas)
+        self._monitor = Monitor(
+            record.plan, len(record.attempts), record.watch, time.time(), uploads, engine.notices_loss_after
+        )
         self._news: News = queue.Queue(32)  # bounded, so that a flood of output waits in the engine
         self._poller = Poller(engine, handle)
         self._unsaved = self._has_warned = False

@@ -24,7 +24,6 @@ TIME_TO_FOLLOW = 3  # for a failed node's peers to end by themselves
 SLACK = 8  # beyond a limit that the nodes enforce
 TIME_TO_DIE = 15  # for killed nodes to be seen gone
 TIME_TO_ANSWER = 4  # the same, for a node that its gang has not heard for `node_timeout`
-ENGINES_PATIENCE = 40  # how long a cluster has waited for a machine before it calls it unreachable
 REDRAW = 60  # a progress bar that is redrawn in place is heard only this often
 LONGEST_TICK = 2  # after a longer one, we were not listening
 WARN_EVERY = 60
@@ -101,15 +100,20 @@ Action = Do | Note | account.Entry
 
 
 class Monitor:
-    def __init__(self, plan: Plan, attempt: int, state: WatchState, now: float, uploads: bool = False) -> None:
-        """`now` is the time of day, as is the state's deadline. Nodes that have `uploads` to end take longer to go."""
+    def __init__(
+        self, plan: Plan, attempt: int, state: WatchState, now: float, uploads: bool = False, noticed_after: float = 40
+    ) -> None:
+        """`now` is the time of day, as is the state's deadline. Nodes that have `uploads` to end take longer to go.
+
+        A machine has been silent for `noticed_after` when the engine calls it unreachable.
+        """
         self._job, self._attempt, self._state = plan.job, attempt, state
         self._workers = [name for group in plan.groups if not group.service for name in group.node_names()]
         self._grace, self._start_limit = seconds(self._job.grace_period), seconds(self._job.start_timeout)
         limits = filter(None, (self._job.stall_timeout, self._job.progress_timeout))
         self._stall_limit = min(map(seconds, limits), default=math.inf) * STALL_MARGIN
         self._time_to_follow = self._grace + SLACK if uploads else TIME_TO_FOLLOW
-        self._node_limit = seconds(self._job.node_timeout)
+        self._unreachable_limit = max(seconds(self._job.node_timeout) - noticed_after, 0)
         self._live = {name for name, node in state.nodes.items() if not node.end}
         self._waiting: dict[str, NodeState] = {}  # the nodes that the engine has yet to start
         self._unread: set[str] = set()
@@ -245,7 +249,7 @@ class Monitor:
         may_have_started = state.started or bool(self._unread)
         if stop_requested and self._waiting:
             return 0
-        if self._listened >= self._unreachable_since + max(self._node_limit - ENGINES_PATIENCE, 0):
+        if self._listened >= self._unreachable_since + self._unreachable_limit:
             return 0
         if stop_requested or any(state.nodes[name].stopping for name in self._workers):
             return self._grace + SLACK

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -160,9 +161,7 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
         self._signal(job_id, "SIGKILL")
 
     def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
-        started_with = self.api.call("GET", f"/containers/{handle.ids[node]}/json").json()["Path"]
-        python = started_with if re.fullmatch(r"(.*/)?python[\d.]*", started_with) else None
-        return commands.execute(self.api, handle.ids[node], visitor_argv(arguments, python), console)
+        return commands.visit(self.api, handle.ids[node], partial(visitor_argv, arguments), console)
 
     def remove_images(self, unused_since: float, dry_run: bool) -> Iterator[tuple[str, int]]:
         return unused_images.remove_unused(self.api, unused_since, dry_run)

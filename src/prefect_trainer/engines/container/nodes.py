@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from prefect_trainer.engines.base import Launch, Provision
 from prefect_trainer.node.bootstrap.order import START
@@ -50,7 +51,7 @@ def node_user(settings: ContainerSettings, image: Image, workspace: MountedWorks
 def container_spec(
     settings: ContainerSettings,
     facts: Facts,
-    launch: Launch[MountedWorkspace],
+    launch: Launch[Any],
     provision: ContainerProvision,
     group: Group,
     index: int,

@@ -13,7 +13,7 @@ from prefect_trainer.node.bootstrap.order import CLAIMS
 from prefect_trainer.spec.errors import EngineError
 from prefect_trainer.spec.kubernetes import KubernetesSettings
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.storage.claim_output import RunPython
+from prefect_trainer.storage.remote_output import RunPython
 from prefect_trainer.transports import pod_commands
 from prefect_trainer.transports.kubernetes import Api, Object
 

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from prefect_trainer.engines import remote_inputs
 from prefect_trainer.engines.base import Engine, NodeState, ProvisionAgain
 from prefect_trainer.engines.kubernetes import checks, manifests, records, states
 from prefect_trainer.engines.kubernetes.carrier import carrier
@@ -30,10 +31,10 @@ from prefect_trainer.spec.mounts import anchored
 from prefect_trainer.spec.units import seconds
 from prefect_trainer.storage import claim
 from prefect_trainer.storage.claim import ClaimWorkspace
-from prefect_trainer.storage.claim_output import RunPython
 from prefect_trainer.storage.local_inputs import upload_once
 from prefect_trainer.storage.places import Place
 from prefect_trainer.storage.records import Handle, Record
+from prefect_trainer.storage.remote_output import RunPython
 from prefect_trainer.transports import pod_commands
 from prefect_trainer.transports.kubernetes import Object, Refused, log_in
 
@@ -88,12 +89,15 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
 
     def provision(self, launch: PodLaunch, progress: Progress) -> PodProvision:
         workspace = launch.workspace
+        for name, source in launch.plan.inputs.items():
+            if source.startswith("ssh://"):  # pods have no login there
+                workspace.sources[name] = str(remote_inputs.fetch(name, source, progress))
         for name, folder in workspace.uploads.items():
             with Opener() as opener:
-                cache = opener.on_claim(folder, self, str(launch.plan.groups[0].image))
+                cache = opener.on_engine(folder, self, str(launch.plan.groups[0].image))
                 progress.note(f"Input {name}: copying it to the claim, unless it is there")
                 try:
-                    patiently(partial(upload_once, Path(launch.plan.inputs[name]), cache), progress)
+                    patiently(partial(upload_once, Path(workspace.sources[name]), cache), progress)
                 except OSError as error:
                     raise SetupError(f"inputs.{name}: {error}") from None
         in_place = {name: claim.mounted_at(address) for name, address in workspace.inputs_on_claims().items()}

@@ -12,9 +12,9 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +23,16 @@ import psutil
 from prefect_trainer.engines import gpus
 from prefect_trainer.engines.base import Engine, Finding, Gpus, Launch, NodeState, Provision, Waiting
 from prefect_trainer.engines.inputs import check_inputs, fetch_inputs
-from prefect_trainer.engines.process import claims, output, visits
+from prefect_trainer.engines.process import claims, visits
 from prefect_trainer.engines.process.venvs import environment_with
 from prefect_trainer.local import owners
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.home import home, read_notes, write_whole
 from prefect_trainer.local.waiting import Progress
+from prefect_trainer.node import spool_reader
 from prefect_trainer.node.agent import machine
-from prefect_trainer.node.bootstrap import keeper
 from prefect_trainer.node.bootstrap.order import START
-from prefect_trainer.node.spec import HEAD, LINK_FD
+from prefect_trainer.node.spec import FILES, HEAD, KILL_NODE, LINK_FD
 from prefect_trainer.spec.backends import ProcessSettings
 from prefect_trainer.spec.errors import EngineError, InvalidJob, SetupError
 from prefect_trainer.storage.records import Handle, Record
@@ -131,7 +131,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
             for request in requests:
                 base = folder / request.process
                 env = {**os.environ, **request.env, HEAD: "{}:{}".format(*listener.getsockname())}
-                env |= {keeper.FILES: str(base), _MARK: str(folder.parent)}
+                env |= {FILES: str(base), _MARK: str(folder.parent)}
                 inherited = claims.descriptors(launch.plan.id, launch.gpus.get(request.process, []))
                 if request is requests[0]:
                     env[LINK_FD] = str(listener.fileno())
@@ -144,10 +144,14 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
         return {path.stem: _state(path) for path in owner_files}
 
     def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
-        return output.follow(self._files(handle, node), since, trim=handle.job not in self._elsewhere)
+        files = self._files(handle, node)
+        with _reading():
+            is_live = partial(owners.is_alive, Path(f"{files}.owner").read_text())
+            yield from spool_reader.follow(files, lambda: bool(is_live()), since, handle.job not in self._elsewhere)
 
     def read(self, handle: Handle, node: str, tail: int | None) -> Iterator[bytes]:
-        return output.read(self._files(handle, node), tail)
+        with _reading():
+            yield from spool_reader.read(self._files(handle, node), tail)
 
     def find(self, job_id: str) -> Handle | None:
         attempts = [int(path.name) for path in self._folder(job_id).glob("*") if path.name.isdecimal()]
@@ -165,7 +169,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
         self._signal(job_id, signal.SIGTERM)
 
     def kill(self, job_id: str) -> None:
-        self._signal(job_id, keeper.KILL_NODE)
+        self._signal(job_id, KILL_NODE)
 
     def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
         keeper_id = owners.pid_of(Path(f"{self._files(handle, node)}.owner").read_text())
@@ -229,7 +233,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
             python=python,
             path=os.pathsep.join([*tools, os.environ.get("PATH", os.defpath)]),
             inputs=launch.workspace.input_paths(inputs),
-            gpus=claims.present() if gpus.wants_gpus(launch.plan) else [],
+            gpus=machine.allowed_gpus() if gpus.wants_gpus(launch.plan) else [],
         )
 
     def _folder(self, job_id: str) -> Path:
@@ -271,6 +275,16 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
             pids = [process.pid for process, _ in _marked(str(folder)) if process.pid in pids]
         for pid in pids:
             machine.send_signal(pid, number)
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:  # there is no more of it
+        pass
+    except OSError as error:
+        raise EngineError(str(error)) from None
 
 
 def _state(owner_file: Path) -> NodeState:

@@ -42,6 +42,16 @@ def visible_gpus() -> list[str]:
         return []
 
 
+def allowed_gpus() -> list[str]:
+    """This machine's GPUs, narrowed as CUDA would by our own CUDA_VISIBLE_DEVICES."""
+    found, allowed = visible_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if allowed is None:
+        return found
+    names = [name.strip() for name in allowed.split(",") if name.strip()]
+    matches = (gpu for name in names for i, gpu in enumerate(found) if name == str(i) or gpu.startswith(name))
+    return list(dict.fromkeys(matches))
+
+
 def oom_kills() -> int:
     counts = (re.search(r"^oom_kill (\d+)", _read(path), re.MULTILINE) for path in _OOM_COUNTERS)
     return next((int(count[1]) for count in counts if count), 0)

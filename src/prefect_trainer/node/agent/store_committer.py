@@ -115,6 +115,6 @@ class StoreCommitter:
 
     def _renew(self) -> None:
         try:
-            lease.renew(self._store, self._uploader.require_lease())
+            self._store.renew_claim(self._spec.job, self._spec.attempt)
         except SetupError as error:
             self._on_taken(str(error))

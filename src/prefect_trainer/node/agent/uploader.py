@@ -17,7 +17,6 @@ from prefect_trainer.node.agent import messages as gang
 from prefect_trainer.node.agent.loop import Loop
 from prefect_trainer.node.bootstrap.own_folder import OwnFolder
 from prefect_trainer.node.errors import SetupError
-from prefect_trainer.node.store import lease
 
 SETTLE = 1  # how long another node's part of a script's checkpoint must stay as it is
 
@@ -57,6 +56,7 @@ class Uploader:
         def upload() -> None:
             self.require_lease()
             self.own.mirror.upload(is_last=True, has_succeeded=has_succeeded)
+            self.own.store.note_finished(self.own.spec.attempt, self._node)
 
         def tell(error: str) -> None:
             self.error = error
@@ -73,8 +73,8 @@ class Uploader:
 
         self._worker.submit(work).add_done_callback(done)
 
-    def require_lease(self) -> lease.Lease:
-        return lease.require(self.own.store, self.own.spec.job, self.own.spec.attempt)
+    def require_lease(self) -> None:
+        self.own.store.claim_attempt(self.own.spec.job, self.own.spec.attempt, is_head=False)
 
     def _upload(self, name: str, uploaded: list[str]) -> None:
         if copy := self._copies.get(name):

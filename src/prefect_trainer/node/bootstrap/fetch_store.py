@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from prefect_trainer.node import files
-from prefect_trainer.node.store.objects import Store
+from prefect_trainer.node.store.objects import ObjectStore
 
 
 def look(source: str, ignored: list[str]) -> tuple[str, Callable[[Path], None]]:
-    store = Store(source.rstrip("/"), os.environ, patience=0)
+    store = ObjectStore(source.rstrip("/"), os.environ, patience=0)
     found = store.details()
     names = sorted(name for name in found if not any(fnmatch.fnmatchcase(name, pattern) for pattern in ignored))
     if not names:

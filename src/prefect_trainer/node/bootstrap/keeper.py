@@ -1,4 +1,4 @@
-"""On the process backend, what a container gives for free: an exit status that outlasts the launcher, and no survivors.
+"""With no container, what a container gives for free: an exit status that outlasts the launcher, and no survivors.
 
 The keeper is the agent's parent. Whichever of the two is killed, the other ends the node's processes.
 """
@@ -14,10 +14,7 @@ from pathlib import Path
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.agent.children import kill_descendants
 from prefect_trainer.node.agent.runner import KEEPER_DIED
-from prefect_trainer.node.spec import LINK_FD
-
-FILES = "TRAINER_NODE_FILES"  # the path of the node's `.out` and `.status`, without that ending
-KILL_NODE = signal.SIGUSR1
+from prefect_trainer.node.spec import KILL_NODE, LINK_FD
 
 
 def wait_for_word() -> None:

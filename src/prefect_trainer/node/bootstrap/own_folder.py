@@ -1,4 +1,4 @@
-"""Setting a node up for an output in object storage: a folder of its own, with what earlier attempts have left."""
+"""Setting a node up for an output in a store: a folder of its own, with what earlier attempts have left."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from prefect_trainer.node.bootstrap import shipped_client, workdir
 from prefect_trainer.node.data import data
 from prefect_trainer.node.errors import SetupError
 from prefect_trainer.node.spec import NodeSpec
-from prefect_trainer.node.store import addresses, lease, manifests
+from prefect_trainer.node.store import addresses, manifests
+from prefect_trainer.node.store.base import Store
 from prefect_trainer.node.store.manifests import Manifest, Survey
 from prefect_trainer.node.store.mirror import Mirror
-from prefect_trainer.node.store.objects import Store
+from prefect_trainer.node.store.objects import ObjectStore
 from prefect_trainer.node.topology import Node
 
 FOLDERS = ".nodes"  # in the folder that stands for the output, where nodes share a machine
@@ -48,14 +49,8 @@ class OwnFolder:
 
 def set_up(spec: NodeSpec, me: Node) -> OwnFolder:
     """Raises `SetupError` or `OSError`."""
-    assert spec.store
-    began = time.monotonic()
-    _load_client(spec.store)
-    login = addresses.overlay(json.loads(os.environ.pop(addresses.LOGIN, "{}")), dict(os.environ))
-    store = Store(spec.store, login, PATIENCE)
-    held = lease.require(store, spec.job, spec.attempt)
-    if not me.number:
-        lease.take(store, held, spec.job, spec.attempt)
+    began, store = time.monotonic(), _open_store(spec)
+    store.claim_attempt(spec.job, spec.attempt, is_head=not me.number)
     if not spec.has_own_disk:
         spec = _make_folder(spec, me)
     found = manifests.survey(store.sizes("checkpoints"), store.read)
@@ -72,6 +67,19 @@ def set_up(spec: NodeSpec, me: Node) -> OwnFolder:
     time_left = spec.time_left and max(spec.time_left - (time.monotonic() - began), 0.001)
     spec = replace(spec, time_left=time_left, warnings=spec.warnings + warnings)
     return OwnFolder(spec, store, mirror, found, chosen[-1] if chosen else None)
+
+
+def _open_store(spec: NodeSpec) -> Store:
+    assert spec.store
+    login = json.loads(os.environ.pop(addresses.LOGIN, "{}"))
+    if spec.store == addresses.REPLICAS:
+        from prefect_trainer.node.store.replicas import ReplicaStore  # only such jobs need its imports
+
+        replicas = ReplicaStore(login["servers"], login["token"], spec.node_timeout)
+        replicas.keep_in_touch()
+        return replicas
+    _load_client(spec.store)
+    return ObjectStore(spec.store, addresses.overlay(login, dict(os.environ)), PATIENCE)
 
 
 def _load_client(address: str) -> None:

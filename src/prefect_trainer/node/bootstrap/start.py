@@ -14,13 +14,13 @@ from prefect_trainer.node.agent import machine
 from prefect_trainer.node.agent.runner import Runner
 from prefect_trainer.node.bootstrap import early_exit, keeper
 from prefect_trainer.node.frames import FrameWriter, Stream
-from prefect_trainer.node.spec import SPEC, NodeSpec
+from prefect_trainer.node.spec import FILES, SPEC, NodeSpec
 from prefect_trainer.node.spool import Spool
 from prefect_trainer.node.topology import find_self, list_nodes
 
 
 def main() -> None:
-    files = os.environ.pop(keeper.FILES, None)
+    files = os.environ.pop(FILES, None)
     if files:
         keeper.wait_for_word()
     folder = _private_folder()

@@ -13,7 +13,6 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
-from prefect_trainer.node import checkpoints, disks
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.bootstrap import early_exit, fetch, packages, shipped_client, workdir
 from prefect_trainer.node.bootstrap.order import CLAIMS, FILE, PACKAGE_FILES, START, Order
@@ -72,14 +71,7 @@ class _Setup:
     def write_code(self) -> None:
         """Only node 0 does this, so that no lock is needed. The others look at nothing there until all have met."""
         output = Path(self._spec.output)
-        disks.refresh(output / "checkpoints")
-        if not self.order.resume and checkpoints.any_by_others(output, self._spec.job):
-            raise SetupError(checkpoints.NEEDS_RESUME.format(output=self.order.output))
-        others = [*output.glob("*"), *output.glob("work/*"), *output.glob(f"{workdir.OUR_FOLDER}/*")]
-        (output / workdir.OUR_FOLDER).mkdir(exist_ok=True)
-        if all(path.name in ("work", workdir.OUR_FOLDER, self._spec.job) for path in others):
-            (output / workdir.made_mark(self._spec.job)).touch()
-        disks.Fence(output / workdir.OUR_FOLDER, self._spec.job, self._spec.attempt).take()
+        workdir.take_output(output, self.order.output, self._spec.job, self._spec.attempt, self.order.resume)
         self.warnings += workdir.write_code(output, self.order.code, lambda name, to: self._extract(f"work/{name}", to))
 
     def install_packages(self) -> None:

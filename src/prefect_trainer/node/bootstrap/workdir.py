@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from prefect_trainer.node import checkpoints, disks
 from prefect_trainer.node.errors import SetupError
 
 OUR_FOLDER = "prefect-trainer"  # in `output`
@@ -25,6 +26,18 @@ def shipped(output: Path) -> dict[str, str]:
         return dict(json.loads((output / MANIFEST).read_bytes())["files"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return {}
+
+
+def take_output(output: Path, shown: str, job: str, attempt: int, resume: bool) -> None:
+    """For an attempt, on a disk that the launching side does not see."""
+    disks.refresh(output / "checkpoints")
+    if not resume and checkpoints.any_by_others(output, job):
+        raise SetupError(checkpoints.NEEDS_RESUME.format(output=shown))
+    others = [*output.glob("*"), *output.glob("work/*"), *output.glob(f"{OUR_FOLDER}/*")]
+    (output / OUR_FOLDER).mkdir(exist_ok=True)
+    if all(path.name in ("work", OUR_FOLDER, job) for path in others):
+        (output / made_mark(job)).touch()
+    disks.Fence(output / OUR_FOLDER, job, attempt).take()
 
 
 def write_code(output: Path, digests: dict[str, str], write: Callable[[str, Path], None]) -> list[str]:
@@ -54,6 +67,23 @@ def write_code(output: Path, digests: dict[str, str], write: Callable[[str, Path
         return []
     names = ", ".join(kept[:5]) + (f" and {len(kept) - 5} more" if kept[5:] else "")
     return [f"The code folder's copy of {names} is not used: the output has its own. Remove that to use the code's."]
+
+
+def link(place: Path, target: Path, work: Path) -> None:
+    """For an input."""
+    for parent in reversed(place.parents):
+        if work in parent.parents and parent.is_symlink():
+            parent.unlink()
+    if place.is_symlink() and place.readlink() == target:
+        return
+    if place.is_symlink():
+        place.unlink()
+    elif place.is_dir() and not any(place.iterdir()):
+        place.rmdir()
+    elif place.exists():
+        raise SetupError(f"inputs: {place} is in the way. Give the input another name.")
+    place.parent.mkdir(parents=True, exist_ok=True)
+    place.symlink_to(target)
 
 
 def digest_of(path: Path) -> str | None:

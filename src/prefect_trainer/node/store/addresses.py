@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 CLIENTS = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}  # by scheme, which is also the name of our extra
-LOGIN = "TRAINER_STORE_LOGIN"  # the launching side's AWS_ variables, as JSON. Ranks do not get it.
+LOGIN = "TRAINER_STORE_LOGIN"  # JSON: the launching side's AWS_ variables, or the replicas. Ranks do not get it.
+REPLICAS = "replicas"  # in place of an address
 
 
 def is_store(address: str) -> bool:

@@ -7,13 +7,12 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from prefect_trainer.node import checkpoints, files
+from prefect_trainer.node import files
 from prefect_trainer.node.agent import file_formats
-from prefect_trainer.node.agent.script_checkpoints import COPIES_FOLDER
 from prefect_trainer.node.bootstrap import workdir
 from prefect_trainer.node.spec import NodeSpec
 from prefect_trainer.node.store import written
-from prefect_trainer.node.store.objects import FILES_AT_ONCE, Store
+from prefect_trainer.node.store.base import FILES_AT_ONCE, Store
 
 
 class Mirror:
@@ -33,13 +32,13 @@ class Mirror:
             self._store.get(
                 {key: self._root / name for name, key in view.items() if key in present and self._is_ours(name)}
             )
-        found, self._our_links = files.walk(self._root, leave_out=_is_apart)
+        found, self._our_links = files.walk(self._root, leave_out=written.is_apart)
         self._seen = {name: _state(facts) for name, facts in found.items()}
 
     def upload(self, is_last: bool, has_succeeded: bool = False) -> None:
         """Until the job has succeeded, a script's own checkpoints travel only as whole ones."""
         held_back = set() if has_succeeded else self._scripts_checkpoints()
-        found, others = files.walk(self._root, leave_out=lambda name: _is_apart(name) or name in held_back)
+        found, others = files.walk(self._root, leave_out=lambda name: written.is_apart(name) or name in held_back)
         changed = [name for name, facts in found.items() if self._seen.get(name) != _state(facts)]
         gone = [name for name in self._index if not os.path.lexists(self._root / name)]
 
@@ -68,19 +67,13 @@ class Mirror:
 
     def _is_ours(self, name: str) -> bool:
         """Not in an input, nor in a mount."""
-        return not _is_apart(name) and (self._root / name).resolve().is_relative_to(self._root.resolve())
+        return not written.is_apart(name) and (self._root / name).resolve().is_relative_to(self._root.resolve())
 
     def _scripts_checkpoints(self) -> set[str]:
         if not self._spec.checkpoint_glob:
             return set()
         paths = glob.glob(f"{glob.escape(self._spec.output)}/{self._spec.checkpoint_glob}", recursive=True)
         return {os.path.relpath(path, self._root) for path in paths}
-
-
-def _is_apart(name: str) -> bool:
-    parent, _, last = name.rpartition("/")
-    is_checkpoint = parent == "checkpoints" and bool(checkpoints.NAME.fullmatch(last))
-    return is_checkpoint or name in (workdir.OUR_FOLDER, COPIES_FOLDER) or last == "__pycache__"
 
 
 def _state(facts: os.stat_result) -> tuple[int, int]:

@@ -7,7 +7,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,13 +14,14 @@ from typing import Any, TypeVar
 
 from prefect_trainer.node import files
 from prefect_trainer.node.errors import is_transient
+from prefect_trainer.node.store import lease
+from prefect_trainer.node.store.base import Store, each
 
 PART = 8 << 20
-PARTS_AT_ONCE, FILES_AT_ONCE = 8, 16  # so memory does not grow with a checkpoint's size
+PARTS_AT_ONCE = 8  # so memory does not grow with a checkpoint's size
 MOST_PARTS = 9000
 WARN_AFTER = 10
 T = TypeVar("T")
-U = TypeVar("U")
 
 
 class StoreError(OSError):
@@ -30,7 +30,7 @@ class StoreError(OSError):
         super().__init__(f"{address}: {' '.join(f'{type(cause).__name__}: {cause}'.split())}")
 
 
-class Store:
+class ObjectStore(Store):
     """Names are paths from the prefix. `patience` is how many seconds a call is tried again."""
 
     def __init__(
@@ -62,7 +62,7 @@ class Store:
             return None
 
         names = list(names)
-        contents = _each(partial(self._call, read_one), names)
+        contents = each(partial(self._call, read_one), names)
         return {name: contents[number] or b"" for number, name in enumerate(names) if contents[number] is not None}
 
     def write(self, name: str, content: bytes) -> None:
@@ -77,9 +77,6 @@ class Store:
                 raise
             if not self.read([name]):  # the store knows no conditional writes, or says again why it refuses
                 self.write(name, content)
-
-    def put(self, paths: Mapping[str, Path]) -> None:
-        _each(lambda name: self.put_one(name, paths[name]), paths)
 
     def put_one(self, name: str, path: Path) -> None:
         if self._is_s3 and path.stat().st_size > PART:
@@ -97,18 +94,18 @@ class Store:
             parts = {"chunksize": PART, "max_concurrency": 4} if self._is_s3 else {}
             self._call(self._fs.get_file, self._path(name), str(path), callback=counter, **parts)
 
-        _each(lambda name: files.write_whole(paths[name], partial(get_one, name)), paths)
+        each(lambda name: files.write_whole(paths[name], partial(get_one, name)), paths)
 
     def copy(self, sources: Mapping[str, str]) -> None:
         """Within the store. Each name is given the address of its source."""
-        _each(lambda name: self._call(self._fs.cp_file, sources[name].partition("://")[2], self._path(name)), sources)
+        each(lambda name: self._call(self._fs.cp_file, sources[name].partition("://")[2], self._path(name)), sources)
 
     def remove(self, names: Iterable[str]) -> None:
         def remove_one(name: str) -> None:
             with suppress(FileNotFoundError):
                 self._fs.rm_file(self._path(name))  # `rm` would take a name's brackets for a pattern
 
-        _each(partial(self._call, remove_one), names)
+        each(partial(self._call, remove_one), names)
 
     def abort_uploads(self, under: str) -> None:
         """The parts of an upload that was killed are in no listing, but are paid for."""
@@ -116,10 +113,18 @@ class Store:
             bucket, _, prefix = self._path(under).partition("/")
             with suppress(Exception):  # it takes rights of its own
                 found = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{prefix}/")
-                for each in found.get("Uploads", ()):
+                for part in found.get("Uploads", ()):
                     self._fs.call_s3(
-                        "abort_multipart_upload", Bucket=bucket, Key=each["Key"], UploadId=each["UploadId"]
+                        "abort_multipart_upload", Bucket=bucket, Key=part["Key"], UploadId=part["UploadId"]
                     )
+
+    def claim_attempt(self, job: str, attempt: int, is_head: bool) -> None:
+        held = lease.require(self, job, attempt)
+        if is_head:
+            lease.take(self, held, job, attempt)
+
+    def renew_claim(self, job: str, attempt: int) -> None:
+        lease.renew(self, lease.require(self, job, attempt))
 
     def _put_in_parts(self, name: str, path: Path) -> None:
         """s3fs would wait for each batch's slowest part, and begin the file again after a fault."""
@@ -135,7 +140,7 @@ class Store:
                     answer = ask("upload_part", UploadId=upload, PartNumber=number, Body=body)
                 return {"PartNumber": number, "ETag": answer["ETag"]}
 
-            parts = _each(put_part, range(1, math.ceil(size / length) + 1))
+            parts = each(put_part, range(1, math.ceil(size / length) + 1))
         try:
             ask("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts})
         except StoreError as error:
@@ -157,17 +162,6 @@ class Store:
                 if time.monotonic() - began > WARN_AFTER:
                     self.warn(f"The store of {self.address} is away or throttles. It is tried again.")
             time.sleep(pause := min(pause * 2, 3))
-
-
-def _each(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
-    items = list(items)
-    if len(items) < 2:
-        return [work(item) for item in items]
-    pool = ThreadPoolExecutor(FILES_AT_ONCE)
-    try:
-        return list(pool.map(work, items))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _s3_options(env: Mapping[str, str]) -> dict[str, Any]:

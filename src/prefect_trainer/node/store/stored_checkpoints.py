@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from prefect_trainer.node import checkpoints
+from prefect_trainer.node.store.base import Store
 from prefect_trainer.node.store.manifests import Manifest, Survey
-from prefect_trainer.node.store.objects import Store
 
 
 class StoredCheckpoints:

@@ -9,9 +9,10 @@ from __future__ import annotations
 import json
 from contextlib import suppress
 
-from prefect_trainer.node import files
+from prefect_trainer.node import checkpoints, files
+from prefect_trainer.node.agent.script_checkpoints import COPIES_FOLDER
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
-from prefect_trainer.node.store.objects import Store
+from prefect_trainer.node.store.base import Store
 
 INDEXES, WAITING = f"{OUR_FOLDER}/written", f"{OUR_FOLDER}/nodes"
 MERGED = -1  # in place of a node: what ended jobs have left
@@ -20,6 +21,13 @@ Index = dict[str, str]  # name to digest
 
 def key(node: int, name: str) -> str:
     return f"{WAITING}/{node}/{name}" if node > 0 else name
+
+
+def is_apart(name: str) -> bool:
+    """Whether it is none of these files."""
+    parent, _, last = name.rpartition("/")
+    is_checkpoint = parent == "checkpoints" and bool(checkpoints.NAME.fullmatch(last))
+    return is_checkpoint or name in (OUR_FOLDER, COPIES_FOLDER) or last == "__pycache__"
 
 
 def read_indexes(store: Store) -> dict[int, Index]:
@@ -34,7 +42,11 @@ def read_indexes(store: Store) -> dict[int, Index]:
 
 
 def write_index(store: Store, node: int, index: Index) -> None:
-    store.write(_index_name(node), json.dumps({"format": 1, "files": index}).encode())
+    store.write(*index_file(node, index))
+
+
+def index_file(node: int, index: Index) -> tuple[str, bytes]:
+    return _index_name(node), json.dumps({"format": 1, "files": index}).encode()
 
 
 def view_of(node: int, indexes: dict[int, Index]) -> dict[str, str]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import socket
 import struct
+from collections.abc import Callable
 from http.client import parse_headers
 from io import BufferedReader
 
@@ -14,6 +16,13 @@ from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 from prefect_trainer.local.console import Console
 from prefect_trainer.spec.errors import EngineError
 from prefect_trainer.transports.containers.api import Api, Refused
+
+
+def visit(api: Api, container: str, argv_for: Callable[[str | None], list[str]], console: Console) -> int:
+    """`argv_for` is given the container's Python, unless an entry point has started that."""
+    started_with = api.call("GET", f"/containers/{container}/json").json()["Path"]
+    python = started_with if re.fullmatch(r"(.*/)?python[\d.]*", started_with) else None
+    return execute(api, container, argv_for(python), console)
 
 
 def execute(api: Api, container: str, argv: list[str], console: Console) -> int:

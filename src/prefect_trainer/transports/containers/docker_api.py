@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import ssl
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -32,16 +33,17 @@ from prefect_trainer.transports.containers.specs import (
 class DockerApi(Api):
     name = "docker"
 
-    def __init__(self, address: str, tls: Any = None) -> None:
-        over_ssh = address.startswith("ssh://")
+    def __init__(self, address: str, tls: Any = None, dial: Callable[[], socket.socket] | None = None) -> None:
+        """`dial` reaches an ssh:// address by a connection that is there."""
+        self._dial = (dial or partial(ssh.dial_docker, address)) if address.startswith("ssh://") else None
         try:
             self._client = docker.APIClient(
-                "unix:///ssh" if over_ssh else address, MINIMUM_DOCKER_API_VERSION, tls=tls or False, max_pool_size=64
+                "unix:///ssh" if self._dial else address, MINIMUM_DOCKER_API_VERSION, tls=tls or False, max_pool_size=64
             )
         except docker.errors.DockerException as error:
             raise EngineUnavailable(str(error)) from None
-        if over_ssh:
-            self._client.mount("http+docker://", ssh.Adapter(partial(ssh.dial_docker, address)))
+        if self._dial:
+            self._client.mount("http+docker://", ssh.Adapter(self._dial))
         self._client.trust_env = False  # a proxy is for the internet, and looking one up slows every call
         self.address, self.prefix, self._tls = address, "", tls
         self._version = self.call("GET", "/_ping", timeout=20).headers["Api-Version"]
@@ -49,8 +51,8 @@ class DockerApi(Api):
         super().__init__(address)
 
     def dial(self) -> socket.socket:
-        if self.address.startswith("ssh://"):
-            return ssh.dial_docker(self.address)
+        if self._dial:
+            return self._dial()
         if not self._tls:
             return super().dial()
         context = ssl.create_default_context(cafile=self._tls.ca_cert)

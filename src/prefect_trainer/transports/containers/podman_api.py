@@ -7,7 +7,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -41,17 +41,19 @@ class PodmanApi(Api):
     name = "podman"
     prefix = "/v4.0.0/libpod"
 
-    def __init__(self, address: str, ssh_options: Sequence[str] = ()) -> None:
+    def __init__(
+        self, address: str, ssh_options: Sequence[str] = (), dial: Callable[[], socket.socket] | None = None
+    ) -> None:
         over_ssh = address.startswith("ssh://")
         self._client = APIClient(base_url="tcp://ssh" if over_ssh else address, version="4.0.0", max_pool_size=64)
-        self._forward = ssh.Forward(address, ssh_options) if over_ssh else None
-        if self._forward:
-            self._client.mount("http://", ssh.Adapter(self._forward.dial))
+        self._dial = (dial or ssh.Forward(address, ssh_options).dial) if over_ssh else None
+        if self._dial:
+            self._client.mount("http://", ssh.Adapter(self._dial))
         self._client.trust_env = False
         super().__init__(address)
 
     def dial(self) -> socket.socket:
-        return self._forward.dial() if self._forward else super().dial()
+        return self._dial() if self._dial else super().dial()
 
     def _send(self, method: str, path: str, **options: Any) -> requests.Response:
         response: requests.Response = getattr(self._client, method.lower())(path, **options)

@@ -1,4 +1,4 @@
-"""An output on a Kubernetes claim, from the launching side. A pod that mounts the claim runs `node.files` for us."""
+"""An output on a claim or on a host's disk, from the launching side. A Python that sees it runs `node.files` for us."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import inspect
 import io
 import json
 import os
+import posixpath
 import tarfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -23,17 +24,22 @@ RunPython = Callable[[list[str], Console], int]
 Carriers = Callable[[frozenset[str]], RunPython]  # of one cluster, by the claims that each mounts
 
 
-class ClaimOutput(Output):
-    def __init__(self, address: str, carriers: Carriers) -> None:
-        self.address, self._carriers = address, carriers
-        self._claims, self._folder = frozenset([claim.claim_of(address)]), claim.mounted_at(address)
+def is_remote(address: str) -> bool:
+    return address.startswith(("pvc://", "ssh://"))
+
+
+class RemoteOutput(Output):
+    """`folder` is where that Python sees it. Only the way to `trusted` may have links."""
+
+    def __init__(self, address: str, folder: str, python: RunPython, trusted: str = "/") -> None:
+        self.address, self._folder, self._python, self._trusted = address, folder, python, trusted
 
     def listing(self, under: str = "") -> Listing:
-        found, others = self._list(under)
+        found, others = self.states(under)
         return Listing({name: int(size) for name, (size, _) in found.items()}, others)
 
     def version(self, under: str) -> str:
-        return hashlib.sha256(repr(sorted(self._list(under)[0].items())).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr(sorted(self.states(under)[0].items())).encode()).hexdigest()[:16]
 
     def get(self, paths: Mapping[str, Path], on_bytes: OnBytes = lambda _: None) -> None:
         if not paths:
@@ -58,17 +64,11 @@ class ClaimOutput(Output):
     def put(self, paths: Mapping[str, Path]) -> None:
         self._run("receive", list(paths), io.BytesIO(), lambda stream: files.send(dict(paths), stream))
 
-    def copy_from(self, source: Output, names: Mapping[str, str]) -> None:
-        if isinstance(source, ClaimOutput) and source._carriers is self._carriers:
-            order = {ours: f"{source._folder}/{theirs}" for ours, theirs in names.items()}
-            self._run("copy", order, io.BytesIO(), claims=source._claims)
-        else:
-            super().copy_from(source, names)
-
     def remove(self) -> None:
         self._run("remove", None, io.BytesIO())
 
-    def _list(self, under: str) -> tuple[dict[str, list[int]], list[str]]:
+    def states(self, under: str) -> tuple[dict[str, list[int]], list[str]]:
+        """Each file's size and time, and the names of what is no file."""
         self._run("list", under, answer := io.BytesIO())
         found, others = json.loads(answer.getvalue())
         return {name: facts for name, facts in found.items() if files.is_plain(name)}, [*map(str, others)]
@@ -79,9 +79,9 @@ class ClaimOutput(Output):
         order: object,
         stdout: IO[bytes],
         more_input: Callable[[IO[bytes]], None] = lambda _: None,
-        claims: frozenset[str] = frozenset(),
+        python: RunPython | None = None,
     ) -> None:
-        run, errors = self._carriers(self._claims | claims), io.BytesIO()
+        run, errors = python or self._python, io.BytesIO()
         reader, writer = os.pipe()
 
         def feed() -> None:
@@ -91,9 +91,38 @@ class ClaimOutput(Output):
 
         fed = in_background(feed)
         try:
-            exit_code = run(["-c", inspect.getsource(files), command, self._folder], Console(reader, stdout, errors))
+            exit_code = run(
+                ["-c", inspect.getsource(files), command, self._folder, self._trusted], Console(reader, stdout, errors)
+            )
         finally:
             os.close(reader)
         if exit_code:
             cause = errors.getvalue().decode(errors="replace").strip().rpartition("\n")[2]
             raise OSError(f"{self.address}: {(fed.done() and fed.exception()) or cause or f'exit code {exit_code}'}")
+
+
+class ClaimOutput(RemoteOutput):
+    def __init__(self, address: str, carriers: Carriers) -> None:
+        self._carriers, self._claims = carriers, frozenset([claim.claim_of(address)])
+        super().__init__(address, claim.mounted_at(address), lambda *order: carriers(self._claims)(*order))
+
+    def copy_from(self, source: Output, names: Mapping[str, str]) -> None:
+        if isinstance(source, ClaimOutput) and source._carriers is self._carriers:
+            order = {ours: f"{source._folder}/{theirs}" for ours, theirs in names.items()}
+            self._run("copy", order, io.BytesIO(), python=self._carriers(self._claims | source._claims))
+        else:
+            super().copy_from(source, names)
+
+
+class HostOutput(RemoteOutput):
+    """At `ssh://HOST/PATH`."""
+
+    def __init__(self, address: str, python: RunPython) -> None:
+        folder = "/" + address.split("/", 3)[3].rstrip("/")
+        super().__init__(address, folder, python, posixpath.dirname(folder))
+
+    def copy_from(self, source: Output, names: Mapping[str, str]) -> None:
+        if isinstance(source, HostOutput) and source.address.split("/")[2] == self.address.split("/")[2]:
+            self._run("copy", {ours: f"{source._folder}/{theirs}" for ours, theirs in names.items()}, io.BytesIO())
+        else:
+            super().copy_from(source, names)

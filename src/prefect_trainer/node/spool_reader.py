@@ -1,29 +1,28 @@
 """Reading a node's spool. `files` is the path of that node's files, without their endings."""
 
+from __future__ import annotations
+
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from prefect_trainer.local import owners
 from prefect_trainer.node import spool
-from prefect_trainer.spec.errors import EngineError
 
 CHUNK = 1 << 18
 KEPT_BEHIND = 4  # segments that were read, in case this watcher dies before it has written them down
 LINE = 1000  # bytes, generously
 
 
-def follow(files: Path, since: float | None, trim: bool) -> Iterator[bytes]:
+def follow(files: Path, is_live: Callable[[], bool], since: float | None, trim: bool) -> Iterator[bytes]:
     first = files.with_name(f"{files.name}.out")
-    with _reading():
-        owner = files.with_name(f"{files.name}.owner").read_text()
+    with suppress(FileNotFoundError):  # there is no more of it
         numbers = spool.segments(first) or [0]
         number = next((n for n in numbers if spool.segment(first, n).stat().st_mtime >= (since or 0)), numbers[-1])
         while True:
             with spool.segment(first, number).open("rb", buffering=0) as file:
-                yield from _until_done(file, spool.segment(first, number + 1), owner)
+                yield from _until_done(file, spool.segment(first, number + 1), is_live)
             number += 1
             for old in spool.segments(first) if trim else ():
                 if old < number - KEPT_BEHIND:
@@ -32,11 +31,11 @@ def follow(files: Path, since: float | None, trim: bool) -> Iterator[bytes]:
 
 def read(files: Path, tail: int | None) -> Iterator[bytes]:
     first = files.with_name(f"{files.name}.out")
-    with _reading():
+    with suppress(FileNotFoundError):  # there is no more of it
         paths = [spool.segment(first, number) for number in spool.segments(first)]
         sizes = [path.stat().st_size for path in paths]
         skip = 0 if tail is None else sum(sizes) - tail * LINE - CHUNK
-        for path, size in zip(paths, sizes, strict=True):
+        for path, size in zip(paths, sizes):
             if skip < size:
                 with suppress(FileNotFoundError), path.open("rb") as file:
                     if skip > 0:
@@ -46,7 +45,7 @@ def read(files: Path, tail: int | None) -> Iterator[bytes]:
             skip -= size
 
 
-def _until_done(file: IO[bytes], following: Path, owner: str) -> Iterator[bytes]:
+def _until_done(file: IO[bytes], following: Path, is_live: Callable[[], bool]) -> Iterator[bytes]:
     """All of one segment: until the next has begun, or the node has ended."""
     quiet_since, checked, is_done = time.monotonic(), 0.0, False
     while True:
@@ -58,16 +57,6 @@ def _until_done(file: IO[bytes], following: Path, owner: str) -> Iterator[bytes]
         elif following.exists():
             is_done = True
         elif (now := time.monotonic()) - checked > min(0.05 + (now - quiet_since) / 10, 0.5):
-            checked, is_done = now, not owners.is_alive(owner)
+            checked, is_done = now, not is_live()
         else:
             time.sleep(min(0.005 + (now - quiet_since) / 100, 0.2))
-
-
-@contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:  # there is no more of it
-        pass
-    except OSError as error:
-        raise EngineError(str(error)) from None

@@ -1,4 +1,4 @@
-"""Inputs from a claim, for a job that runs elsewhere. The record of the job that wrote one tells its cluster."""
+"""Inputs from a claim or a host, for a job that runs elsewhere. The record of the job that wrote one tells the way."""
 
 from __future__ import annotations
 
@@ -8,22 +8,43 @@ import posixpath
 import shutil
 import tempfile
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from prefect_trainer.engines import registry
 from prefect_trainer.engines.outputs import Opener
 from prefect_trainer.local.home import home
 from prefect_trainer.local.waiting import Progress, patiently
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
+from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import EngineError, InvalidJob, SetupError
-from prefect_trainer.storage import records
-from prefect_trainer.storage.records import Record
+from prefect_trainer.spec.ssh import SSHSettings
+from prefect_trainer.storage import hosts, records
+from prefect_trainer.storage.remote_output import RemoteOutput
 
 
-def writer_of(name: str, source: str) -> tuple[Record, str]:
-    """The newest job whose output holds it, and its path from there."""
+@dataclass(frozen=True)
+class Source:
+    settings: BackendSettings
+    output: str
+    path: str  # from there
+    image: str = ""
+    writer: str = ""
+
+    def open(self, opener: Opener) -> RemoteOutput:
+        return opener.on_engine(self.output, registry.connect(self.settings), self.image)
+
+
+def locate(name: str, source: str) -> Source:
+    """In the output of the newest job that holds it. A host can also be asked with no such job."""
     for record in reversed(records.all_records()):
         if f"{source.rstrip('/')}/".startswith(f"{record.place.output}/"):
-            return record, source.removeprefix(record.place.output).strip("/")
+            path, image = source.removeprefix(record.place.output).strip("/"), record.plan.groups[0].image or ""
+            return Source(registry.settings_of(record), record.place.output, path, image, record.id)
+    if source.startswith("ssh://"):
+        host, folder = hosts.split_address(f"inputs.{name}", source)
+        parent, _, last = folder.rpartition("/")
+        return Source(SSHSettings(hosts=[host]), f"ssh://{host}{parent or '/'}", last)
     raise InvalidJob(
         f"inputs.{name}: {source} is in the output of no job in `prefect-trainer list`, so its cluster is not known. "
         "Fetch it with `prefect-trainer cp`, and give that path."
@@ -31,19 +52,20 @@ def writer_of(name: str, source: str) -> tuple[Record, str]:
 
 
 def version(name: str, source: str) -> str:
-    record, path = writer_of(name, source)
+    found = locate(name, source)
     with Opener() as opener:
-        return opener.of_job_on_claim(record).version(path)
+        return found.open(opener).version(found.path)
 
 
 def fetch(name: str, source: str, progress: Progress) -> Path:
     """Into the cache of inputs, unless this version is there."""
-    record, path = writer_of(name, source)
-    folder = home("inputs", hashlib.sha256(os.fsencode(f"{record.id} {source}")).hexdigest()[:16])
+    found = locate(name, source)
+    path = found.path
+    folder = home("inputs", hashlib.sha256(os.fsencode(f"{found.writer} {source}")).hexdigest()[:16])
     last = source.rstrip("/").rpartition("/")[2]
 
     def download(opener: Opener) -> Path:
-        output = opener.of_job_on_claim(record)
+        output = found.open(opener)
         if not (whole := folder / f"version-{output.version(path)}").exists():
             names = [each for each in output.listing(path).sizes if path or not each.startswith(f"{OUR_FOLDER}/")]
             if not names:

@@ -1,0 +1,240 @@
+"""Nodes on plain machines. A folder for each job on each host stands in for an engine's labels."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from prefect_trainer.engines.base import Engine, Finding, Gpus, NodeState, Waiting
+from prefect_trainer.engines.container import unused_images
+from prefect_trainer.engines.inputs import check_inputs
+from prefect_trainer.engines.ssh import containers, health, nodes, provisioning, states
+from prefect_trainer.engines.ssh.fleet import Fleet
+from prefect_trainer.engines.ssh.nodes import HostProvision, NodeRequest, ReplicaRequest
+from prefect_trainer.engines.ssh.provisioning import HostLaunch
+from prefect_trainer.engines.visits import visitor_argv
+from prefect_trainer.local.console import Console
+from prefect_trainer.local.waiting import Progress, in_parallel, patiently
+from prefect_trainer.node.spec import HEAD
+from prefect_trainer.node.store.addresses import LOGIN
+from prefect_trainer.spec.errors import DamagedRecord, InvalidJob, SetupError
+from prefect_trainer.spec.ssh import SSHSettings
+from prefect_trainer.storage import hosts, records
+from prefect_trainer.storage.hosts import HostWorkspace
+from prefect_trainer.storage.places import Place
+from prefect_trainer.storage.records import Handle, Record
+from prefect_trainer.storage.remote_output import RunPython
+from prefect_trainer.transports.containers import commands
+from prefect_trainer.transports.containers.api import Api
+from prefect_trainer.transports.host_login import HostDown
+from prefect_trainer.transports.hosts import QUIET, Host
+
+Request = NodeRequest | ReplicaRequest
+ALL_ATTEMPTS = 10**9
+
+
+class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
+    name = "ssh"
+    has_machines = True
+    notices_loss_after = QUIET + states.TIME_TO_KNOCK
+    settings: SSHSettings
+
+    def __init__(self, settings: SSHSettings) -> None:
+        self.settings, self._fleet = settings, Fleet(settings)
+
+    def place(self, output: str | None, default: str) -> Place:
+        for host in self._fleet.hosts:  # while the code is gathered
+            host.log_in()
+        return hosts.place(self.settings, output, default)
+
+    def workspace(self, record: Record) -> HostWorkspace:
+        return HostWorkspace(record, self.settings, self._fleet.host)
+
+    def check(self, launch: HostLaunch) -> list[str]:
+        plan = launch.plan
+        check_inputs(plan)
+        if any(group.resources.gpus and "CUDA_VISIBLE_DEVICES" in group.env for group in plan.groups):
+            raise InvalidJob("env: CUDA_VISIBLE_DEVICES is set for each node. Name GPUs in resources.gpus instead.")
+        limits = [
+            f"resources.{n}" for n in ("cpus", "memory", "shm") if any(getattr(g.resources, n) for g in plan.groups)
+        ]
+        if (needs := [*(["mounts"] if plan.job.mounts else []), *limits]) and not plan.job._names_an_image():
+            raise InvalidJob(f"{needs[0]}: only a container can honour that. Name an `image`, or leave it out.")
+        try:
+            outlook = provisioning.look(self._fleet, launch)
+            if plan.job._names_an_image():
+                in_parallel(lambda host: containers.check(host, self.settings.container, launch), outlook.up)
+        except SetupError as error:
+            raise InvalidJob(str(error)) from None
+        return []
+
+    def preview(self, launch: HostLaunch) -> list[dict[str, Any]]:
+        shown = []
+        for each in self.render(*provisioning.expect(self._fleet, self.settings, launch)):
+            assert isinstance(each, NodeRequest)
+            request: dict[str, Any] = {"argv": each.argv, "env": each.env}
+            if each.container:
+                request = {"container": self._api(each.host).container_request(each.container)}
+            shown.append({"node": each.node, "host": each.host, "address": each.address, **request})
+        return shown
+
+    def provision(self, launch: HostLaunch, progress: Progress) -> HostProvision:
+        return provisioning.provision(self._fleet, self.settings, launch, progress)
+
+    def claim_gpus(self, launch: HostLaunch, provision: HostProvision) -> Gpus | Waiting:
+        return provisioning.claim(self._fleet, launch, provision)
+
+    def render(self, launch: HostLaunch, provision: HostProvision) -> list[Request]:
+        return [
+            *(ReplicaRequest(host, str(provision.network[host].address.ip)) for host in provision.replicas),
+            *(
+                nodes.render(self.settings.container, launch, provision, group, index)
+                for group in launch.plan.groups
+                for index in range(group.nodes)
+            ),
+        ]
+
+    def submit(self, launch: HostLaunch, requests: list[Request], progress: Progress) -> Handle:
+        job, added = launch.plan.id, {}
+        if replicas := launch.workspace.replicas:
+            addresses = {each.replica: each.address for each in requests if isinstance(each, ReplicaRequest)}
+            spec = launch.node_spec(launch.plan.groups[0], 0)
+            added[LOGIN] = patiently(partial(replicas.serve, addresses, spec), progress)
+        head, *_ = wanted = [each for each in requests if isinstance(each, NodeRequest)]
+        port = self._fleet.host(head.host).call("nodes.listen", job=job, address=head.address)
+        added[HEAD] = f"{head.address}:{port}"
+
+        def start(request: NodeRequest) -> None:
+            host, env = self._fleet.host(request.host), request.env | added
+            node = {"job": job, "attempt": launch.attempt, "node": request.node, "gpus": request.gpus}
+            if not request.container:
+                host.call("nodes.start", argv=request.argv, env=env, is_head=request is head, **node)
+                return
+            api, socket = self._api(request.host), containers.find_socket(host, self.settings.container)
+            host.call("nodes.expect_container", engine=socket, name=request.container.name, **node)
+            api.start(api.create(replace(request.container, env=env)))
+            host.call("nodes.keep_container", **node)
+
+        in_parallel(start, wanted)
+        return states.handle_of(job, launch.attempt, wanted, self._fleet)
+
+    def poll(self, handle: Handle) -> dict[str, NodeState]:
+        self._fleet.tidy()
+        return states.poll(self._fleet, handle, self._hosts_of(handle.job))
+
+    def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
+        trim = records.control_folder(handle.job).exists()  # a colleague only looks
+        order = {"job": handle.job, "attempt": handle.attempt, "node": node, "since": since, "trim": trim}
+        return self._fleet.host(handle.ids[node]).chunks("nodes.follow", **order)
+
+    def read(self, handle: Handle, node: str, tail: int | None) -> Iterator[bytes]:
+        order = {"job": handle.job, "attempt": handle.attempt, "node": node, "tail": tail}
+        return self._fleet.host(handle.ids[node]).chunks("nodes.read", **order)
+
+    def find(self, job_id: str) -> Handle | None:
+        answers = self._fleet.ask(self._hosts_of(job_id), "nodes.poll", job=job_id)
+        found = [(each["attempt"], each["node"], host.name) for host, answer in answers.items() for each in answer]
+        last = max(found)[0] if found else None
+        ids = {node: host for attempt, node, host in found if attempt == last}
+        return Handle(job=job_id, attempt=last, ids=ids) if found else None
+
+    def mark_cancelled(self, job_id: str, person: str) -> None:
+        self._fleet.ask(self._hosts_of(job_id), "jobs.mark_cancelled", job=job_id, person=person)
+
+    def cancelled_by(self, job_id: str) -> str | None:
+        answers = self._fleet.ask(self._hosts_of(job_id), "jobs.cancelled_by", hurry=True, job=job_id)
+        return next(filter(None, answers.values()), None)
+
+    def ask_to_stop(self, job_id: str) -> None:
+        self._fleet.ask(self._hosts_of(job_id), "nodes.signal", hurry=True, job=job_id, kill=False)
+
+    def kill(self, job_id: str) -> None:
+        self._fleet.ask(self._hosts_of(job_id), "nodes.signal", hurry=True, job=job_id, kill=True)
+
+    def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
+        host, attempt = self._fleet.host(handle.ids[node]), handle.attempt or 0
+        if any(each["has_container"] for each in host.call("nodes.poll", job=handle.job)):
+            return commands.visit(
+                self._api(host.name), f"{handle.job}-a{attempt}-{node}", partial(visitor_argv, arguments), console
+            )
+        return host.run_python(visitor_argv(arguments)[1:], console, beside=(handle.job, attempt, node))
+
+    def python_on(self, host: str) -> RunPython:
+        with suppress(HostDown):
+            self._fleet.host(host).call("facts.reach", targets=[], patience=0)
+            return self._fleet.host(host).run_python
+        return self._fleet.reach()[0][0].run_python
+
+    def remove_images(self, unused_since: float, dry_run: bool) -> Iterator[tuple[str, int]]:
+        for host in self._fleet.reach()[0]:
+            if size := host.call("caches.prune", unused_for=time.time() - unused_since, dry_run=dry_run):
+                yield f"the caches on {host.name}", size
+            if containers.find_socket(host, self.settings.container):
+                for name, size in unused_images.remove_unused(self._api(host.name), unused_since, dry_run):
+                    yield f"{name} on {host.name}", size
+
+    def abandon(self, handle: Handle, nodes: list[str]) -> None:
+        for node in nodes:
+            self._fleet.host(handle.ids[node]).is_doubted = True
+
+    def remove_nodes(self, job_id: str) -> None:
+        self._fleet.remove(self._hosts_of(job_id), "nodes.remove", job=job_id, up_to=_last_attempt(job_id))
+
+    def remove(self, job_id: str, *, keep_nodes: bool = False, keep_output: bool = False) -> None:
+        used = self._hosts_of(job_id)
+        order = {"job": job_id, "up_to": _last_attempt(job_id), "keep_nodes": keep_nodes, "keep_output": keep_output}
+        self._fleet.remove(used, "jobs.remove", **order)
+        queued_at = [
+            host for host in self._fleet.hosts if job_id in host.jobs and host not in used and host.is_connected
+        ]
+        self._fleet.ask(queued_at, "gpus.release", job=job_id)
+        for host in self._fleet.hosts:
+            host.jobs.discard(job_id)
+
+    def jobs(self) -> dict[str, dict[str, str]]:
+        answers = self._fleet.ask(self._fleet.reach()[0], "jobs.labels")
+        return {job: labels for answer in answers.values() for job, labels in answer.items()}
+
+    def store_record(self, record: Record) -> str | None:
+        keepers = [host for host in self._fleet.hosts if host.is_connected and not host.is_doubted][:2]
+        self._fleet.ask(keepers, "jobs.store_record", hurry=True, job=record.id, text=record.text())
+        return None
+
+    def stored_ids(self) -> list[str]:
+        answers = self._fleet.ask(self._fleet.reach()[0], "jobs.recorded")
+        return sorted({job for answer in answers.values() for job in answer})
+
+    def stored_record(self, job_id: str) -> Record | None:
+        copies = []
+        for text in filter(None, self._fleet.ask(self._fleet.reach()[0], "jobs.record", job=job_id).values()):
+            with suppress(DamagedRecord):
+                copies.append(records.parse(text, job_id))
+        return max(filter(None, copies), key=lambda copy: copy.serial, default=None)
+
+    def examine(self, has_gpus: bool) -> Iterator[Finding]:
+        return health.examine(self._fleet, self.settings)
+
+    def _api(self, host: str) -> Api:
+        return containers.api_of(self._fleet.host(host), self.settings.container)
+
+    def _hosts_of(self, job_id: str) -> list[Host]:
+        """All, for a job that we have no record of."""
+        record = _record(job_id)
+        if not record or record.cleaned:
+            return self._fleet.hosts
+        return [self._fleet.host(name) for name in record.place.sharing.hosts]
+
+
+def _record(job_id: str) -> Record | None:
+    with suppress(DamagedRecord):
+        return records.find(job_id)
+    return None
+
+
+def _last_attempt(job_id: str) -> int:
+    """A host that is away gets its order late, when the job may have newer nodes there."""
+    return len(record.attempts) if (record := _record(job_id)) else ALL_ATTEMPTS

@@ -1,0 +1,99 @@
+"""A backend's hosts together, and what is still to be removed from those that were away."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Iterable
+from concurrent.futures import FIRST_COMPLETED, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from prefect_trainer.local.home import home, read_notes, write_notes
+from prefect_trainer.local.waiting import in_parallel
+from prefect_trainer.spec.errors import EngineError, EngineUnavailable
+from prefect_trainer.spec.ssh import SSHSettings
+from prefect_trainer.transports.host_login import HostDown
+from prefect_trainer.transports.hosts import Host
+
+STRAGGLERS = 5  # how long the rest are waited for, once enough hosts have let us in
+
+
+class Fleet:
+    def __init__(self, settings: SSHSettings) -> None:
+        self._settings = settings
+        self.hosts = [self.host(name) for name in settings.hosts]
+
+    def host(self, name: str) -> Host:
+        return Host.named(name, self._settings)
+
+    def reach(self, enough: int = 1) -> tuple[list[Host], list[str]]:
+        """Those that answer, and why each other does not. Raises `EngineUnavailable` if none does."""
+        logins = {host.log_in(): host for host in self.hosts}
+        pending, deadline = {login for login, host in logins.items() if not host.is_doubted}, None
+        while pending and (deadline is None or time.monotonic() < deadline):
+            if deadline is None and sum(host.is_connected for host in self.hosts) >= enough:
+                deadline = time.monotonic() + STRAGGLERS
+            pending = wait(pending, 0.2, FIRST_COMPLETED).not_done
+        for login in pending:
+            logins[login].is_doubted = True
+        faults = in_parallel(self._greet, self.hosts)
+        if all(faults):
+            raise EngineUnavailable("\n".join(["No host answers.", *(f"  {fault}" for fault in faults)]))
+        return [host for host, fault in zip(self.hosts, faults, strict=True) if not fault], [*filter(None, faults)]
+
+    def ask(self, hosts: Iterable[Host], name: str, hurry: bool = False, **arguments: Any) -> dict[Host, Any]:
+        """The answers of those that are not down. Raises if all are, for then we may be the ones who are cut off."""
+        faults: list[str] = []
+
+        def ask_one(host: Host) -> list[tuple[Host, Any]]:
+            try:
+                return [(host, (host.call_in_a_hurry if hurry else host.call)(name, **arguments))]
+            except HostDown as error:
+                faults.append(str(error))
+                return []
+
+        answers = dict(pair for pairs in in_parallel(ask_one, hosts) for pair in pairs)
+        if faults and not answers and not self.witnesses():
+            raise EngineUnavailable(faults[0])
+        return answers
+
+    def witnesses(self) -> list[Host]:
+        """Hosts that answer now."""
+
+        def answers(host: Host) -> bool:
+            with suppress(HostDown):
+                return not host.call_in_a_hurry("facts.reach", targets=[], patience=0)
+            return False
+
+        return [host for host, is_up in zip(self.hosts, in_parallel(answers, self.hosts), strict=True) if is_up]
+
+    def remove(self, hosts: list[Host], call: str, **order: Any) -> None:
+        """A host that is away gets the order when it is next reached from this machine."""
+        answered = self.ask(hosts, call, **order)
+        for host in (host for host in hosts if host not in answered):
+            _orders(host).mkdir(exist_ok=True)
+            write_notes(_orders(host) / f"{order['job']}.json", {"call": call, "order": order})
+
+    def tidy(self) -> None:
+        """For while a job is watched. It waits for no one."""
+        for host in self.hosts:
+            if any(_orders(host).glob("*.json")) and host.log_in().done():
+                self._greet(host)
+
+    def _greet(self, host: Host) -> str:
+        """Why it cannot be used, if so."""
+        try:
+            host.call("facts.reach", targets=[], patience=0)
+            for path in sorted(_orders(host).glob("*.json")):
+                if notes := read_notes(path):
+                    host.call(notes["call"], **notes["order"])
+                path.unlink(missing_ok=True)
+        except EngineError as error:
+            return str(error)
+        return ""
+
+
+def _orders(host: Host) -> Path:
+    return home("hosts", "orders") / hashlib.sha256(host.name.encode()).hexdigest()[:16]

@@ -1,0 +1,84 @@
+"""Which host and which GPUs go to which node. Pure: the hosts say what there is, and what is taken."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from prefect_trainer.planning.plan import Group, Plan
+
+
+@dataclass(frozen=True)
+class Offer:
+    host: str
+    present: list[str]
+    usable: list[str]
+    load: int = 0  # other jobs' nodes
+    is_ours: bool = False  # the job holds GPUs there from an earlier attempt
+
+
+class Seat(NamedTuple):
+    host: str
+    gpus: list[str]
+
+
+Seats = dict[str, Seat]  # by node
+
+
+def place(plan: Plan, offers: list[Offer], fixed: dict[str, str] | None = None) -> Seats | None:
+    """One node a host where that fits. `fixed` gives each node's host. None if the offers do not suffice."""
+    return _fill(plan, offers, fixed, spread=True) or _fill(plan, offers, fixed, spread=False)
+
+
+def _fill(plan: Plan, offers: list[Offer], fixed: dict[str, str] | None, spread: bool) -> Seats | None:
+    free, seats, nodes_on = {each.host: list(each.usable) for each in offers}, {}, Counter[str]()
+    for group in sorted(plan.groups, key=_demand, reverse=True):
+        size = None  # with `all`, the first node's count is everyone's
+        for node in group.node_names():
+            options = [
+                (each, gpus)
+                for each in offers
+                if (gpus := _choose(group, each.present, free[each.host])) is not None
+                and size in (None, len(gpus))
+                and (not fixed or fixed[node] == each.host)
+            ]
+            if not options:
+                return None
+
+            def cost(offer: Offer, has_gpus: bool = bool(group.resources.gpus)) -> tuple[int, ...]:
+                """GPUs go where the fewest are free, which keeps whole machines for large jobs."""
+                crowd = nodes_on[offer.host] if spread or not has_gpus else 0
+                return crowd, not offer.is_ours, len(free[offer.host]) if has_gpus else offer.load
+
+            offer, gpus = min(options, key=lambda option: cost(option[0]))
+            free[offer.host] = [gpu for gpu in free[offer.host] if gpu not in gpus]
+            seats[node], size = Seat(offer.host, gpus), len(gpus)
+            nodes_on[offer.host] += 1
+    return {node: seats[node] for node in plan.node_names()}
+
+
+def _demand(group: Group) -> tuple[bool, int]:
+    """Named GPUs go first, or a count could take them."""
+    asked = group.resources.gpus
+    return (False, asked) if isinstance(asked, int) else (True, 0)
+
+
+def _choose(group: Group, present: list[str], free: list[str]) -> list[str] | None:
+    asked = group.resources.gpus
+    if isinstance(asked, int):
+        return free[:asked] if len(free) >= asked else None
+    known = {str(index): gpu for index, gpu in enumerate(present)} | {gpu: gpu for gpu in present}
+    chosen = [known.get(name, name) for name in asked] if isinstance(asked, list) else present
+    return chosen if chosen and set(chosen) <= set(free) and len(set(chosen)) == len(chosen) else None
+
+
+def too_few(plan: Plan, offers: list[Offer]) -> str:
+    def asked(group: Group) -> str:
+        gpus = group.resources.gpus
+        each = f"GPU {', '.join(gpus)}" if isinstance(gpus, list) else "1 GPU" if gpus == 1 else f"{gpus} GPUs"
+        return f"{group.nodes} node{'s' if group.nodes > 1 else ''} x {each}"
+
+    wanted = " and ".join(asked(group) for group in plan.groups if group.resources.gpus)
+    found = ", ".join(f"{each.host} has {len(each.present)}" for each in offers)
+    return f"resources.gpus: {wanted} asked, but {found}, and no two nodes share one. Lower nodes or gpus."

@@ -1,0 +1,150 @@
+"""Choosing an attempt's hosts, making them ready, and taking their GPUs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from prefect_trainer.engines import gpus
+from prefect_trainer.engines.base import Gpus, Launch, ProvisionAgain, Waiting
+from prefect_trainer.engines.container.store_login import login_variable
+from prefect_trainer.engines.ssh import network, placement
+from prefect_trainer.engines.ssh.claims import Survey
+from prefect_trainer.engines.ssh.fleet import Fleet
+from prefect_trainer.engines.ssh.nodes import HostProvision
+from prefect_trainer.engines.ssh.placement import Offer, Seats
+from prefect_trainer.engines.ssh.preparing import Preparation, differences, expected_setup
+from prefect_trainer.local.waiting import Progress, patiently
+from prefect_trainer.spec.errors import SetupError
+from prefect_trainer.spec.ssh import SSHSettings
+from prefect_trainer.storage.hosts import HostWorkspace
+from prefect_trainer.transports.containers.specs import Image
+from prefect_trainer.transports.hosts import Host
+
+HostLaunch = Launch[HostWorkspace]
+
+
+@dataclass(frozen=True)
+class Outlook:
+    up: list[Host]
+    faults: list[str]
+    survey: Survey
+    now: Seats | None
+    later: Seats | None  # once other jobs have ended. None: only when a host comes back.
+    awaited: str = ""
+
+
+def look(fleet: Fleet, launch: HostLaunch) -> Outlook:
+    """A job that has run waits for a host that it cannot do without. A new one is refused."""
+    plan, replicas = launch.plan, launch.workspace.replicas
+    up, faults = fleet.reach(enough=max(len(plan.node_names()), 2))
+    survey = Survey(plan, up)
+    if replicas and replicas.hosts and not {host.name for host in up}.intersection(replicas.hosts):
+        return Outlook(up, faults, survey, None, None, f"{' or '.join(replicas.hosts)}, where the job's files are")
+
+    def place(offers: list[Offer]) -> Seats | None:
+        trusted = [offer for offer in offers if offer.host not in launch.avoided]
+        return placement.place(plan, trusted) or placement.place(plan, offers)
+
+    if not (later := place(survey.offers_if_idle)) and not (faults and launch.has_run):
+        raise SetupError(" ".join([placement.too_few(plan, survey.offers), *faults]))
+    awaited = ", ".join(host.name for host in fleet.hosts if host not in up)
+    return Outlook(up, faults, survey, place(survey.offers), later, f"{awaited}, without which the job does not fit")
+
+
+def provision(fleet: Fleet, settings: SSHSettings, launch: HostLaunch, progress: Progress) -> HostProvision:
+    """For the hosts that the job will most likely get."""
+    outlook, workspace = patiently(partial(look, fleet, launch), progress), launch.workspace
+    for fault in outlook.faults:
+        progress.warn(f"A host is passed over. {fault}")
+    if not (seats := outlook.now or outlook.later):
+        return HostProvision(image_ids=launch.image_ids)
+    nodes = _nodes_by_host(fleet, seats)
+    keepers, addresses = _connect(settings, launch, list(nodes), outlook.up, progress)
+    workspace.note_hosts([host.name for host in (*nodes, *keepers)])
+    for host in {*nodes, *keepers}:
+        host.jobs.add(launch.plan.id)
+    for host in (host for host in keepers if host not in nodes):
+        host.call("jobs.label", job=launch.plan.id, labels=launch.labels, engine=None)
+    try:
+        setups = Preparation(settings, launch, nodes, progress).run(outlook.up)
+        warnings = differences(setups)
+        if workspace.replicas and not workspace.replicas.hosts:
+            spec = launch.node_spec(launch.plan.groups[0], 0)
+            warnings += patiently(partial(workspace.replicas.seed, keepers[0], spec), progress)
+    except OSError as error:
+        raise SetupError(f"The job's files could not be sent: {error}") from None
+    for warning in warnings:
+        progress.warn(warning)
+    own = settings.container.env | launch.env(launch.plan.groups[0])
+    images = {name: base for name, (base, _) in next(iter(setups.values())).images.items()}
+    return HostProvision(
+        hosts={node: seat.host for node, seat in seats.items()},
+        setups=setups,
+        network=addresses,
+        replicas=[host.name for host in keepers],
+        login=login_variable(own, progress) if (workspace.store or "").startswith("s3://") else {},
+        image_digests={name: image.digest for name, image in images.items()},
+        image_ids={name: image.id for name, image in images.items()},
+    )
+
+
+def claim(fleet: Fleet, launch: HostLaunch, ready: HostProvision) -> Gpus | Waiting:
+    wants_gpus = gpus.wants_gpus(launch.plan)
+    if ready.hosts and not wants_gpus:
+        return {}
+    outlook = look(fleet, launch)
+    seats = placement.place(launch.plan, outlook.survey.offers, ready.hosts) if ready.hosts and outlook.later else None
+    if seats and outlook.survey.take(seats):
+        return {node: seat.gpus for node, seat in seats.items()}
+    is_free_elsewhere = bool(outlook.now and not seats)
+    if not outlook.later:  # it holds up no one meanwhile
+        fleet.ask(outlook.up, "gpus.release", job=launch.plan.id)
+        return Waiting(f"Waiting for {outlook.awaited}")
+    waiting = outlook.survey.queue(let_go=not is_free_elsewhere) if wants_gpus else Waiting("")
+    if is_free_elsewhere:
+        raise ProvisionAgain
+    return waiting
+
+
+def expect(fleet: Fleet, settings: SSHSettings, launch: HostLaunch) -> tuple[HostLaunch, HostProvision]:
+    """For a dry run, as if no GPU were taken. What is settled only at launch stands in angle brackets."""
+    seats = look(fleet, launch).later or {}
+    nodes = _nodes_by_host(fleet, seats)
+    setups = {host.name: expected_setup(settings, launch, host, names) for host, names in nodes.items()}
+    for setup in setups.values():
+        setup.inputs = {name: f"<{source}>" for name, source in launch.plan.inputs.items()}
+        setup.images = {str(group.image): (Image(f"<{group.image}>"),) * 2 for group in launch.plan.groups}
+    interfaces = {host.name: host.facts.interfaces for host in nodes}
+    likeliest = network.candidates(interfaces, settings.subnet)[:1] if len(nodes) > 1 else []
+    addresses = next(iter(likeliest), dict.fromkeys(interfaces, network.LOOPBACK))
+    ready = HostProvision(hosts={node: seat.host for node, seat in seats.items()}, setups=setups, network=addresses)
+    return replace(launch, gpus={node: seat.gpus for node, seat in seats.items()}), ready
+
+
+def _nodes_by_host(fleet: Fleet, seats: Seats) -> dict[Host, list[str]]:
+    nodes: dict[Host, list[str]] = {}
+    for node, seat in seats.items():
+        nodes.setdefault(fleet.host(seat.host), []).append(node)
+    return nodes
+
+
+def _connect(
+    settings: SSHSettings, launch: HostLaunch, hosts: list[Host], up: list[Host], progress: Progress
+) -> tuple[list[Host], network.Network]:
+    """The hosts that are to keep the replicas, and a network for those and the nodes."""
+    if not (replicas := launch.workspace.replicas):
+        return [], network.find(hosts, settings.subnet)
+    earlier = replicas.best()
+    if replicas.hosts and not earlier:
+        raise SetupError(f"output: the job's files were removed from {' and '.join(replicas.hosts)}.")
+    others = sorted((*hosts, *up), key=lambda host: host.name in launch.avoided)
+    keepers = list(dict.fromkeys([*(earlier or hosts)[:1], *earlier, *others]))[:2]
+    try:
+        return keepers, network.find(list(dict.fromkeys([*hosts, *keepers])), settings.subnet)
+    except SetupError as error:
+        if keepers[-1] in hosts or len(keepers) == 1:
+            raise
+        found = network.find(list(dict.fromkeys([*hosts, keepers[0]])), settings.subnet)
+        progress.warn(f"The job's files are kept on {keepers[0].name} alone until it ends. {error}")
+        return keepers[:1], found

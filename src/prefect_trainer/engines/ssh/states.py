@@ -1,0 +1,56 @@
+"""The nodes' states. A host that does not answer us is lost only if the other hosts cannot reach it either."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from prefect_trainer.engines.base import NodeState
+from prefect_trainer.engines.ssh.fleet import Fleet
+from prefect_trainer.engines.ssh.nodes import NodeRequest
+from prefect_trainer.storage.records import Handle
+from prefect_trainer.transports.hosts import Host
+
+TIME_TO_KNOCK = 1.5
+_SSH_PORT = 22  # any will do: a refusal too shows that the machine lives
+
+
+def handle_of(job: str, attempt: int, nodes: list[NodeRequest], fleet: Fleet) -> Handle:
+    """Its ids are each node's host, and under `@HOST` an address of that host."""
+    ids = {each.node: each.host for each in nodes}
+    for each in nodes:
+        own = sorted(fleet.host(each.host).facts.interfaces, key=lambda interface: not interface.is_default)
+        is_loopback = each.address.startswith("127.")
+        ids[f"@{each.host}"] = each.address if not is_loopback else str(own[0].address.ip) if own else ""
+    return Handle(job=job, attempt=attempt, ids=ids)
+
+
+def poll(fleet: Fleet, handle: Handle, used: list[Host]) -> dict[str, NodeState]:
+    """`used` are asked if the handle names no hosts."""
+    placed = {node: host for node, host in handle.ids.items() if not node.startswith("@")}
+    hosts = [fleet.host(name) for name in dict.fromkeys(placed.values())] or used
+    answers = fleet.ask(hosts, "nodes.poll", hurry=bool(placed), job=handle.job)
+    states = {
+        each["node"]: _state(host.name, each)
+        for host, answer in answers.items()
+        for each in sorted(answer, key=lambda each: each["attempt"])
+        if handle.attempt in (None, each["attempt"])
+    }
+    for host in (host for host in hosts if host not in answers):
+        is_lost = bool(placed) and not _is_seen(fleet, handle.ids.get(f"@{host.name}", ""), list(answers))
+        unknown = NodeState("running", host=host.name, is_unreachable=is_lost)
+        states |= {node: unknown for node in placed if placed[node] == host.name}
+    return states
+
+
+def _state(host: str, found: dict[str, Any]) -> NodeState:
+    if found["exit_code"] is None:
+        return NodeState("running", host=host)
+    reason = f"{host} was restarted" if found["was_rebooted"] else ""
+    return NodeState("exited", found["exit_code"], found["out_of_memory"], reason, host)
+
+
+def _is_seen(fleet: Fleet, address: str, answering: list[Host]) -> bool:
+    if not address:
+        return False
+    order = {"targets": [(address, _SSH_PORT, "")], "patience": TIME_TO_KNOCK}
+    return [""] in fleet.ask((answering or fleet.witnesses())[:2], "facts.reach", hurry=True, **order).values()

@@ -1,0 +1,137 @@
+"""A host's caches: files by their content, the inputs and bundles that are made of them, and packages."""
+
+from __future__ import annotations
+
+import fcntl
+import io
+import os
+import shutil
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from prefect_trainer.node import files
+from prefect_trainer.node.bootstrap import packages
+from prefect_trainer.node.errors import SetupError
+from prefect_trainer.node.host.wire import Stream
+
+Tree = dict[str, str]  # a file's name to its key, which is its digest, and `x` if it is executable; "" for a folder
+
+
+class Caches:
+    def __init__(self, root: Path, library: Path) -> None:
+        self._root, self._library, self._files = root, library, root / "files"
+        self._installs: set[threading.Thread] = set()
+        self._is_ending = False
+
+    def lacks(self, keys: list[str]) -> list[str]:
+        return [key for key in keys if not _renew(self._files / key)]
+
+    def has_folder(self, folder: str) -> bool:
+        return _renew(Path(folder))
+
+    def receive(self, keys: list[str], stream: Stream) -> None:
+        files.receive(io.BufferedReader(stream), {key: self._files / key for key in keys})
+        for key in keys:
+            (self._files / key).chmod(0o555 if key.endswith("x") else 0o444)
+
+    def write(self, key: str, path: Path) -> None:
+        """A copy that may be changed."""
+        shutil.copyfile(self._files / key, path)
+        if key.endswith("x"):
+            path.chmod(path.stat().st_mode | 0o111)
+
+    def make_folder(self, folder: str, tree: Tree) -> None:
+        """Its files are read-only. It gets its name only when it is whole."""
+        partial = Path(f"{folder}-partial-{os.urandom(4).hex()}")
+        partial.mkdir(parents=True)
+        try:
+            for name, key in tree.items():
+                ((partial / name).parent if key else partial / name).mkdir(parents=True, exist_ok=True)
+                if key and partial.is_relative_to(self._root):
+                    with suppress(OSError):
+                        os.link(self._files / key, partial / name)
+                if key and not (partial / name).exists():
+                    shutil.copy(self._files / key, partial / name)
+            with suppress(OSError):  # another job was quicker
+                partial.rename(folder)
+        finally:
+            files.remove_tree(partial)
+
+    def make_bundle(self, folder: str, tree: Tree) -> None:
+        """With a link to the library, whose bytecode all jobs then share."""
+        files.remove_tree(Path(folder))
+        self.make_folder(folder, tree)
+        Path(folder, "prefect_trainer").symlink_to(self._library / "prefect_trainer")
+
+    def install(self, folder: str, requirements: list[str], local: str, env: dict[str, str], stream: Stream) -> None:
+        """Make an environment over this Python's own, unless it is there. pip's lines go to the stream."""
+        ready = Path(folder)
+        ready.parent.mkdir(exist_ok=True)
+        progress = _Progress(self, stream)
+        with open(f"{folder}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if _renew(ready):
+                return
+            progress.note("Installing packages, once for this host, Python and list")
+            trial = Path(f"{folder}-{os.urandom(3).hex()}")
+            self._installs.add(threading.current_thread())
+            try:
+                packages.install(sys.executable, requirements, Path(local), trial, {**os.environ, **env}, progress)
+            except BaseException:
+                shutil.rmtree(trial, ignore_errors=True)
+                raise
+            ready.unlink(missing_ok=True)
+            ready.symlink_to(trial.name)
+
+    def stop_installing(self) -> None:
+        self._is_ending = True
+        for thread in list(self._installs):
+            thread.join(2)
+
+    def prune(self, unused_for: float, dry_run: bool) -> int:
+        """Gives the bytes that this frees. Each use renews a time, so nothing newer than the oldest job here goes."""
+        jobs = [path.stat().st_mtime - 600 for path in self._root.glob("jobs/*/created")]
+        since, freed = min([time.time() - unused_for, *jobs]), 0
+        for kind in ("inputs", "environments", "libraries", "files"):
+            for path in sorted(self._root.glob(f"{kind}/*")):
+                if (
+                    path.suffix == ".lock"
+                    or path == self._library
+                    or not path.exists()
+                    or path.stat().st_mtime >= since
+                ):
+                    continue
+                if path.is_file() or (
+                    kind != "inputs" and not path.is_symlink()
+                ):  # an input's files are links to these
+                    freed += sum(each.st_size for each in files.walk(path.parent, path.name)[0].values())
+                if not dry_run and path.is_dir() and not path.is_symlink():
+                    files.remove_tree(path.rename(f"{path}-removed"))
+                elif not dry_run:
+                    path.unlink()
+        return freed
+
+
+class _Progress:
+    def __init__(self, caches: Caches, stream: Stream) -> None:
+        self._caches, self._stream = caches, stream
+
+    def note(self, text: str) -> None:
+        with suppress(BrokenPipeError):
+            self._stream.write(text.encode(errors="replace"))
+
+    warn = note
+
+    def check(self) -> None:
+        if self._stream.has_ended.is_set() or self._caches._is_ending:
+            raise SetupError("packages: the install was cut short", transient=True)
+
+
+def _renew(path: Path) -> bool:
+    """Whether it exists."""
+    with suppress(OSError):
+        os.utime(path)
+    return path.exists()

@@ -1,0 +1,67 @@
+"""Bringing files to a host, which keeps them by their content."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cached_property
+from pathlib import Path
+
+from prefect_trainer.local.waiting import Progress, patiently
+from prefect_trainer.node import files
+from prefect_trainer.node.bootstrap import workdir
+from prefect_trainer.node.host.caches import Tree
+from prefect_trainer.packaging.versions import local_version
+from prefect_trainer.storage import local_inputs
+from prefect_trainer.storage.downloading import size_text
+from prefect_trainer.transports.hosts import Host
+
+WORTH_A_NOTE = 20 << 20
+
+
+class Parcel:
+    """Files and folders of this machine, by the names that they are to have."""
+
+    def __init__(self, what: str, paths: dict[str, Path]) -> None:
+        self._what, self._paths = what, paths
+
+    @cached_property
+    def tree(self) -> Tree:
+        return {name: _key(path) for name, path in self._paths.items()}
+
+    def send(self, host: Host, progress: Progress) -> Tree:
+        """Only what the host lacks."""
+        sources = {key: self._paths[name] for name, key in self.tree.items() if key}
+        if not sources or not (lacking := {key: sources[key] for key in host.call("caches.lacks", keys=[*sources])}):
+            return self.tree
+        if (size := sum(path.stat().st_size for path in lacking.values())) > WORTH_A_NOTE:
+            progress.note(f"Copying {self._what} to {host.name}: {size_text(size)}")
+        with host.open("caches.receive", keys=list(lacking)) as stream:
+            patiently(lambda: files.send(lacking, stream), progress)  # type: ignore[arg-type]
+            stream.send_no_more()
+            host.result(stream)
+        return self.tree
+
+
+class Input:
+    """It is read whole only if a host lacks this version."""
+
+    def __init__(self, name: str, path: Path) -> None:
+        self._name, self._path = name, path
+        self._key = hashlib.sha256(repr((path.name, path.is_file(), local_version(path))).encode()).hexdigest()[:24]
+
+    @cached_property
+    def _parcel(self) -> Parcel:
+        paths = {str(path.relative_to(self._path.parent)): path for path in local_inputs.tree(self._path)}
+        return Parcel(f"the input {self._name}", paths)
+
+    def send(self, host: Host, cache: str, progress: Progress) -> str:
+        """Gives its path there."""
+        folder = f"{cache}/{self._key}"
+        if not host.call("caches.has_folder", folder=folder):
+            host.call("caches.make_folder", folder=folder, tree=self._parcel.send(host, progress))
+        return f"{folder}/{self._path.name}"
+
+
+def _key(path: Path) -> str:
+    digest = workdir.digest_of(path.resolve())
+    return digest + ("x" if path.stat().st_mode & 0o100 else "") if digest else ""

@@ -1,0 +1,101 @@
+"""A job's files on hosts that we reach by SSH: on their shared disk, or in each node's own folder."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import posixpath
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from prefect_trainer.local.home import home
+from prefect_trainer.node import files
+from prefect_trainer.node.bootstrap import workdir
+from prefect_trainer.node.store import addresses
+from prefect_trainer.spec.errors import EngineError, InvalidJob
+from prefect_trainer.spec.ssh import HOST, SSHSettings
+from prefect_trainer.storage.places import Place, local_place
+from prefect_trainer.storage.records import Record
+from prefect_trainer.storage.replicas import Replicas
+from prefect_trainer.storage.workspace import Workspace
+from prefect_trainer.transports.hosts import Host
+
+SHARED_INPUTS = ".prefect-trainer-inputs"
+
+
+def split_address(field: str, address: str) -> tuple[str, str]:
+    """The host, and the absolute path."""
+    host, *folders = address.removeprefix("ssh://").split("/")
+    folders = [folder for folder in folders if folder not in ("", ".")]
+    if not HOST.fullmatch(host) or not folders or ".." in folders or folders[0] == "~":
+        raise InvalidJob(f"{field}: {address} is not ssh://HOST/PATH, with an absolute path")
+    return host, "/" + "/".join(folders)
+
+
+def place(settings: SSHSettings, output: str | None, default: str) -> Place:
+    """A path is one of this machine, unless it lies under `output_root`."""
+    root = settings.output_root or ""
+    is_shared = root.startswith("/")
+    if output and output.startswith("ssh://"):
+        host, folder = split_address("output", output)
+        if host not in settings.hosts:
+            raise InvalidJob(f"output: {host} is not one of the backend's hosts, {', '.join(settings.hosts)}")
+    elif is_shared and (not output or Path(posixpath.normpath(output)).is_relative_to(root)):
+        host, folder = settings.hosts[0], posixpath.normpath(output or posixpath.join(root, default))
+    else:
+        return local_place(None if is_shared else root, output, default)
+    # One local folder for each folder on the disk, so that two jobs from here cannot write to the same.
+    disk = hashlib.sha256(repr(sorted(settings.hosts)).encode()).hexdigest()[:8]
+    return Place(output=f"ssh://{host}{folder}", root=home("hosts", "outputs") / disk / folder.lstrip("/"))
+
+
+def job_folder(host: Host, job_id: str) -> str:
+    return f"{host.facts.root}/jobs/{job_id}"
+
+
+class HostWorkspace(Workspace):
+    """The code is staged on this machine. `seen_at` gives the workspace as one node sees it."""
+
+    def __init__(self, record: Record, settings: SSHSettings, find_host: Callable[[str], Host]) -> None:
+        super().__init__(record)
+        self._find_host, address = find_host, record.place.output
+        self.shared_folder = split_address("output", address)[1] if address.startswith("ssh://") else None
+        self.is_on_network_disk, self.has_own_disks = bool(self.shared_folder), not self.shared_folder
+        self.replicas = None if self.shared_folder or self.store else Replicas(record, find_host)
+        self.store = addresses.REPLICAS if self.replicas else self.store
+        self._shared_root = settings.output_root if (settings.output_root or "").startswith("/") else None
+
+    @property
+    def shared_inputs(self) -> str:
+        """Where inputs are kept for links in a shared working directory, which must hold on every host."""
+        return posixpath.join(self._shared_root or posixpath.dirname(self.shared_folder or "/"), SHARED_INPUTS)
+
+    def output_on(self, host: Host, node: str) -> str:
+        return self.shared_folder or f"{job_folder(host, self._record.id)}/outputs/{node}"
+
+    def seen_at(self, output: str, work: str, bundle: str) -> HostWorkspace:
+        seen = copy.copy(self)
+        seen.output, seen.work, seen.bundle = output, work, bundle
+        return seen
+
+    def code_files(self) -> dict[str, Path]:
+        return {name: path for name in workdir.shipped(self._place.root) if (path := self._work / name).is_file()}
+
+    def bundle_files(self) -> dict[str, Path]:
+        """Without the library, which a host has from our login."""
+        found = files.walk(self._bundle, leave_out=lambda name: name == "prefect_trainer" or "__pycache__" in name)[0]
+        return {name: self._bundle / name for name in found}
+
+    def note_hosts(self, names: list[str]) -> None:
+        """Before anything is put there."""
+        if new := [name for name in names if name not in self._place.sharing.hosts]:
+            self._place.sharing.hosts = self._place.sharing.hosts + new
+            self._record.save()
+
+    def fetch(self) -> list[str]:
+        if self.shared_folder and len(self._place.sharing.hosts) > 1:
+            with suppress(EngineError):  # so that this host shows at once what the others have written
+                host = self._find_host(self._place.output.split("/")[2])
+                host.call_in_a_hurry("outputs.refresh", folder=self.shared_folder)
+        return self.replicas.bring_home() if self.replicas else []

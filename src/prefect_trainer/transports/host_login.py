@@ -1,0 +1,113 @@
+"""Logging in to a host with the user's own `ssh`, and starting our helper there."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+import threading
+import zipfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import IO
+
+from prefect_trainer.local import library
+from prefect_trainer.node.bootstrap.programs import python_argv
+from prefect_trainer.node.host import boot
+from prefect_trainer.spec.errors import EngineUnavailable
+from prefect_trainer.spec.ssh import FIXED_OPTIONS, SSHSettings
+
+PATIENCE = 90  # `setup` may be slow
+# The user's shell may be csh or fish. The script comes as input, so that it is in no command line.
+_READ_SCRIPT = 'read -r s; eval "$(printf %b "$s")"'
+_CHOOSE_SHELL = "case $SHELL in */bash|*/zsh) s=$SHELL;; *) s=$(command -v bash || echo sh);; esac"
+_COMMAND = shlex.join(["exec", "sh", "-c", f'{_CHOOSE_SHELL}; exec "$s" -l -c "$0"', _READ_SCRIPT])
+# `conda init` writes where only interactive shells look.
+_FIND_CONDA = (
+    """eval "$(sed -n '/>>> conda initialize >>>/,/<<< conda initialize <<</p' ~/.bashrc ~/.zshrc 2>/dev/null)" """
+)
+_ADVICE = {
+    "Host key verification failed": "Check its key by running `ssh {host}` once.",
+    "Permission denied (": "It must let `ssh {host}` in with no prompt: by a key, your agent or an open ControlMaster.",
+    "exec: ": "Set the backend's `python`, or put one on the PATH in `setup`.",
+}
+_logins = threading.Semaphore(8)  # a jump host's sshd drops callers once ten are logging in
+
+
+class HostDown(EngineUnavailable):
+    def __init__(self, host: str, cause: str) -> None:
+        super().__init__(f"{host}: {cause}")
+
+
+def log_in(host: str, settings: SSHSettings) -> subprocess.Popen[bytes]:
+    """Its input and output are the helper's. Both end when its input is closed, so neither can outlive us."""
+    fixed = [f"-o{name}={value}" for name, value in FIXED_OPTIONS.items()]
+    argv = ["ssh", *fixed, *settings.ssh_options, "-oConnectTimeout=10", "--", host, _COMMAND]
+    with _logins, tempfile.TemporaryFile() as errors:
+        try:
+            process = subprocess.Popen(
+                argv,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=os.environ | {"SSH_ASKPASS_REQUIRE": "never"},
+                start_new_session=True,  # with no terminal a jump host cannot prompt, and clean-up outlives Ctrl-C
+            )
+        except OSError as error:
+            raise HostDown(host, f"`ssh` cannot be run here: {error.strerror}") from None
+        assert process.stdin and process.stdout
+        timer = threading.Timer(PATIENCE, process.kill)
+        timer.daemon = True
+        timer.start()
+        try:
+            with suppress(BrokenPipeError):
+                if _greet(process.stdin, process.stdout, _script(settings)):
+                    return process
+        finally:
+            timer.cancel()
+        with suppress(BrokenPipeError), process:
+            process.stdout.read()
+        errors.seek(0)
+        raise HostDown(host, _explain(host, errors.read().decode(errors="replace")))
+
+
+def _greet(sink: IO[bytes], source: IO[bytes], script: str) -> bool:
+    sink.write(script.replace("\\", "\\\\").replace("\n", "\\n").encode() + b"\n")
+    sink.flush()
+    greeting = next((line for line in source if line.startswith(boot.GREETING.lstrip())), b"")
+    if greeting.endswith(b"lacks\n"):
+        archive = io.BytesIO()
+        with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as files:
+            for name, content in _library()[1].items():
+                files.writestr(name, content)
+        sink.write(b"%d\n" % archive.tell() + archive.getvalue())
+        sink.flush()
+    return bool(greeting)
+
+
+def _script(settings: SSHSettings) -> str:
+    lines = [_FIND_CONDA] if any(re.search(r"\b(conda|mamba) activate", line) for line in settings.setup) else []
+    for number, line in enumerate(settings.setup, start=1):
+        failure = f'echo "setup: line {number} ended with status $?" >&2; exit 1'
+        lines.append(f"eval {shlex.quote(line)} </dev/null >&2 || {{ {failure}; }}")
+    python, *arguments = python_argv(settings.python, Path(boot.__file__).read_text())
+    python = f"~/{shlex.quote(python[2:])}" if python.startswith("~/") else shlex.quote(python)
+    return "\n".join([*lines, f"exec {python} {shlex.join([*arguments, _library()[0]])}"])
+
+
+@cache
+def _library() -> tuple[str, dict[str, bytes]]:
+    """What nodes need of ours, with its digest."""
+    files = library.files()
+    return hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:20], files
+
+
+def _explain(host: str, errors: str) -> str:
+    cause = " ".join(line.strip() for line in errors.strip().splitlines()[-3:]) or "the login did not end in time"
+    advice = next((advice for sign, advice in _ADVICE.items() if sign in cause), "")
+    return f"{cause.rstrip('.')}. {advice.format(host=host)}".strip()
