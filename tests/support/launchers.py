@@ -1,6 +1,7 @@
 """Launchers in processes of their own, so that tests can signal and kill them."""
 
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
+from prefect_trainer.engines import registry
 from prefect_trainer.storage import records
 from support.servers import kill_tree
 from support.waiting import until
@@ -17,8 +19,6 @@ from support.waiting import until
 COUNTER = """
 import itertools, os, sys, time
 from prefect_trainer import node
-import pkgutil
-from prefect_trainer.engines import registry
 for number in itertools.count():
     if node.should_stop():
         time.sleep(float(sys.argv[1]))

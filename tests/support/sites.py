@@ -20,7 +20,8 @@ from support.waiting import missing, until
 
 CONTAINERS = ("docker", "podman", "rootless")
 HOSTS = ("ssh", "ssh-docker")
-NAMES = ("process", *CONTAINERS, "kubernetes", *HOSTS)
+SLURM = ("slurm", "slurm-apptainer")
+NAMES = ("process", *CONTAINERS, "kubernetes", *HOSTS, *SLURM)
 DIRECT = "torch-direct"  # processes once more, with that runtime
 
 
@@ -33,6 +34,10 @@ def open_site(name):
         from support.hosts import HostSite
 
         return HostSite(name)
+    if name in SLURM:
+        from support.slurm import SlurmSite
+
+        return SlurmSite(name)
     if name == DIRECT:
         return ProcessSite(DIRECT)
     return ProcessSite() if name == "process" else ContainerSite(name)

@@ -61,12 +61,16 @@ def test_known_causes_get_their_remedy(message, kind, remedy):
 def test_each_kind_spends_its_own_budget():
     job, spent = Job(retries=1, interruption_retries=5), {"retries": 1, "interruption_retries": 3}
     retry = {
-        kind: next_retry(job, Failure(kind=kind, message=""), False, spent)
+        kind: next_retry(job, Failure(kind=kind, message=""), False, spent, 9)
         for kind in ("error", "out_of_memory", "stalled", "interrupted", "setup", "timeout")
     }
     assert {kind: found for kind, found in retry.items() if found} == {"interrupted": ("interruption_retries", 7)}
-    assert next_retry(job, Failure(kind="setup", message=""), True, spent) == ("setup", 1)
-    assert next_retry(Job(retries=99), Failure(kind="error", message=""), False, {"retries": 50}) == ("retries", 300)
+    assert next_retry(job, Failure(kind="setup", message=""), True, spent, 9) == ("setup", 1)
+    assert next_retry(Job(retries=99), Failure(kind="error", message=""), False, {"retries": 50}, 51) == (
+        "retries",
+        300,
+    )
+    assert next_retry(Job(retries=99), Failure(kind="error", message=""), False, {"retries": 50}, 0) == ("retries", 0)
 
 
 def test_a_rotated_log_leaves_a_named_gap_and_a_checkpoints_name_is_never_a_path():

@@ -8,6 +8,7 @@ from prefect_trainer.blocks.forms import FormFields
 from prefect_trainer.blocks.links import DOCUMENTATION, logo
 from prefect_trainer.spec.backends import ContainerSettings, ProcessSettings
 from prefect_trainer.spec.kubernetes import KubernetesSettings
+from prefect_trainer.spec.slurm import SlurmSettings
 from prefect_trainer.spec.ssh import SSHSettings
 
 
@@ -43,5 +44,14 @@ class SSHBackend(FormFields, Block, SSHSettings):
 
     _block_type_name = "SSH Backend"
     _block_type_slug = "ssh-backend"
+    _logo_url = logo("process")
+    _documentation_url = DOCUMENTATION
+
+
+class SlurmBackend(FormFields, Block, SlurmSettings):
+    """Runs a training job's nodes in a Slurm allocation, from the login node or over SSH to it."""
+
+    _block_type_name = "Slurm Backend"
+    _block_type_slug = "slurm-backend"
     _logo_url = logo("process")
     _documentation_url = DOCUMENTATION

@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-_BACKEND = "a name such as process, docker, kubernetes or ssh:HOST,HOST, or a saved block's type-slug/name"
+_BACKEND = "a name such as process, docker, kubernetes, ssh:HOST,HOST or slurm:LOGIN, or a saved block's type-slug/name"
 _CATALOG = "a saved catalog's runtime-catalog/name"
 _MOMENT = "a time such as 2030-01-31T09:00, or how long ago, such as 10m"
 _STATUSES = ("queued", "running", "succeeded", "failed", "cancelled")

@@ -57,6 +57,24 @@ class Waiting:
     place: int | None = None  # in the queue, from 1
 
 
+@dataclass(frozen=True)
+class Aftermath:
+    """What a scheduler knows of an attempt's end, and its nodes do not."""
+
+    cause: str = ""  # of an interruption
+    is_free: bool = False  # it spends no retry
+    cancelled_by: str | None = None
+    lost_hosts: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Successor:
+    """The next attempt, which the job has started by itself."""
+
+    handle: Handle
+    time_left: float | None
+
+
 class Finding(BaseModel):
     """A line of `doctor`. A warning matters only to some jobs. What has failed stops all."""
 
@@ -99,6 +117,8 @@ class Launch(Generic[W]):
     passed_over: list[str] = field(default_factory=list)  # checkpoints not to resume from
     avoided: dict[str, float] = field(default_factory=dict)  # machines that were lost, and until when to keep off each
     has_run: bool = False  # an earlier attempt had started
+    spent: dict[str, int] = field(default_factory=dict)  # retries, by budget
+    checkpoint: str | None = None  # the newest that is known
     gpus: Gpus = field(default_factory=dict)
     time_left: float | None = None
     neighbours: int | None = None  # how many of the job's nodes share a machine, if neither one nor all
@@ -146,6 +166,7 @@ class Launch(Generic[W]):
             may_resume=bool(job.resume) or self.has_run,
             store=self.workspace.store,
             on_network_disk=self.workspace.is_on_network_disk,
+            copies_log=not self.workspace.is_seen_by_watcher,
             has_own_disk=self.workspace.has_own_disks,
             instrument=job.instrument,
             checkpoint_glob=job.checkpoint_glob and from_output(job.checkpoint_glob),
@@ -270,6 +291,14 @@ class Engine(ABC, Generic[W, P, R]):
     def remove_images(self, unused_since: float, dry_run: bool) -> Iterator[tuple[str, int]]:
         """Those that we have built and not used since. Gives the name and size of each."""
         yield from ()
+
+    def aftermath(self, handle: Handle) -> Aftermath:
+        """Of an attempt that has ended, and not succeeded."""
+        return Aftermath()
+
+    def successor(self, handle: Handle, forestall: bool) -> Successor | None:
+        """With `forestall`, a job that has not gone on by itself yet waits for `submit` or `remove`."""
+        return None
 
     def abandon(self, handle: Handle, nodes: list[str]) -> None:
         """These nodes' machines do not answer, so nothing is to wait for them to go."""

@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import logging
 import time
+from datetime import datetime
 
+from prefect_trainer.engines.base import Aftermath, Gpus
 from prefect_trainer.lifecycle import stores
 from prefect_trainer.lifecycle.persistence import run_step
 from prefect_trainer.lifecycle.session import Context, Session
-from prefect_trainer.spec.result import JobResult
+from prefect_trainer.node.retries import FREE, Retry
+from prefect_trainer.spec.result import Attempt, Failure, JobResult, NodeResult
 from prefect_trainer.spec.units import format_duration
 from prefect_trainer.storage.records import Record, now
-from prefect_trainer.supervision.diagnosis import Ending, conclude, never_met
+from prefect_trainer.supervision.diagnosis import CANCELLED, Ending, conclude, never_met
 from prefect_trainer.supervision.follower import Follower
 from prefect_trainer.supervision.journal import Journal
-from prefect_trainer.supervision.retries import FALSE_STARTS, is_false_start, next_retry, retry_without_checkpoint
+from prefect_trainer.supervision.retries import (
+    FALSE_STARTS,
+    has_progressed,
+    is_false_start,
+    next_retry,
+    retry_without_checkpoint,
+)
 
 
 def wait_for_job(job_id: str, context: Context) -> JobResult:
@@ -48,8 +57,53 @@ def watch(session: Session, patience: float | None = None) -> bool:
         if warning := never_met(record.plan, record.watch):
             session.warn_once(warning)
         record.values = _take_values(record)
+    elif ending.failure and ending.failure.kind != "timeout":
+        ending = _as_the_scheduler_tells(session, session.engine.aftermath(record.handle), ending)
     close_attempt(session, ending)
     return True
+
+
+def _as_the_scheduler_tells(session: Session, aftermath: Aftermath, ending: Ending) -> Ending:
+    record = session.record
+    record.lost_hosts |= dict.fromkeys(aftermath.lost_hosts, time.time())
+    if aftermath.cancelled_by:
+        record.stopped_by = record.stopped_by if session.stop_requested() else aftermath.cancelled_by
+        record.ask_for_stop()
+        return CANCELLED
+    if not aftermath.cause:
+        return ending
+    hosts = [node.host for node in record.attempts[-1].nodes]
+    node = next((number for number, host in enumerate(hosts) if host in aftermath.lost_hosts), None)
+    return Ending("failed", Failure(kind="interrupted", node=node, message=aftermath.cause), is_free=aftermath.is_free)
+
+
+def adopt_successor(session: Session, forestall: bool) -> bool:
+    """Take the attempt that the job has started by itself for the live one, if there is such."""
+    record = session.record
+    if record.ended or record.live_attempt or not record.handle:
+        return False
+    if not (successor := session.engine.successor(record.handle, forestall)):
+        return False
+    open_attempt(record, now(), {})
+    record.handle, record.watch.watched_at = successor.handle, time.time()
+    if successor.time_left is not None:  # how long it has been queued is not known, and its nodes keep the time
+        record.watch.deadline = time.time() + successor.time_left
+    session.commit()
+    return True
+
+
+def open_attempt(record: Record, began: datetime, gpus: Gpus) -> None:
+    nodes = [
+        NodeResult(name=name, role=group.role, gpus=gpus.get(name, []))
+        for group in record.plan.groups
+        for name in group.node_names()
+    ]
+    kept_since = record.attempts[-1].ended_at if record.retry_at and record.watch.holds_gpus_from else None
+    record.attempts.append(Attempt(number=len(record.attempts) + 1, started_at=began, nodes=nodes))
+    record.status, record.handle, record.retry_at, record.queue_place = "running", None, None, None
+    record.watch = record.watch.for_next_attempt(record.plan.node_names())
+    if gpus:
+        record.watch.holds_gpus_from = (kept_since or now()).timestamp()
 
 
 def close_attempt(session: Session, ending: Ending) -> None:
@@ -74,7 +128,11 @@ def close_attempt(session: Session, ending: Ending) -> None:
             retry = retry_without_checkpoint(record.watch, failure, record.spent)
         if retry and record.watch.resumed_from:
             record.false_starts[record.watch.resumed_from] = FALSE_STARTS
-        retry = retry or next_retry(record.plan.job, failure, ending.transient, record.spent)
+        record.in_vain = 0 if has_progressed(record.watch) else record.in_vain + 1
+        retry = Retry(FREE, 0) if ending.is_free else retry
+        retry = retry or next_retry(record.plan.job, failure, ending.transient, record.spent, record.in_vain)
+    if failure and not retry and record.handle and session.engine.successor(record.handle, forestall=True):
+        retry = Retry(FREE, 0)  # what it has done since must not be lost
     if retry:
         record.spent[retry.budget] = record.spent.get(retry.budget, 0) + 1
         record.retry_at = time.time() + retry.delay

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from prefect_trainer.lifecycle import background, stores, variables
-from prefect_trainer.lifecycle.attempts import announce_end, close_attempt, fetch_files, watch
+from prefect_trainer.lifecycle.attempts import adopt_successor, announce_end, close_attempt, fetch_files, watch
 from prefect_trainer.lifecycle.persistence import run_step
 from prefect_trainer.lifecycle.session import Context, Session, engine_of
 from prefect_trainer.local.home import home
@@ -72,12 +72,13 @@ def _stop(session: Session, patience: float | None) -> bool:
     record = session.record
     if record.ended:
         return True
+    adopt_successor(session, forestall=True)
     gave_up_retrying = not session.stop_requested() and record.retry_at
     if not gave_up_retrying:
         record.ask_for_stop()
     if record.is_running:
         session.observer.note(logging.INFO, f"Stopping job {record.id}. It has {record.plan.job.grace_period} to save.")
-        return watch(session, patience)
+        return watch(session, patience) and _stop(session, patience)
     if gave_up_retrying:
         record.status, record.retry_at = "failed", None
         session.commit()

@@ -7,19 +7,18 @@ import random
 import time
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
 from itertools import takewhile
 from typing import Any
 
 from prefect_trainer.engines.base import Gpus, Launch, Provision, ProvisionAgain, Variables, Waiting
-from prefect_trainer.lifecycle.attempts import close_attempt
+from prefect_trainer.lifecycle.attempts import adopt_successor, close_attempt, open_attempt
 from prefect_trainer.lifecycle.persistence import run_step
 from prefect_trainer.lifecycle.session import Context, Session, new_launch
 from prefect_trainer.local import owners
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable, SetupError
-from prefect_trainer.spec.result import Attempt, Failure, NodeResult
+from prefect_trainer.spec.result import Failure
 from prefect_trainer.spec.units import seconds
-from prefect_trainer.storage.records import Record, now
+from prefect_trainer.storage.records import now
 from prefect_trainer.supervision.diagnosis import CANCELLED, Ending, past_deadline
 
 LOOK_FOR_CANCEL_EVERY = 2
@@ -94,13 +93,13 @@ def _create_network(session: Session) -> None:
     except EngineUnavailable:
         raise
     except (SetupError, EngineError) as error:
-        _open_attempt(record, now(), {})
+        open_attempt(record, now(), {})
         close_attempt(session, Ending("failed", Failure(kind="setup", message=str(error))))
 
 
 def _launch_nodes(session: Session) -> None:
     record = session.record
-    if record.ended or record.is_running:
+    if record.ended or record.is_running or adopt_successor(session, forestall=True):
         return
     if half := record.live_attempt:
         half.ended_at, half.failure = now(), CUT_SHORT
@@ -126,7 +125,7 @@ def _launch_nodes(session: Session) -> None:
     if record.live_attempt:
         session.engine.remove_nodes(record.id)
     elif ending.failure:
-        _open_attempt(record, began, {})
+        open_attempt(record, began, {})
     close_attempt(session, ending)
 
 
@@ -156,7 +155,7 @@ def _launch(session: Session, variables: Variables, progress: _Progress) -> None
             gpus = _wait_for_gpus(session, launch, provision, progress)
             progress.check()
             if not record.live_attempt:
-                _open_attempt(record, began, gpus)
+                open_attempt(record, began, gpus)
             session.commit()
             deadline = record.watch.deadline
             launch = replace(launch, gpus=gpus, time_left=deadline - time.time() if deadline else None)
@@ -175,17 +174,3 @@ def _wait_for_gpus(session: Session, launch: Launch[Any], provision: Provision, 
         progress.rest(0.3 + random.SystemRandom().random() / 2, since=since, counts=False)
         last, since = claim, time.time()
     return claim
-
-
-def _open_attempt(record: Record, began: datetime, gpus: Gpus) -> None:
-    nodes = [
-        NodeResult(name=name, role=group.role, gpus=gpus.get(name, []))
-        for group in record.plan.groups
-        for name in group.node_names()
-    ]
-    kept_since = record.attempts[-1].ended_at if record.retry_at and record.watch.holds_gpus_from else None
-    record.attempts.append(Attempt(number=len(record.attempts) + 1, started_at=began, nodes=nodes))
-    record.status, record.handle, record.retry_at, record.queue_place = "running", None, None, None
-    record.watch = record.watch.for_next_attempt(record.plan.node_names())
-    if gpus:
-        record.watch.holds_gpus_from = (kept_since or now()).timestamp()

@@ -142,7 +142,7 @@ def _reopen(record: Record) -> None:
         if record.watch.deadline:
             record.watch.deadline += time.time() - record.suspended_at
     else:
-        record.spent, record.watch.deadline, record.image_ids = {}, None, {}
+        record.spent, record.in_vain, record.watch.deadline, record.image_ids = {}, 0, None, {}
     record.status, record.cleaned, record.queue_place = "queued", False, None
     record.retry_at = record.suspended_at = record.stopped_by = None
     record.stop_file.unlink(missing_ok=True)

@@ -163,4 +163,6 @@ def new_launch(record: Record, engine: AnyEngine, attempt: int, given: Variables
         passed_over(record.false_starts),
         {host: lost + AVOID_FOR for host, lost in record.lost_hosts.items() if lost + AVOID_FOR > time.time()},
         record.watch.has_run or record.watch.started,
+        record.spent,
+        record.watch.checkpoint,
     )

@@ -8,9 +8,9 @@ from dataclasses import replace
 from filelock import Timeout
 
 from prefect_trainer.lifecycle import background
-from prefect_trainer.lifecycle.attempts import watch
+from prefect_trainer.lifecycle.attempts import adopt_successor, watch
 from prefect_trainer.lifecycle.finish import clean_up, has_no_live_node
-from prefect_trainer.lifecycle.session import Context, open_session
+from prefect_trainer.lifecycle.session import Context, engine_of, open_session
 from prefect_trainer.local import owners
 from prefect_trainer.local.locks import locked
 from prefect_trainer.spec.errors import TrainerError
@@ -41,7 +41,7 @@ def current(record: Record, context: Context, listen_for: float = 0) -> Record:
         with suppress(Exception):  # its secrets may be out of our reach; it can still be read and stopped
             background.detach(record, context)
     try:
-        has_ended = record.is_running and has_no_live_node(record, context)
+        has_ended = bool(record.handle) and not record.ended and _has_news(record, context)
         if record.is_watched() and has_ended:
             return _after_its_attempt(record)
         if has_ended or (record.is_running and listen_for):
@@ -61,11 +61,20 @@ def result_of(record: Record) -> JobResult:
     return result.model_copy(update={"status": status, "warnings": [*result.warnings, advice]})
 
 
+def _has_news(record: Record, context: Context) -> bool:
+    """Whether its attempt has ended, or it has started another by itself."""
+    assert record.handle
+    if record.is_running and has_no_live_node(record, context):
+        return True
+    return bool(engine_of(record, context.backend).successor(record.handle, forestall=False))
+
+
 def _catch_up(record: Record, context: Context, patience: float) -> None:
     with suppress(Timeout), locked(record.watcher_lock, timeout=0):
         with open_session(record.id, context) as session:
-            if session.record.is_running:
-                watch(session, patience)
+            while session.record.is_running or adopt_successor(session, forestall=False):
+                if not watch(session, patience if has_no_live_node(session.record, context) else min(patience, 2)):
+                    break
         if session.record.ended:
             clean_up(record.id, replace(context, patience=0))
 

@@ -90,9 +90,20 @@ def stop_requested() -> bool:
             line = connect()
             line.sendall(line_of("polls", {}))
             is_stopping = not line.recv(1)
+            _outlast_slurms_signal()
             _channel.stop_line = line
             return is_stopping
     return False
+
+
+def _outlast_slurms_signal() -> None:
+    """Slurm signals every process of a job that it ends. One that polls hears of that from its agent, and can save."""
+    import signal
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if "SLURM_JOB_ID" in os.environ and is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        pid = os.getpid()  # a data loader's workers are forked with the handler, and are ended by this signal
+        signal.signal(signal.SIGTERM, lambda *_: None if os.getpid() == pid else os._exit(0))
 
 
 def connect() -> socket.socket:

@@ -63,6 +63,7 @@ class NodeSpec:
     metric_patterns: list[str] = field(default_factory=list)
     own_variables: list[str] = field(default_factory=list)  # the names that the job sets
     on_network_disk: bool = False  # the output may be seen late, and by machines of earlier attempts
+    copies_log: bool = True  # to such an output
     store: str | None = None  # the output's address, if it is in object storage, or `replicas`
     has_own_disk: bool = False  # no other node sees `output`
     warnings: list[str] = field(default_factory=list)  # from setting the node up

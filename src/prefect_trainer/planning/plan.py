@@ -6,9 +6,11 @@ import hashlib
 
 from pydantic import BaseModel
 
+from prefect_trainer.node.retries import Policy
 from prefect_trainer.packaging.snapshot import CodeFacts
 from prefect_trainer.spec.job import Job, Resources
 from prefect_trainer.spec.mounts import Mount, parse_mount
+from prefect_trainer.spec.units import seconds
 
 
 class Group(BaseModel):
@@ -56,3 +58,8 @@ class Plan(BaseModel):
             if name.startswith("PIP_") or f"${{{name}}}" in text
         }
         return hashlib.sha256(repr((1, base, text, sorted(variables))).encode()).hexdigest()[:24]
+
+
+def policy_of(job: Job) -> Policy:
+    delay = seconds(job.retry_delay) if job.retry_delay else None
+    return Policy(job.retries, job.interruption_retries, job.no_retry_exit_codes, delay)

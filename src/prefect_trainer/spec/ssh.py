@@ -59,13 +59,9 @@ def _container(value: object) -> object:
     return {name: each for name, each in value.items() if each not in (None, "")}
 
 
-class SSHSettings(BackendSettings):
-    kind: ClassVar[str] = "ssh"
-    address_fields: ClassVar[tuple[str, ...]] = ("hosts",)
+class LoginSettings(BackendSettings):
+    """Of a backend whose machines we log in to."""
 
-    hosts: Annotated[list[str], BeforeValidator(_names)] = Field(
-        description="The machines, as your own `ssh` knows them: HOST or USER@HOST."
-    )
     ssh_options: Argv = Field(
         default_factory=list, title="SSH options", description="More arguments of `ssh`, such as -i and a key's path."
     )
@@ -75,6 +71,42 @@ class SSHSettings(BackendSettings):
     )
     subnet: str | None = Field(
         None, description="The network that nodes meet on, such as 10.0.0.0/24. By default the fastest that works."
+    )
+
+    @field_validator("ssh_options")
+    @classmethod
+    def _options(cls, options: list[str]) -> list[str]:
+        words = iter(options)
+        for word in words:
+            if re.fullmatch(f"-[{_WITHOUT_VALUE}]+", word):
+                continue
+            if not re.match(f"-[{_WITH_VALUE}]", word) or not (value := word[2:].strip() or next(words, "")):
+                raise ValueError(f"{word!r} is not an option for logging in with its value, as in [-p, 2222]")
+            name, _, given = re.sub(r"[\s=]+", "=", value.lower(), count=1).partition("=")
+            for fixed, ours in FIXED_OPTIONS.items():
+                if word[1] == "o" and name == fixed.lower() and given != ours:
+                    raise ValueError(f"{fixed} is always {ours}")
+        return options
+
+    @field_validator("subnet")
+    @classmethod
+    def _subnet(cls, subnet: str | None) -> str | None:
+        return str(ipaddress.IPv4Network(subnet.strip(), strict=False)) if subnet else None
+
+    @field_validator("output_root")
+    @classmethod
+    def _shared_folder(cls, root: str | None) -> str | None:
+        if root and not is_store(root) and not root.startswith("/"):
+            raise ValueError(f"{root!r} is not an absolute path on the hosts, nor s3://BUCKET/PREFIX")
+        return posixpath.normpath(root) if root and not is_store(root) else root
+
+
+class SSHSettings(LoginSettings):
+    kind: ClassVar[str] = "ssh"
+    address_fields: ClassVar[tuple[str, ...]] = ("hosts",)
+
+    hosts: Annotated[list[str], BeforeValidator(_names)] = Field(
+        description="The machines, as your own `ssh` knows them: HOST or USER@HOST."
     )
     container: Annotated[ContainerSettings, BeforeValidator(_container)] = Field(
         default_factory=ContainerSettings, description="For jobs with an `image`."
@@ -105,26 +137,6 @@ class SSHSettings(BackendSettings):
                 raise ValueError(f"{host} is named twice")
         return hosts
 
-    @field_validator("ssh_options")
-    @classmethod
-    def _options(cls, options: list[str]) -> list[str]:
-        words = iter(options)
-        for word in words:
-            if re.fullmatch(f"-[{_WITHOUT_VALUE}]+", word):
-                continue
-            if not re.match(f"-[{_WITH_VALUE}]", word) or not (value := word[2:].strip() or next(words, "")):
-                raise ValueError(f"{word!r} is not an option for logging in with its value, as in [-p, 2222]")
-            name, _, given = re.sub(r"[\s=]+", "=", value.lower(), count=1).partition("=")
-            for fixed, ours in FIXED_OPTIONS.items():
-                if word[1] == "o" and name == fixed.lower() and given != ours:
-                    raise ValueError(f"{fixed} is always {ours}")
-        return options
-
-    @field_validator("subnet")
-    @classmethod
-    def _subnet(cls, subnet: str | None) -> str | None:
-        return str(ipaddress.IPv4Network(subnet.strip(), strict=False)) if subnet else None
-
     @field_validator("container")
     @classmethod
     def _on_hosts(cls, container: ContainerSettings) -> ContainerSettings:
@@ -134,10 +146,3 @@ class SSHSettings(BackendSettings):
         if container.host and not container.host.startswith("unix://"):
             raise ValueError("host: it must be the unix:// socket of the engine on each host")
         return container
-
-    @field_validator("output_root")
-    @classmethod
-    def _shared_folder(cls, root: str | None) -> str | None:
-        if root and not is_store(root) and not root.startswith("/"):
-            raise ValueError(f"{root!r} is not an absolute path on the hosts, nor s3://BUCKET/PREFIX")
-        return posixpath.normpath(root) if root and not is_store(root) else root

@@ -41,6 +41,14 @@ class Parcel:
             host.result(stream)
         return self.tree
 
+    def make_bundle(self, host: Host, job_folder: str, progress: Progress) -> None:
+        host.call("caches.make_bundle", folder=self.bundle_in(host, job_folder), tree=self.send(host, progress))
+
+    def bundle_in(self, host: Host, job_folder: str) -> str:
+        """Named by its content, so that nodes which run from it never see it change."""
+        content = repr((sorted(self.tree.items()), host.facts.library))
+        return f"{job_folder}/bundle-{hashlib.sha256(content.encode()).hexdigest()[:8]}"
+
 
 class Input:
     """It is read whole only if a host lacks this version."""
@@ -60,6 +68,18 @@ class Input:
         if not host.call("caches.has_folder", folder=folder):
             host.call("caches.make_folder", folder=folder, tree=self._parcel.send(host, progress))
         return f"{folder}/{self._path.name}"
+
+
+def follow(host: Host, method: str, progress: Progress, /, **arguments: object) -> None:
+    """A slow call, whose stream is lines for the user."""
+    with host.open(method, **arguments) as stream:
+
+        def show() -> None:
+            while line := stream.receive():
+                progress.note(line.decode(errors="replace"))
+
+        patiently(show, progress)
+        host.result(stream)
 
 
 def _key(path: Path) -> str:

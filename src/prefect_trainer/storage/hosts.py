@@ -7,14 +7,17 @@ import hashlib
 import posixpath
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from prefect_trainer.local.home import home
 from prefect_trainer.node import files
 from prefect_trainer.node.bootstrap import workdir
 from prefect_trainer.node.store import addresses
 from prefect_trainer.spec.errors import EngineError, InvalidJob
-from prefect_trainer.spec.ssh import HOST, SSHSettings
+from prefect_trainer.spec.ssh import HOST, LoginSettings, SSHSettings
+from prefect_trainer.storage.host_cache import Parcel
 from prefect_trainer.storage.places import Place, local_place
 from prefect_trainer.storage.records import Record
 from prefect_trainer.storage.replicas import Replicas
@@ -22,6 +25,7 @@ from prefect_trainer.storage.workspace import Workspace
 from prefect_trainer.transports.hosts import Host
 
 SHARED_INPUTS = ".prefect-trainer-inputs"
+W = TypeVar("W", bound="HostWorkspace")
 
 
 def split_address(field: str, address: str) -> tuple[str, str]:
@@ -45,8 +49,12 @@ def place(settings: SSHSettings, output: str | None, default: str) -> Place:
         host, folder = settings.hosts[0], posixpath.normpath(output or posixpath.join(root, default))
     else:
         return local_place(None if is_shared else root, output, default)
-    # One local folder for each folder on the disk, so that two jobs from here cannot write to the same.
-    disk = hashlib.sha256(repr(sorted(settings.hosts)).encode()).hexdigest()[:8]
+    return on_disk(host, folder, settings.hosts)
+
+
+def on_disk(host: str, folder: str, all_hosts: list[str]) -> Place:
+    """One local folder stands for each folder there, so that two jobs from here cannot write to the same."""
+    disk = hashlib.sha256(repr(sorted(all_hosts)).encode()).hexdigest()[:8]
     return Place(output=f"ssh://{host}{folder}", root=home("hosts", "outputs") / disk / folder.lstrip("/"))
 
 
@@ -54,10 +62,18 @@ def job_folder(host: Host, job_id: str) -> str:
     return f"{host.facts.root}/jobs/{job_id}"
 
 
+def inputs_at(paths: dict[str, str], file_inputs: set[str], work: str) -> dict[str, str]:
+    """Where nodes find each input. A single file lies in a folder, so that it keeps its name."""
+    return {
+        name: f"{work}/{name}" + (f"/{posixpath.basename(path)}" if name in file_inputs else "")
+        for name, path in paths.items()
+    }
+
+
 class HostWorkspace(Workspace):
     """The code is staged on this machine. `seen_at` gives the workspace as one node sees it."""
 
-    def __init__(self, record: Record, settings: SSHSettings, find_host: Callable[[str], Host]) -> None:
+    def __init__(self, record: Record, settings: LoginSettings, find_host: Callable[[str], Host]) -> None:
         super().__init__(record)
         self._find_host, address = find_host, record.place.output
         self.shared_folder = split_address("output", address)[1] if address.startswith("ssh://") else None
@@ -74,18 +90,21 @@ class HostWorkspace(Workspace):
     def output_on(self, host: Host, node: str) -> str:
         return self.shared_folder or f"{job_folder(host, self._record.id)}/outputs/{node}"
 
-    def seen_at(self, output: str, work: str, bundle: str) -> HostWorkspace:
+    def seen_at(self: W, output: str, work: str, bundle: str) -> W:
         seen = copy.copy(self)
         seen.output, seen.work, seen.bundle = output, work, bundle
         return seen
 
-    def code_files(self) -> dict[str, Path]:
-        return {name: path for name in workdir.shipped(self._place.root) if (path := self._work / name).is_file()}
+    @cached_property
+    def code_parcel(self) -> Parcel:
+        names = workdir.shipped(self._place.root)
+        return Parcel("the code", {name: path for name in names if (path := self._work / name).is_file()})
 
-    def bundle_files(self) -> dict[str, Path]:
+    @cached_property
+    def bundle_parcel(self) -> Parcel:
         """Without the library, which a host has from our login."""
         found = files.walk(self._bundle, leave_out=lambda name: name == "prefect_trainer" or "__pycache__" in name)[0]
-        return {name: self._bundle / name for name in found}
+        return Parcel("the job", {name: self._bundle / name for name in found})
 
     def note_hosts(self, names: list[str]) -> None:
         """Before anything is put there."""
@@ -94,8 +113,22 @@ class HostWorkspace(Workspace):
             self._record.save()
 
     def fetch(self) -> list[str]:
-        if self.shared_folder and len(self._place.sharing.hosts) > 1:
+        if self.shared_folder and self._place.sharing.hosts:
             with suppress(EngineError):  # so that this host shows at once what the others have written
                 host = self._find_host(self._place.output.split("/")[2])
                 host.call_in_a_hurry("outputs.refresh", folder=self.shared_folder)
         return self.replicas.bring_home() if self.replicas else []
+
+
+class ClusterWorkspace(HostWorkspace):
+    """All nodes see one disk. With an output in a store, the folder that stands for it is the job's own there."""
+
+    def __init__(self, record: Record, settings: LoginSettings, login: Host) -> None:
+        super().__init__(record, settings, lambda _: login)
+        self.replicas, self.store, self.has_own_disks = None, record.place.store, False
+        self.is_on_network_disk = not self.store
+        self.is_seen_by_watcher = not self.shared_folder and not self.store
+        self.shared_folder = self.shared_folder or (None if self.store else record.place.output)
+
+    def output_on(self, host: Host, node: str = "") -> str:
+        return self.shared_folder or f"{job_folder(host, self._record.id)}/output"

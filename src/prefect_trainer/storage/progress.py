@@ -36,6 +36,7 @@ class NodeProgress(BaseModel):
     later_lines: int = 0  # read since that frame's first: its own, and any that came in no frame
     last_unframed: list[str] = []
     log_size: int = 0
+    started_at: float | None = None  # its ranks, by its clock
     gpus: list[str] = []
     stopping: bool = False
     leaving: bool = False
@@ -57,6 +58,7 @@ class WatchState(BaseModel):
     is_unproven: bool = False  # that one may be half-written
     checkpoint: str | None = None
     has_advanced: bool = False  # a step was reported beyond that of `resumed_from`
+    has_reported: bool = False  # a step, in this attempt
     step: int | float | None = None
     total: int | float | None = None
     metrics: dict[str, Any] = {}

@@ -87,6 +87,7 @@ class Record(BaseModel):
     kept: bool = False  # its nodes were left for inspection
     forgotten: bool = False  # its owner has deleted it, and this is a copy
     spent: dict[str, int] = {}
+    in_vain: int = 0  # how many of the last attempts in a row made no progress
     retry_at: float | None = None
     queue_place: int | None = None
     gpu_seconds: float = 0  # of the attempts that have ended

@@ -28,6 +28,7 @@ class Workspace:
     is_kept = True  # what nodes write outlasts them
     has_own_disks = False  # each node has `output` to itself
     is_on_network_disk = False
+    is_seen_by_watcher = False  # that disk, so nodes need not write their lines there
 
     def __init__(self, record: Record) -> None:
         self._record, self._place = record, record.place

@@ -54,7 +54,7 @@ def apply(state: WatchState, attempt: int, node: str, item: Item) -> list[Entry]
             state.resumed_from = _name(checkpoint) or state.resumed_from
             state.holds_gpus_from = state.holds_gpus_from or item.time
         case frames.Started(checkpoint, gpus, is_unproven):
-            progress.gpus, state.is_unproven = gpus, is_unproven
+            progress.gpus, progress.started_at, state.is_unproven = gpus, item.time, is_unproven
             if state.deadline and state.watched_at and not state.started:  # take back what turns out to be no queue
                 state.deadline -= min(max(state.watched_at - item.time, 0), state.unwatched_wait)
             entries += _start(state, attempt, checkpoint)
@@ -83,6 +83,7 @@ def _take_report(state: WatchState, report: frames.Report) -> None:
     if report.rank == 0 or state.step is None:
         state.step = report.step if is_number(report.step) else state.step
         state.total = report.total if is_number(report.total) else state.total
+    state.has_reported |= is_number(report.step)
     if state.resumed_from and not state.has_advanced and is_number(report.step):
         state.has_advanced = report.step > checkpoints.step_of(state.resumed_from)
 

@@ -49,6 +49,7 @@ class Ending:
     status: Literal["succeeded", "failed", "cancelled"]
     failure: Failure | None = None
     transient: bool = False
+    is_free: bool = False  # it is retried, and spends no budget
 
 
 CANCELLED = Ending("cancelled")

@@ -79,6 +79,9 @@ class Follower:
         finally:
             for reader in readers:
                 reader.closed.set()
+        if self._engine.has_machines and not self._poller.hosts:
+            with suppress(EngineError):
+                self._poller.states()
         self._note_hosts()
         return True
 

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
+from prefect_trainer.node.retries import Retry
+from prefect_trainer.planning.plan import policy_of
 from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.result import Failure
-from prefect_trainer.spec.units import seconds
 from prefect_trainer.storage.progress import WatchState
 
-SETUP_RETRIES = 3
 FALSE_STARTS = 2
 HALF_WRITTEN = "half_written"
-LONGEST_DELAY = 300
-
-
-class Retry(NamedTuple):
-    budget: str  # the one that it spends
-    delay: float
+LONG_ENOUGH = 5  # seconds of running that count as progress, for a script that tells us of none
 
 
 def retry_without_checkpoint(state: WatchState, failure: Failure, spent: dict[str, int]) -> Retry | None:
@@ -29,25 +22,20 @@ def retry_without_checkpoint(state: WatchState, failure: Failure, spent: dict[st
     )
 
 
-def next_retry(job: Job, failure: Failure, transient: bool, spent: dict[str, int]) -> Retry | None:
+def next_retry(job: Job, failure: Failure, transient: bool, spent: dict[str, int], in_vain: int) -> Retry | None:
     """None if the job has failed for good."""
     if failure.kind == "timeout" or (failure.kind == "setup" and not transient):
         return None
-    if failure.kind == "setup":
-        budget, allowed = "setup", SETUP_RETRIES
-    elif failure.kind == "interrupted":
-        budget, allowed = "interruption_retries", job.interruption_retries
-    else:
-        budget, allowed = "retries", 0 if failure.exit_code in job.no_retry_exit_codes else job.retries
-    used = spent.get(budget, 0)
-    if used >= allowed:
-        return None
-    if job.retry_delay:
-        return Retry(budget, seconds(job.retry_delay))
-    delay = 2 ** min(used, 10)
-    if failure.kind == "interrupted":  # nothing suggests that a first lost node will be lost again
-        delay -= 1
-    return Retry(budget, min(delay, LONGEST_DELAY))
+    return policy_of(job).after(failure.kind, failure.exit_code, spent, in_vain)
+
+
+def has_progressed(state: WatchState) -> bool:
+    if state.checkpoint != state.resumed_from and state.started:
+        return True
+    if state.resumed_from and state.step is not None:
+        return state.has_advanced
+    times = [node.time - node.started_at for node in state.nodes.values() if node.time and node.started_at]
+    return state.has_reported or max(times, default=0) >= LONG_ENOUGH
 
 
 def is_false_start(state: WatchState, failure: Failure) -> bool:

@@ -12,6 +12,7 @@ import tempfile
 import threading
 import zipfile
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import IO
@@ -20,7 +21,7 @@ from prefect_trainer.local import library
 from prefect_trainer.node.bootstrap.programs import python_argv
 from prefect_trainer.node.host import boot
 from prefect_trainer.spec.errors import EngineUnavailable
-from prefect_trainer.spec.ssh import FIXED_OPTIONS, SSHSettings
+from prefect_trainer.spec.ssh import FIXED_OPTIONS, LoginSettings
 
 PATIENCE = 90  # `setup` may be slow
 # The user's shell may be csh or fish. The script comes as input, so that it is in no command line.
@@ -39,15 +40,34 @@ _ADVICE = {
 _logins = threading.Semaphore(8)  # a jump host's sshd drops callers once ten are logging in
 
 
+@dataclass(frozen=True)
+class Login:
+    host: str | None  # None: this machine, with no `ssh`
+    ssh_options: tuple[str, ...]
+    python: str
+    setup: tuple[str, ...]
+    shared: str | None = None  # our folder there is below this one, or with "" in the home, and is not one host's own
+
+    @classmethod
+    def to(cls, host: str | None, settings: LoginSettings, shared: str | None = None) -> Login:
+        return cls(host, tuple(settings.ssh_options), settings.python, tuple(settings.setup), shared)
+
+    @property
+    def name(self) -> str:
+        return self.host or "this machine"
+
+
 class HostDown(EngineUnavailable):
     def __init__(self, host: str, cause: str) -> None:
         super().__init__(f"{host}: {cause}")
 
 
-def log_in(host: str, settings: SSHSettings) -> subprocess.Popen[bytes]:
+def log_in(login: Login) -> subprocess.Popen[bytes]:
     """Its input and output are the helper's. Both end when its input is closed, so neither can outlive us."""
     fixed = [f"-o{name}={value}" for name, value in FIXED_OPTIONS.items()]
-    argv = ["ssh", *fixed, *settings.ssh_options, "-oConnectTimeout=10", "--", host, _COMMAND]
+    host, argv = login.name, ["sh", "-c", _COMMAND]
+    if login.host:
+        argv = ["ssh", *fixed, *login.ssh_options, "-oConnectTimeout=10", "--", host, _COMMAND]
     with _logins, tempfile.TemporaryFile() as errors:
         try:
             process = subprocess.Popen(
@@ -66,7 +86,7 @@ def log_in(host: str, settings: SSHSettings) -> subprocess.Popen[bytes]:
         timer.start()
         try:
             with suppress(BrokenPipeError):
-                if _greet(process.stdin, process.stdout, _script(settings)):
+                if _greet(process.stdin, process.stdout, _script(login)):
                     return process
         finally:
             timer.cancel()
@@ -90,14 +110,15 @@ def _greet(sink: IO[bytes], source: IO[bytes], script: str) -> bool:
     return bool(greeting)
 
 
-def _script(settings: SSHSettings) -> str:
-    lines = [_FIND_CONDA] if any(re.search(r"\b(conda|mamba) activate", line) for line in settings.setup) else []
-    for number, line in enumerate(settings.setup, start=1):
+def _script(login: Login) -> str:
+    lines = [_FIND_CONDA] if any(re.search(r"\b(conda|mamba) activate", line) for line in login.setup) else []
+    for number, line in enumerate(login.setup, start=1):
         failure = f'echo "setup: line {number} ended with status $?" >&2; exit 1'
         lines.append(f"eval {shlex.quote(line)} </dev/null >&2 || {{ {failure}; }}")
-    python, *arguments = python_argv(settings.python, Path(boot.__file__).read_text())
+    python, *arguments = python_argv(login.python, Path(boot.__file__).read_text())
     python = f"~/{shlex.quote(python[2:])}" if python.startswith("~/") else shlex.quote(python)
-    return "\n".join([*lines, f"exec {python} {shlex.join([*arguments, _library()[0]])}"])
+    arguments += [_library()[0], *([] if login.shared is None else [login.shared])]
+    return "\n".join([*lines, f"exec {python} {shlex.join(arguments)}"])
 
 
 @cache

@@ -21,14 +21,13 @@ from prefect_trainer.local.waiting import in_background
 from prefect_trainer.node.host import commands
 from prefect_trainer.node.host.wire import Stream, Wire
 from prefect_trainer.spec.errors import EngineError, SetupError
-from prefect_trainer.spec.ssh import SSHSettings
 from prefect_trainer.transports import host_login
-from prefect_trainer.transports.host_login import HostDown
+from prefect_trainer.transports.host_login import HostDown, Login
 
 QUIET, DEAD = 4, 15  # seconds of silence: for a caller in a hurry, and until we log in anew
 QUICK_LOGIN = 2  # how long a host that was down is waited for
 IDLE = 60
-_hosts: dict[str, Host] = {}
+_hosts: dict[tuple[Login, int], Host] = {}
 
 
 class Interface(BaseModel):
@@ -66,8 +65,8 @@ class Connection:
 class Host:
     """Calls raise `HostDown`, or for the helper's own errors `SetupError` and `EngineError`."""
 
-    def __init__(self, name: str, settings: SSHSettings) -> None:
-        self.name, self._settings = name, settings
+    def __init__(self, login: Login) -> None:
+        self.name, self._how = login.name, login
         self.jobs: set[str] = set()  # those whose GPUs and places in the queue last only as long as the connection
         self.is_doubted = False  # it has failed to answer, so no one waits long for it
         self._lock, self._login = threading.Lock(), Future[Connection]()
@@ -77,9 +76,8 @@ class Host:
         self._calls: set[Stream] = set()
 
     @classmethod
-    def named(cls, name: str, settings: SSHSettings) -> Host:
-        key = repr((name, settings.ssh_options, settings.python, settings.setup, os.getpid()))
-        return _hosts.setdefault(key, cls(name, settings))
+    def of(cls, login: Login) -> Host:
+        return _hosts.setdefault((login, os.getpid()), cls(login))
 
     @property
     def is_connected(self) -> bool:
@@ -182,7 +180,7 @@ class Host:
 
     def _open(self) -> Connection:
         try:
-            process = host_login.log_in(self.name, self._settings)
+            process = host_login.log_in(self._how)
             assert process.stdin and process.stdout
             wire = Wire(process.stdout, process.stdin)
             in_background(wire.listen)

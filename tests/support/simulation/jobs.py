@@ -237,7 +237,7 @@ class Simulation:
         for node in attempt.gang.nodes:
             node.phase = None
         failure = None if self.stop_requested else ending.failure
-        if retry := failure and next_retry(self.plan.job, failure, ending.transient, self.spent):
+        if retry := failure and next_retry(self.plan.job, failure, ending.transient, self.spent, 99):
             self.spent[retry.budget] = self.spent.get(retry.budget, 0) + 1
             self.delays.append(retry.delay)
             self.world.after(retry.delay, self._launch)

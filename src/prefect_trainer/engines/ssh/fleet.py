@@ -14,7 +14,7 @@ from prefect_trainer.local.home import home, read_notes, write_notes
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable
 from prefect_trainer.spec.ssh import SSHSettings
-from prefect_trainer.transports.host_login import HostDown
+from prefect_trainer.transports.host_login import HostDown, Login
 from prefect_trainer.transports.hosts import Host
 
 STRAGGLERS = 5  # how long the rest are waited for, once enough hosts have let us in
@@ -26,7 +26,7 @@ class Fleet:
         self.hosts = [self.host(name) for name in settings.hosts]
 
     def host(self, name: str) -> Host:
-        return Host.named(name, self._settings)
+        return Host.of(Login.to(name, self._settings))
 
     def reach(self, enough: int = 1) -> tuple[list[Host], list[str]]:
         """Those that answer, and why each other does not. Raises `EngineUnavailable` if none does."""

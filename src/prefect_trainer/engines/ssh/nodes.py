@@ -14,7 +14,7 @@ from prefect_trainer.node.spec import HEAD
 from prefect_trainer.planning.plan import Group
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.mounts import Mount
-from prefect_trainer.storage.hosts import HostWorkspace
+from prefect_trainer.storage.hosts import HostWorkspace, inputs_at
 from prefect_trainer.storage.mounted import OUTPUT, WORK
 from prefect_trainer.transports.containers.specs import ContainerSpec
 
@@ -69,16 +69,10 @@ def render(
     env = {name: value for name, value in defaults.items() if name not in setup.facts.variables}
     env |= {"PATH": ":".join([*tools, setup.facts.path]), "CUDA_VISIBLE_DEVICES": ""} | launch.env(group)
     env |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
-    env |= provision.login | launch.node_env(group, index, _inputs_at(setup, launch.workspace.work))
+    env |= provision.login | launch.node_env(
+        group, index, inputs_at(setup.inputs, setup.file_inputs, launch.workspace.work)
+    )
     return NodeRequest(node, host, str(interface.address.ip), gpus, [setup.python, f"{setup.bundle}/{START}"], env)
-
-
-def _inputs_at(setup: HostSetup, work: str) -> dict[str, str]:
-    """A single file lies in a folder, so that it keeps its name."""
-    return {
-        name: f"{work}/{name}" + (f"/{posixpath.basename(path)}" if name in setup.file_inputs else "")
-        for name, path in setup.inputs.items()
-    }
 
 
 def _container(
@@ -86,7 +80,7 @@ def _container(
 ) -> ContainerSpec:
     setup = provision.setups[provision.hosts[f"{group.role}-{index}"]]
     assert setup.engine
-    output, inputs = setup.outputs[f"{group.role}-{index}"], _inputs_at(setup, WORK)
+    output, inputs = setup.outputs[f"{group.role}-{index}"], inputs_at(setup.inputs, setup.file_inputs, WORK)
 
     def bind(source: str, target: str, readonly: bool = False) -> Mount:
         relabel = setup.engine and setup.engine.selinux and source.startswith(setup.facts.root)

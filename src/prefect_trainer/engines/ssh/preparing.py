@@ -10,13 +10,14 @@ from pathlib import PurePosixPath
 from prefect_trainer.engines.base import Launch
 from prefect_trainer.engines.inputs import fetch_inputs
 from prefect_trainer.engines.ssh import containers
-from prefect_trainer.local.waiting import Progress, in_parallel, patiently
+from prefect_trainer.local.waiting import Progress, in_parallel
 from prefect_trainer.node.bootstrap.order import PACKAGE_FILES
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.ssh import SSHSettings
-from prefect_trainer.storage.host_cache import Input, Parcel
+from prefect_trainer.storage import host_cache
+from prefect_trainer.storage.host_cache import Input
 from prefect_trainer.storage.hosts import HostWorkspace, job_folder, split_address
 from prefect_trainer.storage.mounted import WORK
 from prefect_trainer.transports.containers.specs import Facts, Image
@@ -42,7 +43,12 @@ class HostSetup:
 
 def expected_setup(settings: SSHSettings, launch: Launch[HostWorkspace], host: Host, nodes: list[str]) -> HostSetup:
     outputs = {node: launch.workspace.output_on(host, node) for node in nodes}
-    setup = HostSetup(host.facts, f"{job_folder(host, launch.plan.id)}/bundle", host.facts.python, outputs)
+    setup = HostSetup(
+        host.facts,
+        launch.workspace.bundle_parcel.bundle_in(host, job_folder(host, launch.plan.id)),
+        host.facts.python,
+        outputs,
+    )
     if launch.plan.requirements and not launch.plan.job._names_an_image():
         key = launch.plan.packages_key(f"{host.facts.python} {host.facts.python_version} {host.facts.torch_version}")
         setup.python = f"{host.facts.root}/environments/{key}/bin/python"
@@ -59,8 +65,6 @@ class Preparation:
         self._settings, self._launch, self._nodes, self._progress = settings, launch, nodes, progress
         self._plan, self._workspace = launch.plan, launch.workspace
         self._has_image = launch.plan.job._names_an_image()
-        self._code = Parcel("the code", self._workspace.code_files())
-        self._bundle = Parcel("the job", self._workspace.bundle_files())
         self._in_place: dict[str, tuple[str, bool]] = {}  # the inputs that all hosts see, and whether each is a file
         self._inputs: dict[str, tuple[Input, bool]] = {}  # those that we send
 
@@ -116,7 +120,7 @@ class Preparation:
         setup = expected_setup(self._settings, launch, host, self._nodes[host])
         engine = containers.find_socket(host, container) if self._has_image else None
         host.call("jobs.label", job=self._plan.id, labels=launch.labels, engine=engine)
-        host.call("caches.make_bundle", folder=setup.bundle, tree=self._bundle.send(host, self._progress))
+        self._workspace.bundle_parcel.make_bundle(host, job_folder(host, self._plan.id), self._progress)
         try:
             if self._has_image:
                 setup.images = containers.get_images(host, container, launch, progress)
@@ -141,21 +145,14 @@ class Preparation:
             *(str(each.parent.relative_to(WORK)) for each in mounts if PurePosixPath(WORK) in each.parents),
         ]
         order = {"links": {}, "folders": points} if self._has_image else {"links": inputs, "folders": []}
-        code, afresh = self._code.send(host, self._progress), self._workspace.has_own_disks
+        code, afresh = self._workspace.code_parcel.send(host, self._progress), self._workspace.has_own_disks
         for warning in host.call("outputs.fill", output=output, code=code, afresh=afresh, **order):
             self._progress.warn(warning)
 
     def _install(self, host: Host, setup: HostSetup, progress: Progress) -> None:
         order = {"requirements": self._plan.requirements, "local": f"{setup.bundle}/{PACKAGE_FILES}"}
         folder, env = posixpath.dirname(posixpath.dirname(setup.python)), self._launch.env(self._plan.groups[0])
-        with host.open("caches.install", folder=folder, env=env, **order) as stream:
-
-            def show() -> None:
-                while line := stream.receive():
-                    progress.note(line.decode(errors="replace"))
-
-            patiently(show, progress)
-            host.result(stream)
+        host_cache.follow(host, "caches.install", progress, folder=folder, env=env, python=[host.facts.python], **order)
 
     def _look_for(
         self, paths: list[str], hosts: list[Host], patience: float = TIME_TO_SHOW

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from prefect_trainer.node.bootstrap import installer
@@ -36,12 +37,16 @@ def install(
     env: dict[str, str],
     progress: Progress,
     field: str = "packages",
+    within: Sequence[str] = (),
 ) -> str:
-    """Install on this machine, and give the Python that has the packages. `env` is all of pip's environment."""
+    """Install on this machine, and give the Python that has the packages. `env` is all of pip's environment.
+
+    `within` is a command that runs another, as in a container that sees our files.
+    """
     with tempfile.TemporaryDirectory() as folder:
         order_file = Path(folder, "order.json")
         order_file.write_bytes(order(requirements, files, overlay, {}))
-        argv = [python, installer.__file__, str(order_file)]
+        argv = [*within, python, installer.__file__, str(order_file)]
         exit_code, lines = run_program(argv, env, progress, lambda line: progress.note(f"pip: {line}"))
     if exit_code:
         raise failure(field, exit_code, lines)

@@ -43,7 +43,7 @@ def _run(spec: NodeSpec, folder: Path, output: Stream) -> int:
         with early_exit.on_failure(spec):
             own = own_folder.set_up(spec, me)
         return Runner(own.spec, folder, FrameWriter(output), own).run()
-    if spec.on_network_disk:
+    if spec.on_network_disk and spec.copies_log:
         from prefect_trainer.node.agent.log_copy import CopyingFrameWriter
 
         with closing(CopyingFrameWriter(output, spec, me.name)) as frames:

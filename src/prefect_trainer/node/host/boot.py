@@ -1,4 +1,4 @@
-"""The first program on a host: `python -c SOURCE DIGEST`. It gets our library if need be, and runs the helper.
+"""The first program on a host: `python -c SOURCE DIGEST [SHARED]`. It gets our library, and runs the helper.
 
 It imports nothing of ours, and can say that a Python is too old.
 """
@@ -10,13 +10,20 @@ import sys
 GREETING = b"\n@prefect-trainer-host "  # login scripts may print before it
 
 
-def main(digest: str) -> None:
+def main(digest: str, shared: "str | None" = None) -> None:
     if sys.version_info[:2] < (3, 9) or sys.platform != "linux":
         sys.exit("it needs Linux and Python 3.9 or newer")
     home = os.path.expanduser(os.environ.get("PREFECT_TRAINER_HOME") or "~/.prefect-trainer")
     root = os.path.join(os.path.abspath(home), "host-" + os.uname().nodename)  # hosts may share their homes
+    if shared is not None:
+        root = os.path.abspath(f"{shared}/.prefect-trainer-{os.getuid()}" if shared else f"{home}/cluster")
     library = os.path.join(root, "libraries", digest)
-    os.makedirs(root, 0o700, exist_ok=True)
+    try:
+        os.makedirs(root, 0o700, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"{error.filename} cannot be made: {error.strerror}")
+    if os.stat(root).st_uid != os.getuid():
+        sys.exit(f"{root} is another user's")
     is_there = os.path.isdir(library)
     os.write(1, GREETING + (b"has\n" if is_there else b"lacks\n"))
     if not is_there:
@@ -39,4 +46,4 @@ def main(digest: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

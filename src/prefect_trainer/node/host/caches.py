@@ -6,7 +6,6 @@ import fcntl
 import io
 import os
 import shutil
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from prefect_trainer.node import files
 from prefect_trainer.node.bootstrap import packages
+from prefect_trainer.node.bootstrap.programs import run_program
 from prefect_trainer.node.errors import SetupError
 from prefect_trainer.node.host.wire import Stream
 
@@ -62,29 +62,51 @@ class Caches:
 
     def make_bundle(self, folder: str, tree: Tree) -> None:
         """With a link to the library, whose bytecode all jobs then share."""
-        files.remove_tree(Path(folder))
+        if os.path.lexists(f"{folder}/prefect_trainer"):
+            return
         self.make_folder(folder, tree)
         Path(folder, "prefect_trainer").symlink_to(self._library / "prefect_trainer")
 
-    def install(self, folder: str, requirements: list[str], local: str, env: dict[str, str], stream: Stream) -> None:
-        """Make an environment over this Python's own, unless it is there. pip's lines go to the stream."""
+    def install(
+        self, folder: str, requirements: list[str], local: str, env: dict[str, str], python: list[str], stream: Stream
+    ) -> None:
+        """Make an environment over that of the command `python`, unless it is there. pip's lines go to the stream."""
         ready = Path(folder)
         ready.parent.mkdir(exist_ok=True)
         progress = _Progress(self, stream)
         with open(f"{folder}.lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            with suppress(OSError):  # a network disk may have no locks. Then two may install, each apart.
+                fcntl.flock(lock, fcntl.LOCK_EX)
             if _renew(ready):
                 return
             progress.note("Installing packages, once for this host, Python and list")
             trial = Path(f"{folder}-{os.urandom(3).hex()}")
             self._installs.add(threading.current_thread())
             try:
-                packages.install(sys.executable, requirements, Path(local), trial, {**os.environ, **env}, progress)
+                packages.install(
+                    python[-1], requirements, Path(local), trial, {**os.environ, **env}, progress, within=python[:-1]
+                )
             except BaseException:
                 shutil.rmtree(trial, ignore_errors=True)
                 raise
             ready.unlink(missing_ok=True)
             ready.symlink_to(trial.name)
+
+    def make_image(self, path: str, argv: list[str], stream: Stream) -> None:
+        """Unless it is there. `argv` has `{}` for the file that it writes."""
+        if _renew(Path(path)):
+            return
+        progress = _Progress(self, stream)
+        progress.note("Converting the image, once for this name")
+
+        def build(partial: Path) -> None:
+            words = [str(partial) if word == "{}" else word for word in argv]
+            exit_code, lines = run_program(words, dict(os.environ), progress, progress.note)
+            if exit_code:
+                raise SetupError("\n".join([f"image: {argv[0]} could not convert it:", *lines[-10:]]))
+
+        self._installs.add(threading.current_thread())
+        files.write_whole(Path(path), build)
 
     def stop_installing(self) -> None:
         self._is_ending = True
@@ -95,7 +117,7 @@ class Caches:
         """Gives the bytes that this frees. Each use renews a time, so nothing newer than the oldest job here goes."""
         jobs = [path.stat().st_mtime - 600 for path in self._root.glob("jobs/*/created")]
         since, freed = min([time.time() - unused_for, *jobs]), 0
-        for kind in ("inputs", "environments", "libraries", "files"):
+        for kind in ("inputs", "environments", "images", "libraries", "files"):
             for path in sorted(self._root.glob(f"{kind}/*")):
                 if (
                     path.suffix == ".lock"

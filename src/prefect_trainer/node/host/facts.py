@@ -41,7 +41,7 @@ class Facts:
             "path": os.environ.get("PATH", os.defpath),
             "user": f"{os.getuid()}:{os.getgid()}",
             "groups": [str(group) for group in os.getgroups()],
-            "interfaces": _interfaces(),
+            "interfaces": interfaces(),
             "variables": [name for name in os.environ if name.endswith("_SOCKET_IFNAME")],
             "sockets": [
                 each for each in (*sockets, ("podman", "/run/podman/podman.sock")) if os.access(each[1], os.W_OK)
@@ -81,7 +81,7 @@ class Facts:
                 peer.sendall(self._word.encode())
 
 
-def _interfaces() -> list[dict[str, Any]]:
+def interfaces() -> list[dict[str, Any]]:
     """Those that are up and have an IPv4 address, but for the loopback."""
     routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
     found = []

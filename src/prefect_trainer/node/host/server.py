@@ -19,6 +19,7 @@ from prefect_trainer.node.host.jobs import Jobs
 from prefect_trainer.node.host.nodes import Nodes
 from prefect_trainer.node.host.outputs import Outputs
 from prefect_trainer.node.host.wire import Stream, Wire
+from prefect_trainer.node.slurm.desk import Desk
 
 LONGEST_SILENCE = 45  # then the launching machine sleeps or is cut off, and must not keep GPUs or its turn
 
@@ -30,7 +31,7 @@ def serve(root_name: str, library: str) -> None:
     caches, claims = Caches(root, Path(library)), GpuClaims()
     nodes = Nodes(root, Path(library), claims)
     parts = {"facts": Facts(root), "caches": caches, "gpus": claims, "nodes": nodes, "commands": Commands(nodes)}
-    parts |= {"jobs": Jobs(root, nodes, claims), "outputs": Outputs(caches)}
+    parts |= {"jobs": Jobs(root, nodes, claims), "outputs": Outputs(caches), "slurm": Desk(root)}
 
     def answer(stream: Stream, request: dict[str, Any]) -> None:
         try:

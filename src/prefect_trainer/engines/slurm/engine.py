@@ -1,0 +1,282 @@
+"""A job's attempts in Slurm allocations. All goes through one connection to the login node, and its shared disk."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+from pydantic import TypeAdapter
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
+
+from prefect_trainer.engines.base import Aftermath, Engine, Finding, NodeState, Successor
+from prefect_trainer.engines.inputs import check_inputs
+from prefect_trainer.engines.slurm import health, orders, staging
+from prefect_trainer.engines.slurm.history import History
+from prefect_trainer.engines.slurm.orders import ClusterLaunch, ClusterProvision
+from prefect_trainer.engines.visits import visitor_argv
+from prefect_trainer.local.console import Console
+from prefect_trainer.local.waiting import Progress
+from prefect_trainer.node.bootstrap.programs import python_argv
+from prefect_trainer.node.slurm.commands import Allocation
+from prefect_trainer.node.slurm.folder import ORDERED, Order
+from prefect_trainer.node.store.addresses import is_store
+from prefect_trainer.spec.errors import DamagedRecord, EngineError, EngineUnavailable, InvalidJob, SetupError
+from prefect_trainer.spec.job_paths import is_address
+from prefect_trainer.spec.labels import Label
+from prefect_trainer.spec.slurm import SlurmSettings
+from prefect_trainer.storage import hosts, records
+from prefect_trainer.storage.hosts import ClusterWorkspace, job_folder
+from prefect_trainer.storage.places import Place, local_place
+from prefect_trainer.storage.records import Handle, Record
+from prefect_trainer.storage.remote_output import RunPython
+from prefect_trainer.transports.host_login import Login
+from prefect_trainer.transports.hosts import Host
+
+PATIENCE = 60  # for the allocation to tell how an attempt has ended, and with a submission whose answer is lost
+_COMMENT = TypeAdapter(tuple[dict[str, str], dict[str, int]])
+_VISIT = "sys.path.insert(0, sys.argv[1]); from prefect_trainer.node.slurm.visit import main; main(*sys.argv[2:])"
+
+
+class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
+    name = "slurm"
+    has_machines = True
+    poll_interval = 0.1
+    settings: SlurmSettings
+
+    def __init__(self, settings: SlurmSettings) -> None:
+        if not (settings.login or settings.setup) and settings.python == "python3":
+            settings = settings.model_copy(update={"python": sys.executable})
+        root = settings.output_root or ""
+        self.settings, self._host = (
+            settings,
+            Host.of(Login.to(settings.login, settings, "" if is_store(root) else root)),
+        )
+        self._others: dict[str, tuple[Allocation, list[str]]] = {}  # other users' jobs, with their nodes
+
+    def place(self, output: str | None, default: str) -> Place:
+        """A path is one of the cluster. Over SSH, a relative one starts from `output_root`."""
+        login, root = self.settings.login, self.settings.output_root
+        if login and output and output.startswith("ssh://"):
+            host, output = hosts.split_address("output", output)
+            if host != login:
+                raise InvalidJob(f"output: {host} is not the backend's login node, {login}")
+        if not login or is_address(output or root or ""):
+            return local_place(root, output, default)
+        root = root if root and not is_store(root) else f"{posixpath.dirname(self._host.facts.root)}/runs"
+        return hosts.on_disk(login, posixpath.normpath(posixpath.join(root, output or default)), [login])
+
+    def workspace(self, record: Record) -> ClusterWorkspace:
+        return ClusterWorkspace(record, self.settings, self._host)
+
+    def check(self, launch: ClusterLaunch) -> list[str]:
+        orders.check(launch.plan)
+        check_inputs(launch.plan)
+        (_, *flags), script = self._expect(launch).submission
+        answer = self._host.call("slurm.run", argv=["sbatch", "--test-only", *flags], script=script)
+        if answer.get("is_away"):
+            raise EngineUnavailable(f"Slurm does not answer: {answer['refusal']}")
+        if "refusal" in answer:
+            raise InvalidJob(f"Slurm refuses the job: {answer['refusal']}")
+        return []
+
+    def preview(self, launch: ClusterLaunch) -> list[dict[str, Any]]:
+        order = self._expect(launch)
+        argv, script = order.submission
+        steps = [{"step": shlex.join(["srun", *step.flags, *step.python]), "nodes": step.nodes} for step in order.steps]
+        nodes = [{"node": node, "argv": order.argv[node], "env": order.env[node]} for node in order.argv]
+        return [{"command": shlex.join(argv), "script": script}, *steps, *nodes]
+
+    def provision(self, launch: ClusterLaunch, progress: Progress) -> ClusterProvision:
+        try:
+            return staging.stage(self._host, self.settings, launch, progress)
+        except OSError as error:
+            raise SetupError(f"The job's files could not be sent: {error}") from None
+
+    def render(self, launch: ClusterLaunch, provision: ClusterProvision) -> list[Order]:
+        return [orders.render(self.settings, launch, provision)]
+
+    def submit(self, launch: ClusterLaunch, requests: list[Order], progress: Progress) -> Handle:
+        """It can be sent again, since the login node looks for a submission before it repeats one."""
+        last = self._history(launch.plan.id).entry(launch.attempt - 1, "started") if launch.avoided else None
+        may_stay = not last or launch.avoided.keys().isdisjoint(last.hosts.values())
+        again = retry_if_exception_type(EngineUnavailable)
+        for attempt in Retrying(retry=again, stop=stop_after_delay(PATIENCE), wait=wait_fixed(2), reraise=True):
+            with attempt:
+                progress.check()
+                if cause := self._host.call("slurm.submit", order=asdict(requests[0]), may_stay=may_stay):
+                    raise EngineUnavailable(f"Slurm does not answer: {cause}")
+        return Handle(job=launch.plan.id, attempt=launch.attempt, ids=dict.fromkeys(launch.plan.node_names(), ""))
+
+    def poll(self, handle: Handle) -> dict[str, NodeState]:
+        if other := self._others.get(handle.job):
+            return dict.fromkeys(other[1], NodeState("queued" if other[0].state == "PENDING" else "running"))
+        history = self._history(handle.job)
+        if not history.is_ours or not (attempt := handle.attempt or history.last_attempt):
+            return {}
+        if history.is_over(attempt) and not history.entry(attempt, "ended"):
+            history = self._history(handle.job, age=0)  # an old answer may be from before its submission
+        record = None if handle.ids else records.find(handle.job)
+        states = history.states(attempt, list(handle.ids) or (record.plan.node_names() if record else ["node-0"]))
+        if any(state.phase == "broken" for state in states.values()):
+            reason = self._why_broken(handle.job, history.entry(attempt, "allocated") is not None)
+            return {node: replace(state, reason=reason) for node, state in states.items()}
+        return states
+
+    def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
+        self._refuse_others(handle.job)
+        return self._host.chunks("slurm.follow", job=handle.job, attempt=handle.attempt, node=node)
+
+    def read(self, handle: Handle, node: str, tail: int | None) -> Iterator[bytes]:
+        self._refuse_others(handle.job)
+        return self._host.chunks("nodes.read", job=handle.job, attempt=handle.attempt, node=node, tail=tail)
+
+    def find(self, job_id: str) -> Handle | None:
+        if other := self._others.get(job_id):
+            return Handle(job=job_id, attempt=int(other[0].name.rpartition(".")[2]))
+        history = self._history(job_id)
+        return Handle(job=job_id, attempt=history.last_attempt) if history.is_ours and history.last_attempt else None
+
+    def aftermath(self, handle: Handle) -> Aftermath:
+        attempt, deadline, pause = handle.attempt or 0, time.monotonic() + PATIENCE, 0.02
+        history = self._history(handle.job, age=1)
+        while not self._is_settled(history, attempt) and time.monotonic() < deadline:
+            time.sleep(pause := min(pause * 1.5, 2))
+            history = self._history(handle.job, age=1)
+        started, ended, down = history.entry(attempt, "started"), history.entry(attempt, "ended"), []
+        if started and (not ended or ended.lost or history.cause(attempt) == "NODE_FAIL"):
+            argv = ["sinfo", "--noheader", "--Node", "--format=%N %t", f"--nodes={','.join(started.hosts.values())}"]
+            rows = (line.split() for line in self._host.call("slurm.run", argv=argv).get("output", "").splitlines())
+            down = sorted({host for host, state in rows if state.startswith(("down", "fail")) or state.endswith("*")})
+        return history.aftermath(attempt, down)
+
+    def successor(self, handle: Handle, forestall: bool) -> Successor | None:
+        attempt, deadline = handle.attempt or 0, time.monotonic() + 5
+        has_chosen = forestall and self._host.call("slurm.settle", job=handle.job, attempt=attempt) != ORDERED
+        while not (entry := (history := self._history(handle.job)).successor(attempt)):
+            is_told = history.entry(attempt, "follows") or history.is_over(attempt)
+            if not has_chosen or is_told or time.monotonic() > deadline:
+                return None
+            time.sleep(0.1)
+        return Successor(handle.model_copy(update={"attempt": attempt + 1}), entry.time_left)
+
+    def mark_cancelled(self, job_id: str, person: str) -> None:
+        if other := self._others.get(job_id):  # Slurm says who may
+            if refusal := self._host.call("slurm.run", argv=["scancel", other[0].id]).get("refusal"):
+                raise EngineError(refusal)
+            del self._others[job_id]
+        self._mail(job_id, "cancel", person=person)
+
+    def cancelled_by(self, job_id: str) -> str | None:
+        return next((each.person for each in self._history(job_id).mail if each.word == "cancel"), None)
+
+    def ask_to_stop(self, job_id: str) -> None:
+        self._mail(job_id, "stop")
+
+    def kill(self, job_id: str) -> None:
+        """A running attempt's allocation stays, for the next."""
+        history = self._history(job_id)
+        if history.entry(attempt := history.last_attempt or 0, "started"):
+            self._mail(job_id, "kill", attempt=attempt)
+        else:
+            self._host.call("slurm.cancel", job=job_id, wait=False)
+
+    def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
+        self._refuse_others(handle.job)
+        history, attempt = self._history(handle.job), handle.attempt or 0
+        if not (allocation := history.allocation(attempt)) or not (started := history.entry(attempt, "started")):
+            raise EngineError(f"{node} does not run.")
+        flags = [
+            f"--jobid={allocation.id}",
+            f"--nodelist={started.hosts[node]}",
+            *(["--pty"] if console.is_terminal else []),
+        ]
+        order = json.dumps([job_folder(self._host, handle.job), attempt, node, flags, visitor_argv(arguments)[1:]])
+        return self._host.run_python([*python_argv("", _VISIT)[1:], self._host.facts.library, order], console)
+
+    def python_on(self, host: str) -> RunPython:
+        return self._host.run_python
+
+    def remove_images(self, unused_since: float, dry_run: bool) -> Iterator[tuple[str, int]]:
+        if size := self._host.call("caches.prune", unused_for=time.time() - unused_since, dry_run=dry_run):
+            yield f"the caches in {self._host.facts.root}", size
+
+    def remove_nodes(self, job_id: str) -> None:
+        """An attempt that has ended has left none. What a launch that was cut short has submitted is cancelled."""
+        record = records.find(job_id)
+        if not record or not record.handle:
+            self._host.call("slurm.cancel", job=job_id, wait=True)
+
+    def remove(self, job_id: str, *, keep_nodes: bool = False, keep_output: bool = False) -> None:
+        self._host.call("slurm.cancel", job=job_id, wait=True)
+        self._host.call("jobs.remove", job=job_id, up_to=10**9, keep_nodes=keep_nodes, keep_output=keep_output)
+
+    def jobs(self) -> dict[str, dict[str, str]]:
+        return dict(self._host.call("jobs.labels"))
+
+    def everyones_jobs(self) -> dict[str, dict[str, str]]:
+        """Other users' are known from the queue alone."""
+        ours, theirs, self._others = self.jobs(), {}, {}
+        for allocation in (Allocation(**each) for each in self._host.call("slurm.everyones")):
+            job, _, attempt = allocation.name.rpartition(".")
+            if allocation.comment.startswith(orders.COMMENT) and job not in ours and attempt.isdecimal():
+                with suppress(ValueError):
+                    labels, roles = _COMMENT.validate_json(allocation.comment.removeprefix(orders.COMMENT))
+                    nodes = [f"{role}-{index}" for role, count in roles.items() for index in range(min(count, 1000))]
+                    theirs[job], self._others[job] = labels | {Label.JOB: job}, (allocation, nodes)
+        return theirs | ours
+
+    def store_record(self, record: Record) -> str | None:
+        self._host.call_in_a_hurry("jobs.store_record", job=record.id, text=record.text())
+        return None
+
+    def stored_ids(self) -> list[str]:
+        return list(self._host.call("jobs.recorded"))
+
+    def stored_record(self, job_id: str) -> Record | None:
+        with suppress(DamagedRecord):
+            return records.parse(text, job_id) if (text := self._host.call("jobs.record", job=job_id)) else None
+        return None
+
+    def examine(self, has_gpus: bool) -> Iterator[Finding]:
+        return health.examine(self._host, self.settings)
+
+    def _expect(self, launch: ClusterLaunch) -> Order:
+        try:
+            return orders.render(self.settings, launch, staging.expected(self._host, self.settings, launch))
+        except SetupError as error:
+            raise InvalidJob(str(error)) from None
+
+    def _history(self, job_id: str, **freshness: float) -> History:
+        try:
+            return History(**self._host.call("slurm.look", job=job_id, **freshness))
+        except EngineError as error:  # a status command that fails says nothing of the job
+            raise EngineUnavailable(str(error)) from None
+
+    @staticmethod
+    def _is_settled(history: History, attempt: int) -> bool:
+        """While an allocation is being ended, only its last state tells why for sure."""
+        ended = history.entry(attempt, "ended")
+        is_sure = ended and (ended.cause in ("TIMEOUT", "PREEMPTED") or not (ended.cause or ended.lost))
+        return bool(is_sure) or history.is_over(attempt)
+
+    def _why_broken(self, job_id: str, has_begun: bool) -> str:
+        log, root = self._host.call("slurm.log", job=job_id), self.settings.output_root or "your home"
+        if has_begun and not any(sign in log for sign in ("No module named 'prefect_trainer", "No such file")):
+            return log or "the allocation ended"
+        return (
+            f"output_root: the compute nodes must share {root} with the login node, and have its Python. {log}".strip()
+        )
+
+    def _mail(self, job_id: str, word: str, **fields: object) -> None:
+        self._host.call("slurm.mail", job=job_id, fields={"attempt": 0, "word": word, **fields})
+
+    def _refuse_others(self, job_id: str) -> None:
+        if other := self._others.get(job_id):
+            raise EngineError(f"Job {job_id} is {other[0].user}'s, and only they can look into it.")

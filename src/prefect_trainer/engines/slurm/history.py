@@ -1,0 +1,132 @@
+"""What has become of a job's attempts, from their journal and from what Slurm still remembers. Pure."""
+
+from __future__ import annotations
+
+import signal
+from typing import Literal
+
+from pydantic import BaseModel
+
+from prefect_trainer.engines.base import Aftermath, NodeState
+from prefect_trainer.node.slurm.commands import OVER, Allocation
+from prefect_trainer.node.slurm.folder import RETRIED, SUBMITTED
+
+SCANCEL = "`scancel`"
+
+
+class Entry(BaseModel):
+    event: Literal["allocated", "started", "exited", "signalled", "ended", "follows"]
+    attempt: int
+    hosts: dict[str, str] = {}
+    node: str = ""
+    code: int = 0
+    cause: str = ""
+    lost: list[str] = []
+    is_free: bool = False
+    choice: str = ""
+    time_left: float | None = None
+
+
+class Letter(BaseModel):
+    attempt: int
+    word: str
+    person: str = ""
+
+
+class History(BaseModel):
+    allocations: list[Allocation]
+    is_ours: bool  # its folder is there
+    journal: list[Entry]
+    mail: list[Letter]
+
+    @property
+    def last_attempt(self) -> int | None:
+        planned = [each.attempt + (each.choice in (RETRIED, SUBMITTED)) for each in self.journal]
+        ordered = [each.attempt for each in self.mail if each.word == "start"]
+        return max([*planned, *ordered, *map(_first_attempt, self.allocations)], default=None)
+
+    def entry(self, attempt: int, event: str) -> Entry | None:
+        return next((each for each in self.journal if (each.attempt, each.event) == (attempt, event)), None)
+
+    def successor(self, attempt: int) -> Entry | None:
+        return entry if (entry := self.entry(attempt, "follows")) and entry.choice in (RETRIED, SUBMITTED) else None
+
+    def allocation(self, attempt: int) -> Allocation | None:
+        """None if Slurm has forgotten it."""
+        firsts = [*map(_first_attempt, self.allocations), *(e.attempt for e in self.journal if e.event == "allocated")]
+        firsts += [each.attempt + 1 for each in self.journal if each.choice == SUBMITTED]
+        first = max((each for each in firsts if each <= attempt), default=None)
+        return next((each for each in self.allocations if _first_attempt(each) == first), None)
+
+    def is_over(self, attempt: int) -> bool:
+        allocation = self.allocation(attempt)
+        return not allocation or allocation.state in OVER
+
+    def states(self, attempt: int, nodes: list[str]) -> dict[str, NodeState]:
+        """A node that is `broken` has no reason yet."""
+        allocation, started = self.allocation(attempt), self.entry(attempt, "started")
+        if not started and self.is_over(attempt):
+            return dict.fromkeys(nodes, NodeState("exited" if self.cause(attempt) else "broken", 128 + signal.SIGKILL))
+        if not started and allocation and allocation.state == "PENDING":
+            return dict.fromkeys(nodes, NodeState("queued", reason=_queue_reason(allocation)))
+        if not started:
+            return dict.fromkeys(nodes, NodeState("starting"))
+        codes = {each.node: each.code for each in self.journal if (each.attempt, each.event) == (attempt, "exited")}
+        has_ended = self.is_over(attempt) or self.entry(attempt, "ended")
+        return {
+            node: NodeState("exited", codes.get(node, 128 + signal.SIGKILL), host=host)
+            if has_ended or node in codes
+            else NodeState("running", host=host)
+            for node, host in started.hosts.items()
+        }
+
+    def cause(self, attempt: int) -> str:
+        """The state that Slurm has ended it with. An allocation that left no trace was cancelled in the queue."""
+        allocation, noted = self.allocation(attempt), self.entry(attempt, "ended") or self.entry(attempt, "signalled")
+        has_outlived = noted and noted.event == "ended" and not noted.cause and not noted.lost
+        if allocation and allocation.state in ("PREEMPTED", "NODE_FAIL", "TIMEOUT", "CANCELLED") and not has_outlived:
+            return noted.cause if noted and self.successor(attempt) else allocation.state
+        if not allocation and not any(each.attempt == attempt for each in self.journal):
+            return "CANCELLED"
+        return noted.cause if noted else ""
+
+    def was_cancelled(self, attempt: int) -> bool:
+        """Also while its allocation waited for the next attempt."""
+        signalled, allocation = self.entry(attempt, "signalled"), self.allocation(attempt)
+        is_last = not self.successor(attempt) and not any(
+            each.word == "leave" and each.attempt == attempt for each in self.mail
+        )
+        state = allocation.state if allocation and allocation.state in OVER else signalled and signalled.cause
+        return self.cause(attempt) == "CANCELLED" or (is_last and state == "CANCELLED")
+
+    def aftermath(self, attempt: int, down: list[str]) -> Aftermath:
+        """`down` are those of its hosts that Slurm has given up."""
+        ended, cause = self.entry(attempt, "ended"), self.cause(attempt)
+        if self.was_cancelled(attempt):
+            return Aftermath(cancelled_by=SCANCEL)
+        lost = down or (ended.lost if ended and cause in ("", "NODE_FAIL") else [])
+        if cause == "TIMEOUT":
+            is_free = bool(ended and ended.is_free)
+            return Aftermath(f"it reached Slurm's time limit{'' if is_free else ', with no new checkpoint'}", is_free)
+        if cause == "PREEMPTED":
+            return Aftermath("Slurm preempted it")
+        if cause == "NODE_FAIL" or down:
+            return Aftermath(
+                f"Slurm lost the machine {', '.join(lost)}" if lost else "Slurm lost one of its machines",
+                lost_hosts=lost,
+            )
+        return Aftermath()
+
+
+def _first_attempt(allocation: Allocation) -> int:
+    number = allocation.name.rpartition(".")[2]
+    return int(number) if number.isdecimal() else 0
+
+
+def _queue_reason(allocation: Allocation) -> str:
+    if allocation.reason == "None":
+        return ""
+    estimate = (
+        f", and expects it to start at {allocation.start[:16].replace('T', ' ')}" if "T" in allocation.start else ""
+    )
+    return f"Slurm holds job {allocation.id} in its queue ({allocation.reason}){estimate}"

@@ -1,0 +1,121 @@
+"""Putting all that a job needs on the shared disk, from the login node. Compute nodes may have no internet."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import secrets
+from dataclasses import replace
+from pathlib import Path
+
+from prefect_trainer.engines.container.store_login import login_variable
+from prefect_trainer.engines.inputs import fetch_inputs
+from prefect_trainer.engines.slurm import orders
+from prefect_trainer.engines.slurm.orders import ClusterLaunch, ClusterProvision
+from prefect_trainer.local.waiting import Progress
+from prefect_trainer.node.bootstrap.order import PACKAGE_FILES
+from prefect_trainer.spec.errors import SetupError
+from prefect_trainer.spec.labels import Label
+from prefect_trainer.spec.slurm import SlurmSettings
+from prefect_trainer.storage import host_cache
+from prefect_trainer.storage.hosts import job_folder, split_address
+from prefect_trainer.transports.hosts import Host
+
+_IS_A_FILE = re.compile(r"/.*\.(sif|sqsh)")
+_HAS_A_SOURCE = re.compile(r"\w+://|(docker|oci)-(archive|daemon):")
+
+
+def runner_of(host: Host, settings: SlurmSettings) -> str:
+    """What runs images on this cluster."""
+    programs = host.call("slurm.programs")
+    found = [name for name in ("apptainer", "singularity") if name in programs and settings.container != "pyxis"]
+    if not found and settings.container == "auto":
+        has_pyxis = "--container-image" in host.call("slurm.run", argv=["srun", "--help"]).get("output", "")
+        found = ["pyxis"] if has_pyxis else []
+    if not found and settings.container != "pyxis":
+        raise SetupError(f"image: {host.name} has no Apptainer or Pyxis. Load one in `setup`, or run with no image.")
+    return found[0] if found else "pyxis"
+
+
+def expected(host: Host, settings: SlurmSettings, launch: ClusterLaunch) -> ClusterProvision:
+    plan, facts, folder = launch.plan, host.facts, job_folder(host, launch.plan.id)
+    runner = runner_of(host, settings) if plan.job._names_an_image() else None
+    if runner == "pyxis" and plan.requirements:
+        raise SetupError("packages: they cannot be installed under Pyxis. Name an image that has them.")
+    images = {str(group.image): _image_file(facts.root, str(group.image), runner) for group in plan.groups if runner}
+    bare = f"{facts.python} {facts.python_version} {facts.torch_version}"
+    keys = {group.role: plan.packages_key(images.get(str(group.image), bare)) for group in plan.groups}
+    return ClusterProvision(
+        facts=facts,
+        folder=folder,
+        bundle=launch.workspace.bundle_parcel.bundle_in(host, folder),
+        output=launch.workspace.output_on(host),
+        runner=runner,
+        images=images,
+        environments={role: f"{facts.root}/environments/{key}" for role, key in keys.items() if plan.requirements},
+        inputs={name: f"<{source}>" for name, source in plan.inputs.items()},
+    )
+
+
+def stage(host: Host, settings: SlurmSettings, launch: ClusterLaunch, progress: Progress) -> ClusterProvision:
+    plan, workspace, ready = launch.plan, launch.workspace, expected(host, settings, launch)
+    workspace.note_hosts([host.name])
+    host.call("jobs.label", job=plan.id, labels=launch.labels, engine=None)
+    workspace.bundle_parcel.make_bundle(host, ready.folder, progress)
+    for name, path in ready.images.items():
+        if path != name:
+            host_cache.follow(host, "caches.make_image", progress, path=path, argv=_conversion(name, ready.runner))
+    for group in plan.groups if plan.requirements else ():
+        python = [host.facts.python]
+        if ready.runner:
+            python = [*orders.apptainer(ready.runner, [host.facts.root]), ready.images[str(group.image)], "python3"]
+        order = {"requirements": plan.requirements, "local": f"{ready.bundle}/{PACKAGE_FILES}", "python": python}
+        folder = ready.environments[group.role]
+        host_cache.follow(host, "caches.install", progress, folder=folder, env=launch.env(group), **order)
+    inputs = _stage_inputs(host, settings, launch, progress)
+    kinds = host.call("outputs.look_for", paths=list(inputs.values()), patience=0)
+    for name in (name for name, kind in zip(inputs, kinds, strict=True) if not kind):
+        raise SetupError(f"inputs.{name}: {inputs[name]} does not exist on {host.name}")
+    if not workspace.store:
+        whose = {"job": plan.id, "attempt": launch.attempt, "resume": bool(plan.job.resume)}
+        shown, word = launch.labels[Label.OUTPUT], secrets.token_hex(4)
+        host.call("outputs.take_shared", output=ready.output, shown=shown, word=word, **whose)
+    code = workspace.code_parcel.send(host, progress)
+    for warning in host.call("outputs.fill", output=ready.output, code=code, links=inputs, folders=[], afresh=False):
+        progress.warn(warning)
+    is_s3 = (workspace.store or "").startswith("s3://")
+    return replace(
+        ready,
+        inputs=inputs,
+        file_inputs={name for name, kind in zip(inputs, kinds, strict=True) if kind == "file"},
+        login=login_variable(launch.env(plan.groups[0]), progress) if is_s3 else {},
+    )
+
+
+def _stage_inputs(host: Host, settings: SlurmSettings, launch: ClusterLaunch, progress: Progress) -> dict[str, str]:
+    """What is on the cluster's disks stays where it is."""
+    places = {}
+    for name, source in launch.plan.inputs.items():
+        if source.startswith(f"ssh://{settings.login}/"):
+            places[name] = split_address(f"inputs.{name}", source)[1]
+        elif not settings.login and "://" not in source and not Path(source).is_relative_to("/tmp"):
+            places[name] = source
+    for name, path in fetch_inputs(launch, progress, but=places).items():
+        places[name] = host_cache.Input(name, path).send(host, f"{host.facts.root}/inputs", progress)
+    return places
+
+
+def _image_file(root: str, name: str, runner: str | None) -> str:
+    ending = "sqsh" if runner == "pyxis" else "sif"
+    return (
+        name
+        if _IS_A_FILE.fullmatch(name)
+        else f"{root}/images/{hashlib.sha256(name.encode()).hexdigest()[:24]}.{ending}"
+    )
+
+
+def _conversion(name: str, runner: str | None) -> list[str]:
+    if runner == "pyxis":  # Enroot writes a registry's end as #
+        source = name if _HAS_A_SOURCE.match(name) else "docker://" + re.sub(r"^([^/]*[.:][^/]*)/", r"\1#", name)
+        return ["enroot", "import", "--output", "{}", source]
+    return [str(runner), "build", "{}", name if _HAS_A_SOURCE.match(name) else f"docker://{name}"]

@@ -1,0 +1,116 @@
+"""A job's folder on the shared disk, through which its watcher and its allocation talk.
+
+Each file has one writer, and those that are polled exist from the start, as a network disk remembers absence.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from prefect_trainer.node import disks
+from prefect_trainer.node.data import data
+from prefect_trainer.node.retries import Policy
+
+JOURNAL, MAIL = "journal", "mail"  # by the driver, and for it
+ORDERED, RETRIED, SUBMITTED, LEFT = "ordered", "retried", "submitted", "left"  # what follows an attempt
+
+
+@data
+class Step:
+    """One role's workers."""
+
+    nodes: list[str]
+    flags: list[str]  # of srun
+    python: list[str]  # a command, which may start a container
+
+
+@data
+class Order:
+    """All that an attempt needs. It holds the job's secrets."""
+
+    job: str
+    attempt: int
+    sbatch: list[str]
+    script: str
+    steps: list[Step]
+    argv: dict[str, list[str]]  # by node
+    env: dict[str, dict[str, str]]
+    library: str
+    output: str
+    subnet: str | None
+    policy: Policy
+    spent: dict[str, int]
+    checkpoint: str | None  # the newest before it
+    grace_period: float
+    time_left: float | None
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Order:
+        steps = [Step(**step) for step in fields["steps"]]
+        return cls(**{**fields, "steps": steps, "policy": Policy(**fields["policy"])})
+
+    @property
+    def name(self) -> str:
+        """Of an allocation that begins with it."""
+        return f"{self.job}.{self.attempt}"
+
+    @property
+    def submission(self) -> tuple[list[str], str]:
+        """The command, and its input."""
+        argv = [f"--job-name={self.name}" if word == "--job-name" else word for word in self.sbatch]
+        return argv, f"{self.script} {self.attempt}\n"
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def node_files(self, attempt: int, node: str) -> Path:
+        return self.path / str(attempt) / node
+
+    def write_order(self, order: Order) -> None:
+        (self.path / str(order.attempt)).mkdir(exist_ok=True)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        with open(os.open(self.node_files(order.attempt, "order"), flags, 0o600), "w") as file:
+            json.dump(asdict(order), file)
+
+    def order(self, attempt: int) -> Order:
+        return Order.parse(json.loads(_fresh(self.node_files(attempt, "order"))))
+
+    def append(self, name: str, **fields: object) -> None:
+        disks.refresh(self.path / name)
+        with (self.path / name).open("a") as file:
+            file.write(json.dumps(fields) + "\n")
+
+    def entries(self, name: str) -> list[dict[str, Any]]:
+        found = []
+        with suppress(FileNotFoundError):
+            for line in _fresh(self.path / name).splitlines():
+                with suppress(ValueError):  # it is being written
+                    found.append(json.loads(line))
+        return found
+
+    def settle(self, attempt: int, choice: str) -> str:
+        """What follows an attempt. The first choice stands, since only one can make the link."""
+        link, deadline = self.node_files(attempt, "next"), time.monotonic() + 70
+        while True:
+            with suppress(OSError):
+                link.symlink_to(choice)
+                return choice
+            with suppress(OSError):
+                return os.readlink(link)
+            if time.monotonic() > deadline or not link.parent.exists():
+                return LEFT
+            disks.refresh(link.parent)
+            time.sleep(0.2)
+
+
+def _fresh(path: Path) -> bytes:
+    disks.refresh(path)
+    return path.read_bytes()
