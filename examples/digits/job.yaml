@@ -3,6 +3,7 @@ name: digits
 script: train.py
 args: [--epochs, 12, --lr, 0.05]
 nodes: 2
+preload: [torch]
 retries: 1
 timeout: 30m
 stall_timeout: 5m

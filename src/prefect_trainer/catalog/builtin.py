@@ -39,6 +39,7 @@ BUILT_IN = (
         image=_TORCH_IMAGE,
         description="Fine-tunes a language model with TRL and PEFT. It needs no code.",
         function=finetune.FUNCTION,
+        defaults={"preload": ["torch"]},
         env={"HF_HUB_DISABLE_TELEMETRY": "1"},
         packages=["transformers==5.27.*", "trl==1.20.*", "peft==0.22.*", "accelerate==1.16.*"],
     ),

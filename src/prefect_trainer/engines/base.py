@@ -87,6 +87,9 @@ class Finding(BaseModel):
 class ProvisionAgain(Exception):
     """From `claim_gpus` or `submit`, with nothing left running: the attempt must be made ready anew."""
 
+    def __init__(self, needs_avoided_hosts: bool = False) -> None:
+        self.needs_avoided_hosts = needs_avoided_hosts
+
 
 @dataclass(frozen=True)
 class Variables:
@@ -119,6 +122,7 @@ class Launch(Generic[W]):
     has_run: bool = False  # an earlier attempt had started
     spent: dict[str, int] = field(default_factory=dict)  # retries, by budget
     checkpoint: str | None = None  # the newest that is known
+    lingers: bool = False  # nodes wait after a failure, since the next attempt may be theirs
     gpus: Gpus = field(default_factory=dict)
     time_left: float | None = None
     neighbours: int | None = None  # how many of the job's nodes share a machine, if neither one nor all
@@ -172,6 +176,9 @@ class Launch(Generic[W]):
             checkpoint_glob=job.checkpoint_glob and from_output(job.checkpoint_glob),
             resume_args=job.resume_args,
             metric_patterns=job.metric_patterns,
+            preload=job.preload,
+            lingers=self.lingers,
+            copied=[name for name in self.variables.copied if name not in group.env],
             own_variables=[*group.env, *job.secrets],
         )
 
@@ -205,6 +212,8 @@ class Engine(ABC, Generic[W, P, R]):
     settings: BackendSettings  # with what was detected filled in, so that the same engine is found again
     poll_interval = 0.02  # the least time between two polls
     is_shared = True  # it holds the jobs of all who use it, so they belong in a program's list
+    restarts_in_place = False  # by way of `visit`
+    owns_shm = False  # each node has a /dev/shm to itself
     has_machines = False  # which can be lost one by one
     notices_loss_after: float = 40  # how long it has waited for a machine when it calls it unreachable
 
@@ -229,6 +238,10 @@ class Engine(ABC, Generic[W, P, R]):
     @abstractmethod
     def provision(self, launch: Launch[W], progress: Progress) -> P:
         """Get the images, packages and inputs, and share the workspace. Raises `SetupError`."""
+
+    def room(self, launch: Launch[W]) -> int | None:
+        """How many such nodes the healthy machines could hold, once other jobs have ended. None: not known."""
+        return None
 
     def claim_gpus(self, launch: Launch[W], provision: P) -> Gpus | Waiting:
         """Take the GPUs of all nodes, or none. An engine that has a scheduler leaves it to that."""

@@ -9,11 +9,13 @@ from datetime import datetime
 from prefect_trainer.engines.base import Aftermath, Gpus
 from prefect_trainer.lifecycle import stores
 from prefect_trainer.lifecycle.persistence import run_step
+from prefect_trainer.lifecycle.resizing import Growth
 from prefect_trainer.lifecycle.session import Context, Session
 from prefect_trainer.node.retries import FREE, Retry
 from prefect_trainer.spec.result import Attempt, Failure, JobResult, NodeResult
 from prefect_trainer.spec.units import format_duration
 from prefect_trainer.storage.records import Record, now
+from prefect_trainer.supervision import bad_hosts, goodput
 from prefect_trainer.supervision.diagnosis import CANCELLED, Ending, conclude, never_met
 from prefect_trainer.supervision.follower import Follower
 from prefect_trainer.supervision.journal import Journal
@@ -46,7 +48,7 @@ def watch(session: Session, patience: float | None = None) -> bool:
     record, observer = session.record, session.observer
     assert record.handle
     journal = Journal(record, session.scribe, observer, session.announce, session.mask, session.judge)
-    if not Follower(session.engine, record, record.handle, journal, observer, session.stop_requested).run(patience):
+    if not Follower(session.engine, record, record.handle, journal, observer, Growth(session).must_stop).run(patience):
         return False
     if unanswered := [name for name, node in record.watch.nodes.items() if node.end and node.end.unanswered]:
         session.engine.abandon(record.handle, unanswered)
@@ -57,6 +59,10 @@ def watch(session: Session, patience: float | None = None) -> bool:
         if warning := never_met(record.plan, record.watch):
             session.warn_once(warning)
         record.values = _take_values(record)
+    elif ending.failure and ending.failure.kind == "interrupted" and record.watch.is_growing:
+        ending = Ending(
+            "failed", Failure(kind="interrupted", message="it was stopped to go on with more nodes"), is_free=True
+        )
     elif ending.failure and ending.failure.kind != "timeout":
         ending = _as_the_scheduler_tells(session, session.engine.aftermath(record.handle), ending)
     close_attempt(session, ending)
@@ -65,7 +71,6 @@ def watch(session: Session, patience: float | None = None) -> bool:
 
 def _as_the_scheduler_tells(session: Session, aftermath: Aftermath, ending: Ending) -> Ending:
     record = session.record
-    record.lost_hosts |= dict.fromkeys(aftermath.lost_hosts, time.time())
     if aftermath.cancelled_by:
         record.stopped_by = record.stopped_by if session.stop_requested() else aftermath.cancelled_by
         record.ask_for_stop()
@@ -74,7 +79,12 @@ def _as_the_scheduler_tells(session: Session, aftermath: Aftermath, ending: Endi
         return ending
     hosts = [node.host for node in record.attempts[-1].nodes]
     node = next((number for number, host in enumerate(hosts) if host in aftermath.lost_hosts), None)
-    return Ending("failed", Failure(kind="interrupted", node=node, message=aftermath.cause), is_free=aftermath.is_free)
+    return Ending(
+        "failed",
+        Failure(kind="interrupted", node=node, message=aftermath.cause),
+        is_free=aftermath.is_free,
+        lost_hosts=tuple(aftermath.lost_hosts),
+    )
 
 
 def adopt_successor(session: Session, forestall: bool) -> bool:
@@ -109,7 +119,7 @@ def open_attempt(record: Record, began: datetime, gpus: Gpus) -> None:
 def close_attempt(session: Session, ending: Ending) -> None:
     record, failure = session.record, ending.failure
     if attempt := record.live_attempt:
-        record.gpu_seconds = record.gpu_seconds_so_far()
+        record.gpu_seconds, lost = record.gpu_seconds_so_far(), list(ending.lost_hosts)
         attempt.ended_at, attempt.failure = now(), failure
         attempt.resumed_from = record.place.checkpoint(record.watch.resumed_from)
         for node in attempt.nodes:
@@ -117,8 +127,10 @@ def close_attempt(session: Session, ending: Ending) -> None:
             node.gpus = node.gpus or progress.gpus
             if end := progress.end:
                 node.outcome, node.exit_code = end.outcome, (end.exit_report or end).exit_code
-                if end.unanswered and node.host:
-                    record.lost_hosts[node.host] = time.time()
+                lost += [node.host] if end.unanswered and node.host else []
+        for warning in bad_hosts.judge(record.hosts, attempt, lost, time.time()):
+            session.warn_once(warning)
+        goodput.add_attempt(record.time_spent, record.watch, ending.status == "succeeded")
         if failure and (checkpoint := record.watch.resumed_from) and is_false_start(record.watch, failure):
             record.false_starts[checkpoint] = record.false_starts.get(checkpoint, 0) + 1
     record.retry_at, record.watch.queued = None, False

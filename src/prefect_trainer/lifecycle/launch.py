@@ -11,6 +11,7 @@ from itertools import takewhile
 from typing import Any
 
 from prefect_trainer.engines.base import Gpus, Launch, Provision, ProvisionAgain, Variables, Waiting
+from prefect_trainer.lifecycle import in_place, resizing
 from prefect_trainer.lifecycle.attempts import adopt_successor, close_attempt, open_attempt
 from prefect_trainer.lifecycle.persistence import run_step
 from prefect_trainer.lifecycle.session import Context, Session, new_launch
@@ -105,13 +106,19 @@ def _launch_nodes(session: Session) -> None:
         half.ended_at, half.failure = now(), CUT_SHORT
         in_a_row = len([*takewhile(lambda attempt: attempt.failure == CUT_SHORT, reversed(record.attempts))])
         record.retry_at = time.time() + min(2 ** (in_a_row - 1) - 1, 30)
-    if record.attempts:
+    may_stay = not half and in_place.is_worth_trying(record)
+    if record.attempts and not may_stay:
         session.engine.remove_nodes(record.id)
     progress, began = _Progress(session), now()
     try:
         _wait_for_turn(session, progress)
         variables = session.variables()
         progress.mask = variables.masker()
+        if may_stay and in_place.restart(session, variables):
+            return
+        if may_stay:
+            session.engine.remove_nodes(record.id)
+        resizing.resize(session)
         _launch(session, variables, progress)
         return
     except _Abandoned as error:
@@ -151,7 +158,7 @@ def _launch(session: Session, variables: Variables, progress: _Progress) -> None
         launch = new_launch(record, engine, number, variables)
         provision = engine.provision(launch, progress)
         record.images, record.image_ids = provision.image_digests, provision.image_ids
-        with suppress(ProvisionAgain):
+        try:
             gpus = _wait_for_gpus(session, launch, provision, progress)
             progress.check()
             if not record.live_attempt:
@@ -160,6 +167,8 @@ def _launch(session: Session, variables: Variables, progress: _Progress) -> None
             deadline = record.watch.deadline
             launch = replace(launch, gpus=gpus, time_left=deadline - time.time() if deadline else None)
             record.handle = engine.submit(launch, engine.render(launch, provision), progress)
+        except ProvisionAgain as again:
+            record.hosts.bans = {} if again.needs_avoided_hosts else record.hosts.bans
     record.watch.watched_at = time.time()
     session.commit()
 

@@ -25,12 +25,12 @@ from prefect_trainer.spec.result import Event
 from prefect_trainer.storage import history, records
 from prefect_trainer.storage.records import Record, now
 from prefect_trainer.storage.scribe import Scribe
+from prefect_trainer.supervision import bad_hosts
 from prefect_trainer.supervision.account import public_report
 from prefect_trainer.supervision.observer import Guarded, Observer
-from prefect_trainer.supervision.retries import passed_over
+from prefect_trainer.supervision.retries import may_restart_in_place, passed_over
 
 PATIENCE_WITH_LOGS = 5  # at a step's end, for a disk to take what is left of them
-AVOID_FOR = 90  # a lost machine. By then a cluster keeps off it by itself, if it is still away.
 
 
 @dataclass(frozen=True)
@@ -153,6 +153,7 @@ def engine_of(record: Record, given: BackendSettings | None = None) -> AnyEngine
 
 
 def new_launch(record: Record, engine: AnyEngine, attempt: int, given: Variables) -> Launch[Any]:
+    is_in_store = engine.workspace(record).store is not None
     return Launch(
         record.plan,
         engine.workspace(record),
@@ -161,8 +162,9 @@ def new_launch(record: Record, engine: AnyEngine, attempt: int, given: Variables
         given,
         record.image_ids,
         passed_over(record.false_starts),
-        {host: lost + AVOID_FOR for host, lost in record.lost_hosts.items() if lost + AVOID_FOR > time.time()},
+        bad_hosts.avoided(record.hosts, time.time()),
         record.watch.has_run or record.watch.started,
         record.spent,
         record.watch.checkpoint,
+        engine.restarts_in_place and may_restart_in_place(record.plan.job, record.spent, is_in_store),
     )

@@ -40,6 +40,7 @@ class Hello:
     """The agent runs."""
 
     checkpoint: str | None = None  # only from a node of format 1, which chose its own
+    attempt: int | None = None
 
 
 @data
@@ -183,6 +184,7 @@ class Exit:
     stacks: str = ""  # only from a node of format 1
     dumps: list[Dump] = field(default_factory=list)  # at a stall, or at the deadline
     stalled_by: str = "stall_timeout"
+    lingers: bool = False  # the node waits a while for the order of another attempt
     has_met: bool | None = None  # a rank here has joined another's group. None if none imported torch.
 
     def own_exit_code(self) -> int:
@@ -210,7 +212,7 @@ class Stream(Protocol):
 class FrameWriter:
     def __init__(self, stream: Stream, clock: Callable[[], float] = time.time) -> None:
         self._stream, self._clock = stream, clock
-        self._number = 0
+        self.count = 0
         self._readable_until = 0.0  # the time by which the lines so far would have come at the readable rate
 
     def write(self, frame: Frame) -> None:
@@ -236,17 +238,17 @@ class FrameWriter:
         return False
 
     def _write_json(self, frame: Frame) -> None:
-        self._number += 1
+        self.count += 1
         fields = {"kind": kind_of(type(frame)), "time": self._clock(), **vars(frame)}
         body = json.dumps(fields, separators=(",", ":"), default=vars)
-        self._stream.write(b"%s%d %s\n" % (PREFIX, self._number, body.encode()))
+        self._stream.write(b"%s%d %s\n" % (PREFIX, self.count, body.encode()))
 
     def _write_text(self, log: Log) -> None:
-        self._number += 1
+        self.count += 1
         now = self._clock()
         stamp = f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(now))}.{int(now % 1 * 1e6):06d}Z"
         source = "launcher" if log.rank is None else f"rank {log.rank}"
-        start = f"{stamp} #{self._number} [{source}{' stderr' if log.stream == 'stderr' else ''}] "
+        start = f"{stamp} #{self.count} [{source}{' stderr' if log.stream == 'stderr' else ''}] "
         self._stream.write((start + log.text.replace("\n", "\n" + start) + "\n").encode(errors="replace"))
 
 

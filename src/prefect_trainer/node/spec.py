@@ -66,6 +66,9 @@ class NodeSpec:
     copies_log: bool = True  # to such an output
     store: str | None = None  # the output's address, if it is in object storage, or `replicas`
     has_own_disk: bool = False  # no other node sees `output`
+    preload: list[str] = field(default_factory=list)
+    lingers: bool = False  # after a failure, since another attempt may follow on the same nodes
+    copied: list[str] = field(default_factory=list)  # the names of the variables from the launching side
     warnings: list[str] = field(default_factory=list)  # from setting the node up
 
     @classmethod

@@ -32,7 +32,7 @@ class Spool:
 
     def __init__(self, first: Path) -> None:
         self._first, self._reserve = first, first.with_suffix(".reserve")
-        self._number = self._size = 0
+        self._number, self._size = max(segments(first), default=0), os.fstat(1).st_size  # after a restart in place
         self._waiting = bytearray()
         with suppress(OSError):
             self._reserve.write_bytes(bytes(RESERVE))

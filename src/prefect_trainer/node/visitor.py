@@ -1,4 +1,5 @@
-"""The program that `exec` and `stack` start in a running node: `stacks`, or `run COMMAND...`.
+"""The program that `exec` and `stack` start in a running node: `stacks`, or `run COMMAND...`. With `again`, it hands
+over the order for the next attempt, which is one line of its input.
 
 It is sent as text, and so imports nothing of ours. It asks the node's agent through a Unix socket.
 """
@@ -14,14 +15,27 @@ import socket
 import sys
 
 PATIENCE = 15
+NAME = "TRAINER_VISITORS_NAME"  # for the agent of a later attempt, whose variables are no longer those of its node
 NO_ANSWER = 125  # as `docker exec` exits for a fault of its own
 
 
-def address() -> str:
+def name() -> str:
     """From the node's own variables, so no stranger can take it before the agent has."""
     spec = json.loads(os.environ["TRAINER_NODE_SPEC"])
-    name = f"{spec['token']} {spec['role']} {os.environ['TRAINER_ROLE_RANK']}"
-    return f"\0prefect-trainer-{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+    words = f"{spec['token']} {spec['role']} {os.environ['TRAINER_ROLE_RANK']}"
+    return os.environ.get(NAME) or f"prefect-trainer-{hashlib.sha256(words.encode()).hexdigest()[:32]}"
+
+
+def address() -> str:
+    return f"\0{name()}"
+
+
+def _hand_over(order: bytes) -> None:
+    with socket.socket(socket.AF_UNIX) as agent:
+        agent.settimeout(PATIENCE)
+        agent.connect(f"{address()}-again")
+        agent.sendall(order)
+        print(agent.makefile().readline(), end="")
 
 
 def _ask(question: str) -> str:
@@ -54,5 +68,7 @@ def _run(argv: list[str]) -> None:
 if __name__ == "__main__":
     if sys.argv[1] == "stacks":
         print(_ask("stacks"), end="")
+    elif sys.argv[1] == "again":
+        _hand_over(sys.stdin.buffer.readline())
     else:
         _run(sys.argv[2:])

@@ -48,6 +48,10 @@ class Plan(BaseModel):
     def node_names(self) -> list[str]:
         return [name for group in self.groups for name in group.node_names()]
 
+    def with_nodes(self, count: int) -> Plan:
+        """For `min_nodes`. The job still says how many it wants."""
+        return self.model_copy(update={"groups": [self.groups[0].model_copy(update={"nodes": count})]})
+
     def packages_key(self, base: str) -> str:
         """A name for what pip would install over `base`. No secret is part of it, so a new token costs no install."""
         text = "\n".join(self.requirements)

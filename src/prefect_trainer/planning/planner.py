@@ -78,6 +78,8 @@ def make_blueprint(job: Job, runtime: Runtime, job_id: str, not_code: set[Path])
         if role.function == finetune.FUNCTION:
             role.kwargs, added = check_finetune(job, role.kwargs)
             inputs = inputs | added
+    if (job.min_nodes or 0) > job.nodes:
+        raise InvalidJob(f"min_nodes: {job.min_nodes} is more than nodes, {job.nodes}")
     if job.idle_timeout and not any(role.resources.gpus for role in roles.values()):
         raise InvalidJob("idle_timeout: the job has no GPUs to watch. Set resources.gpus, or use progress_timeout.")
     root, facts, code = _code(job, list(roles.values()), not_code)

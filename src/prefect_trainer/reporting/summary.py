@@ -16,6 +16,7 @@ from prefect_trainer.reporting.series import Series
 from prefect_trainer.reporting.usage import MOST_NODES, Usage, gpu_sentence
 from prefect_trainer.spec.result import ENDED, Attempt, Failure, JobResult
 from prefect_trainer.storage.records import Record
+from prefect_trainer.supervision import goodput
 
 MOST_ROWS = 50
 MOST_NODE_ROWS = 1000
@@ -94,6 +95,10 @@ def _facts(result: JobResult, record: Record | None) -> Iterator[str]:
 
 
 def _usage(record: Record | None, usage: Usage) -> Iterator[str]:
+    if record and (shares := goodput.shares(record.time_spent, record.attempts)):
+        (_, kept), *rest = shares.items()
+        others = "; ".join(f"{share:.0%} into {name}" for name, share in rest if share >= 0.005)
+        yield f"Goodput: {kept:.0%} of its time went into steps that were kept{others and f'; {others}'}."
     if record and (held := record.gpu_seconds_so_far()):
         yield md.text(gpu_sentence(held, usage))
     for title, by_node in usage.curves.items():

@@ -68,6 +68,7 @@ class Job(Strict):
     runtime: Text = Field("torch-distributed", description="An entry of the runtime catalog.")
     image: Text | None = Field(None, description="Overrides the runtime's image.")
     nodes: Count = Field(1, ge=1, le=MAX_NODES, description="How many nodes.")
+    min_nodes: Count | None = Field(None, ge=1, description="Go on with as few, when no more machines are healthy.")
     processes_per_node: Count | None = Field(None, ge=1, le=1024, description="By default one for each GPU, else 1.")
     resources: Resources = Field(default_factory=Resources, description="For each node.")
     retries: Count = Field(0, ge=0, description="More attempts after the job's own failures.")
@@ -88,6 +89,7 @@ class Job(Strict):
     checkpoint_glob: CheckpointGlob | None = Field(None, description="The script's own, such as out/ckpt-*.")
     resume_args: Argv = Field(default_factory=list, description="Added when there is a ${TRAINER_CHECKPOINT}.")
     metric_patterns: MetricPatterns = Field(default_factory=list, description="Over rank 0's lines, with named groups.")
+    preload: Texts = Field(default_factory=list, description="Modules to import once on each node, such as torch.")
     roles: Pairs[Text, Role] = Field(default_factory=dict, description="Groups of nodes, instead of `nodes`.")
     start_timeout: Duration = Field("30m", description="How long the nodes may take to start.")
     stall_timeout: Duration | None = Field(None, description="How long all nodes may be silent.")
@@ -158,6 +160,14 @@ class Job(Strict):
             raise ValueError("must be 1s or more, or a busy node would count as lost")
         return value
 
+    @field_validator("preload")
+    @classmethod
+    def _module_names(cls, modules: list[str]) -> list[str]:
+        for name in modules:
+            if not all(part.isidentifier() for part in name.split(".")):
+                raise ValueError(f"{name!r} is not the name of a module")
+        return modules
+
     @field_validator("files")
     @classmethod
     def _inside(cls, files: dict[str, str]) -> dict[str, str]:
@@ -206,6 +216,8 @@ class Job(Strict):
         check_target(self)
         if self.roles and self.nodes != 1:
             raise ValueError("nodes: cannot stand beside roles; give each role its own count")
+        if self.roles and self.min_nodes:
+            raise ValueError("min_nodes: cannot stand beside roles, whose counts are fixed")
         if self.git_ref and self.code is False:
             raise ValueError("git_ref: names a commit to ship, but code is false")
         if self.resume is True and not self.output:

@@ -38,6 +38,7 @@ class NodeProgress(BaseModel):
     log_size: int = 0
     started_at: float | None = None  # its ranks, by its clock
     gpus: list[str] = []
+    step_times: list[float] = []  # the last that its ranks have reported
     stopping: bool = False
     leaving: bool = False
     killed: bool = False  # by us
@@ -58,7 +59,10 @@ class WatchState(BaseModel):
     is_unproven: bool = False  # that one may be half-written
     checkpoint: str | None = None
     has_advanced: bool = False  # a step was reported beyond that of `resumed_from`
-    has_reported: bool = False  # a step, in this attempt
+    first_step_at: float | None = None  # of this attempt, by node 0's clock, as are the next two
+    last_step_at: float | None = None
+    saved_at: float | None = None
+    is_growing: bool = False  # it is stopped, so that the next can have more nodes
     step: int | float | None = None
     total: int | float | None = None
     metrics: dict[str, Any] = {}
@@ -78,3 +82,22 @@ class WatchState(BaseModel):
             metrics_size=self.metrics_size,
             usage_size=self.usage_size,
         )
+
+
+class Ban(BaseModel):
+    until: float
+    is_suspicion: bool = False  # it ends when another machine fails too
+
+
+class HostRecord(BaseModel):
+    """What a job has learnt of machines."""
+
+    bans: dict[str, Ban] = {}
+    first_to_fail: dict[str, int] = {}
+
+
+class TimeSpent(BaseModel):
+    """Seconds of the attempts that have ended, from their first reported step to their last."""
+
+    kept: float = 0
+    lost: float = 0  # after the last checkpoint of an attempt that did not succeed

@@ -32,7 +32,7 @@ from prefect_trainer.spec.units import seconds
 from prefect_trainer.storage import format_1, spare
 from prefect_trainer.storage.growing import Folders
 from prefect_trainer.storage.places import Place
-from prefect_trainer.storage.progress import WatchState
+from prefect_trainer.storage.progress import HostRecord, TimeSpent, WatchState
 
 FORMAT = 2
 COPY = "record.json"
@@ -94,7 +94,8 @@ class Record(BaseModel):
     suspended_at: float | None = None  # its stop was a suspension of its flow run
     warnings: list[str] = []
     false_starts: dict[str, int] = {}  # by checkpoint: the attempts from it that failed with no progress
-    lost_hosts: dict[str, float] = {}  # when each was lost
+    hosts: HostRecord = HostRecord()
+    time_spent: TimeSpent = TimeSpent()
     watch: WatchState = WatchState()
     values: list[Any] = []
     images: dict[str, str] = {}  # name to digest

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from statistics import median
 from typing import Any, TypeGuard
 
 from prefect_trainer.node import checkpoints, frames
 from prefect_trainer.spec.result import Report
 from prefect_trainer.storage.progress import NodeEnd, WatchState
 from prefect_trainer.supervision.stream import Framed, Item
+
+STEP_TIME, STEPS_COMPARED, SLOWER = "step_time", 20, 1.25
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,9 @@ def apply(state: WatchState, attempt: int, node: str, item: Item) -> list[Entry]
             for report in reports:
                 report.attempt = attempt
                 _take_report(state, report)
-            entries.append(item.frame)
+            entries += [item.frame, *_name_straggler(state, node, reports)]
         case frames.Hello(checkpoint):
+            progress.end = None
             state.resumed_from = _name(checkpoint) or state.resumed_from
             state.holds_gpus_from = state.holds_gpus_from or item.time
         case frames.Started(checkpoint, gpus, is_unproven):
@@ -59,7 +63,7 @@ def apply(state: WatchState, attempt: int, node: str, item: Item) -> list[Entry]
                 state.deadline -= min(max(state.watched_at - item.time, 0), state.unwatched_wait)
             entries += _start(state, attempt, checkpoint)
         case frames.Saved(name, step) if _name(name) and name != state.checkpoint:
-            state.checkpoint = name
+            state.checkpoint, state.saved_at = name, item.time
             entries.append(Announcement("checkpointed", f"Checkpoint {_shown(name, step)}", {"step": step}))
         case frames.Sample() as sample:
             sample.attempt, sample.node = attempt, node
@@ -83,9 +87,25 @@ def _take_report(state: WatchState, report: frames.Report) -> None:
     if report.rank == 0 or state.step is None:
         state.step = report.step if is_number(report.step) else state.step
         state.total = report.total if is_number(report.total) else state.total
-    state.has_reported |= is_number(report.step)
+    if report.rank == 0 and is_number(report.step) and is_number(report.time):
+        state.first_step_at, state.last_step_at = state.first_step_at or report.time, report.time
     if state.resumed_from and not state.has_advanced and is_number(report.step):
         state.has_advanced = report.step > checkpoints.step_of(state.resumed_from)
+
+
+def _name_straggler(state: WatchState, node: str, reports: list[frames.Report]) -> list[frames.Notice]:
+    """Ranks that train in step all report at the same time, so only a time that they measure themselves can tell."""
+    progress, times = (
+        state.nodes[node],
+        [each for report in reports if is_number(each := report.metrics.get(STEP_TIME))],
+    )
+    progress.step_times = [*progress.step_times, *times][-STEPS_COMPARED:]
+    if not times or len(progress.step_times) < STEPS_COMPARED:
+        return []
+    others = [median(each.step_times) for each in state.nodes.values() if each is not progress and each.step_times]
+    if not others or sorted(progress.step_times)[STEPS_COMPARED // 10] <= SLOWER * median(others):
+        return []
+    return [frames.Notice(f"{node} is steadily slower than its peers: its {STEP_TIME} is over {SLOWER} times theirs.")]
 
 
 def public_report(report: frames.Report) -> Report:

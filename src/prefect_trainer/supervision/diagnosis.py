@@ -50,6 +50,7 @@ class Ending:
     failure: Failure | None = None
     transient: bool = False
     is_free: bool = False  # it is retried, and spends no budget
+    lost_hosts: tuple[str, ...] = ()  # that a scheduler has given up
 
 
 CANCELLED = Ending("cancelled")

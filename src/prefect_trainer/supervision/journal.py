@@ -24,7 +24,7 @@ class Journal:
     def __init__(
         self, record: Record, scribe: Scribe, observer: Observer, announce: Announce, mask: Mask, judge: Judge
     ) -> None:
-        self._judge = judge
+        self._judge, self._warned = judge, set[str]()
         self.scribe, self._attempt, self._state = scribe, len(record.attempts), record.watch
         self._observer, self._announce, self._mask = observer, announce, mask
         self._nothing_to_resume = ""
@@ -42,7 +42,8 @@ class Journal:
                 self._announce(verb, message, details)
                 if verb == "started" and self._nothing_to_resume and not self._state.resumed_from:
                     self._observer.note(logging.WARNING, self._nothing_to_resume)
-            case frames.Notice(text):
+            case frames.Notice(text) if text not in self._warned:
+                self._warned.add(text)
                 self._observer.note(logging.WARNING, text)
             case frames.Reports(reports):
                 lines = "".join(json.dumps(vars(report)) + "\n" for report in reports).encode()

@@ -48,6 +48,7 @@ class Onlooker:
     def __init__(self, engine: AnyEngine, handle: Handle, nodes: Iterable[str]) -> None:
         self._engine, self._handle = engine, handle
         self._cursors = {name: Cursor(NodeProgress()) for name in sorted(nodes)}
+        self._attempts = dict.fromkeys(self._cursors, handle.attempt or 0)  # a node may be restarted in place
 
     def read(self, tail: int | None) -> Iterator[LogLine]:
         """So far, merged by time. With `tail`, it may leave out what lies well before the last so many."""
@@ -84,8 +85,10 @@ class Onlooker:
     def _lines(self, node: str, items: Iterable[Item]) -> Iterator[LogLine]:
         """Without those that came in no frame: only the job's watcher knows what to mask in them."""
         for item in items:
+            if isinstance(item, Framed) and isinstance(item.frame, frames.Hello) and item.frame.attempt:
+                self._attempts[node] = item.frame.attempt
             if isinstance(item, Framed) and isinstance(log := item.frame, frames.Log):
-                when, attempt = datetime.fromtimestamp(item.time, timezone.utc), self._handle.attempt or 0
+                when, attempt = datetime.fromtimestamp(item.time, timezone.utc), self._attempts[node]
                 for text in log.text.split("\n"):
                     yield LogLine(time=when, attempt=attempt, node=node, rank=log.rank, stream=log.stream, text=text)
 

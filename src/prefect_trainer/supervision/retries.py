@@ -29,13 +29,18 @@ def next_retry(job: Job, failure: Failure, transient: bool, spent: dict[str, int
     return policy_of(job).after(failure.kind, failure.exit_code, spent, in_vain)
 
 
+def may_restart_in_place(job: Job, spent: dict[str, int], is_in_store: bool) -> bool:
+    """A node's own disk may hold checkpoints of the script's that the store lacks, and it could resume from those."""
+    return job.retries > spent.get("retries", 0) and not (is_in_store and job.checkpoint_glob)
+
+
 def has_progressed(state: WatchState) -> bool:
     if state.checkpoint != state.resumed_from and state.started:
         return True
     if state.resumed_from and state.step is not None:
         return state.has_advanced
     times = [node.time - node.started_at for node in state.nodes.values() if node.time and node.started_at]
-    return state.has_reported or max(times, default=0) >= LONG_ENOUGH
+    return state.first_step_at is not None or max(times, default=0) >= LONG_ENOUGH
 
 
 def is_false_start(state: WatchState, failure: Failure) -> bool:

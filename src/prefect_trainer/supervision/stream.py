@@ -117,6 +117,8 @@ class Cursor:
             if isinstance(item.frame, frames.Log) and item.number == self.position[0]:
                 new = item.frame.text.split("\n")[self.position[1] - item.last_line :]
                 item = replace(item, frame=replace(item.frame, text="\n".join(new)))
-            self.time, self.has_ended = item.time, self.has_ended or isinstance(item.frame, frames.Exit)
+            self.time = item.time
+            if isinstance(item.frame, frames.Exit | frames.Hello):  # a node may be restarted in place
+                self.has_ended = isinstance(item.frame, frames.Exit)
         self.position = self._here
         return item

@@ -41,10 +41,11 @@ ContainerLaunch = Launch[MountedWorkspace]
 
 class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec]):
     settings: ContainerSettings
+    restarts_in_place = True
 
     def __init__(self, settings: ContainerSettings) -> None:
         self.api = find_api(settings)
-        self.name = self.api.name
+        self.name, self.owns_shm = self.api.name, settings.ipc_mode == "private"
         found = {"engine": self.name, "host": self.api.address, "mounts": anchored(settings.mounts)}
         self.settings = settings.model_copy(update=found)
 

@@ -38,6 +38,7 @@ from prefect_trainer.storage.remote_output import RunPython
 from prefect_trainer.transports import pod_commands
 from prefect_trainer.transports.kubernetes import Object, Refused, log_in
 
+TIME_TO_PLACE = 90  # on other machines than the avoided ones
 TIME_TO_GO = 60  # for killed pods, before their machine is taken to be lost
 _NOT_OVER = "status.phase!=Succeeded,status.phase!=Failed"
 
@@ -46,7 +47,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
     name = "kubernetes"
     settings: KubernetesSettings
     poll_interval = 0.25
-    has_machines = True
+    has_machines = restarts_in_place = True
 
     def __init__(self, settings: KubernetesSettings) -> None:
         self.api = api = log_in(settings.kubeconfig, settings.context, settings.namespace)
@@ -102,6 +103,23 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
                     raise SetupError(f"inputs.{name}: {error}") from None
         in_place = {name: claim.mounted_at(address) for name, address in workspace.inputs_on_claims().items()}
         return self._provision(launch, workspace.archive(in_place))
+
+    def room(self, launch: PodLaunch) -> int | None:
+        """Pods with no GPUs fit on any machine. It takes the right to list nodes."""
+        gpus, chosen = launch.plan.groups[0].resources.gpus, self.settings.node_selector
+        if not gpus or not isinstance(gpus, int):
+            return None
+        try:
+            found = self.api.call("GET", "/api/v1/nodes", labelSelector=",".join(map("=".join, chosen.items())))[
+                "items"
+            ]
+        except Refused:
+            return None
+        return sum(
+            int(each["status"]["allocatable"].get(self.settings.gpu_resource, 0)) // gpus
+            for each in found
+            if states.is_ready(each) and each["metadata"]["name"] not in launch.avoided
+        )
 
     def render(self, launch: PodLaunch, provision: PodProvision) -> list[Object]:
         jobs = [manifests.job(self.settings, launch, group, provision) for group in launch.plan.groups]
@@ -214,11 +232,11 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
 
     def _wait_for_other_machines(self, launch: PodLaunch, progress: Progress) -> None:
         """If no other has room, the pods must not rule the lost ones out for good: they may come back."""
-        view = self._view(launch.plan.id)
+        view, deadline = self._view(launch.plan.id), min(*launch.avoided.values(), time.time() + TIME_TO_PLACE)
         while any(node.state.phase == "starting" and not node.state.host for node in view.look().values()):
-            if time.time() > min(launch.avoided.values()):
+            if time.time() > deadline:
                 self.remove_nodes(launch.plan.id)
-                raise ProvisionAgain
+                raise ProvisionAgain(needs_avoided_hosts=True)
             progress.check()
             time.sleep(self.poll_interval)
 

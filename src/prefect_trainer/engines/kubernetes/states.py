@@ -131,3 +131,8 @@ def _among(index: int, ranges: str) -> bool:
     """`ranges` is like `1,3-5`."""
     ends = (part.split("-") for part in ranges.split(",") if part)
     return any(int(pair[0]) <= index <= int(pair[-1]) for pair in ends)
+
+
+def is_ready(machine: Object) -> bool:
+    conditions = {each["type"]: each["status"] for each in machine["status"].get("conditions", ())}
+    return conditions.get("Ready") == "True" and not machine["spec"].get("unschedulable")

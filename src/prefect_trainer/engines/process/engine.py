@@ -61,6 +61,7 @@ class Request:
 class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
     name = "process"
     is_shared = False
+    restarts_in_place = True
     settings: ProcessSettings
 
     def __init__(self, settings: ProcessSettings) -> None:
@@ -173,7 +174,9 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
 
     def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
         keeper_id = owners.pid_of(Path(f"{self._files(handle, node)}.owner").read_text())
-        if keeper_id not in (process.pid for process, _ in _marked(str(self._folder(handle.job)))):
+        if handle.job in self._elsewhere and keeper_id not in (
+            process.pid for process, _ in _marked(str(self._folder(handle.job)))
+        ):
             raise EngineError(f"{node} is not a process that you may inspect.")
         return visits.visit(keeper_id, arguments, console)
 

@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from prefect_trainer.engines.base import Aftermath, Engine, Finding, NodeState, Successor
+from prefect_trainer.engines.base import Aftermath, Engine, Finding, NodeState, ProvisionAgain, Successor
 from prefect_trainer.engines.inputs import check_inputs
 from prefect_trainer.engines.slurm import health, orders, staging
 from prefect_trainer.engines.slurm.history import History
@@ -78,12 +78,8 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
     def check(self, launch: ClusterLaunch) -> list[str]:
         orders.check(launch.plan)
         check_inputs(launch.plan)
-        (_, *flags), script = self._expect(launch).submission
-        answer = self._host.call("slurm.run", argv=["sbatch", "--test-only", *flags], script=script)
-        if answer.get("is_away"):
-            raise EngineUnavailable(f"Slurm does not answer: {answer['refusal']}")
-        if "refusal" in answer:
-            raise InvalidJob(f"Slurm refuses the job: {answer['refusal']}")
+        if refusal := self._refusal(self._expect(launch)):
+            raise InvalidJob(f"Slurm refuses the job: {refusal}")
         return []
 
     def preview(self, launch: ClusterLaunch) -> list[dict[str, Any]]:
@@ -99,13 +95,25 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         except OSError as error:
             raise SetupError(f"The job's files could not be sent: {error}") from None
 
+    def room(self, launch: ClusterLaunch) -> int | None:
+        argv = ["sinfo", "--noheader", "--Node", "--format=%N %t %P"]
+        rows = (line.split() for line in self._host.call("slurm.run", argv=argv).get("output", "").splitlines())
+        named = (self.settings.partition or "").split(",")
+        ours = [row for row in rows if row[2].rstrip("*") in named or (row[2].endswith("*") and named == [""])]
+        healthy = {host for host, state, _ in ours if not _is_down(state) and not state.startswith("dr")}
+        return len(healthy - launch.avoided.keys()) if ours else None
+
     def render(self, launch: ClusterLaunch, provision: ClusterProvision) -> list[Order]:
         return [orders.render(self.settings, launch, provision)]
 
     def submit(self, launch: ClusterLaunch, requests: list[Order], progress: Progress) -> Handle:
         """It can be sent again, since the login node looks for a submission before it repeats one."""
-        last = self._history(launch.plan.id).entry(launch.attempt - 1, "started") if launch.avoided else None
-        may_stay = not last or launch.avoided.keys().isdisjoint(last.hosts.values())
+        is_open = launch.attempt > 1 and (launch.avoided or launch.plan.job.min_nodes)
+        last = self._history(launch.plan.id).entry(launch.attempt - 1, "started") if is_open else None
+        is_alike = last and last.hosts.keys() == requests[0].argv.keys()
+        may_stay = not last or bool(is_alike and launch.avoided.keys().isdisjoint(last.hosts.values()))
+        if launch.avoided and self._refusal(requests[0]):
+            raise ProvisionAgain(needs_avoided_hosts=True)
         again = retry_if_exception_type(EngineUnavailable)
         for attempt in Retrying(retry=again, stop=stop_after_delay(PATIENCE), wait=wait_fixed(2), reraise=True):
             with attempt:
@@ -153,7 +161,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         if started and (not ended or ended.lost or history.cause(attempt) == "NODE_FAIL"):
             argv = ["sinfo", "--noheader", "--Node", "--format=%N %t", f"--nodes={','.join(started.hosts.values())}"]
             rows = (line.split() for line in self._host.call("slurm.run", argv=argv).get("output", "").splitlines())
-            down = sorted({host for host, state in rows if state.startswith(("down", "fail")) or state.endswith("*")})
+            down = sorted({host for host, state in rows if _is_down(state)})
         return history.aftermath(attempt, down)
 
     def successor(self, handle: Handle, forestall: bool) -> Successor | None:
@@ -253,6 +261,13 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         except SetupError as error:
             raise InvalidJob(str(error)) from None
 
+    def _refusal(self, order: Order) -> str | None:
+        (_, *flags), script = order.submission
+        answer = self._host.call("slurm.run", argv=["sbatch", "--test-only", *flags], script=script)
+        if answer.get("is_away"):
+            raise EngineUnavailable(f"Slurm does not answer: {answer['refusal']}")
+        return str(answer["refusal"]) if "refusal" in answer else None
+
     def _history(self, job_id: str, **freshness: float) -> History:
         try:
             return History(**self._host.call("slurm.look", job=job_id, **freshness))
@@ -280,3 +295,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
     def _refuse_others(self, job_id: str) -> None:
         if other := self._others.get(job_id):
             raise EngineError(f"Job {job_id} is {other[0].user}'s, and only they can look into it.")
+
+
+def _is_down(state: str) -> bool:
+    return state.startswith(("down", "fail")) or state.endswith("*")

@@ -39,7 +39,7 @@ ALL_ATTEMPTS = 10**9
 
 class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
     name = "ssh"
-    has_machines = True
+    has_machines = restarts_in_place = True
     notices_loss_after = QUIET + states.TIME_TO_KNOCK
     settings: SSHSettings
 
@@ -84,6 +84,9 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
 
     def provision(self, launch: HostLaunch, progress: Progress) -> HostProvision:
         return provisioning.provision(self._fleet, self.settings, launch, progress)
+
+    def room(self, launch: HostLaunch) -> int | None:
+        return provisioning.room(self._fleet, launch)
 
     def claim_gpus(self, launch: HostLaunch, provision: HostProvision) -> Gpus | Waiting:
         return provisioning.claim(self._fleet, launch, provision)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -87,6 +88,17 @@ def provision(fleet: Fleet, settings: SSHSettings, launch: HostLaunch, progress:
         image_digests={name: image.digest for name, image in images.items()},
         image_ids={name: image.id for name, image in images.items()},
     )
+
+
+def room(fleet: Fleet, launch: HostLaunch) -> int:
+    """No host is given more nodes than it would have if all were healthy."""
+    group, wanted = launch.plan.groups[0], launch.plan.job.nodes
+    offers = Survey(launch.plan, fleet.reach(enough=wanted)[0]).offers_if_idle
+    healthy = [offer for offer in offers if offer.host not in launch.avoided]
+    if not group.resources.gpus:
+        return len(healthy) * math.ceil(wanted / len(fleet.hosts))
+    sizes = (launch.plan.with_nodes(count) for count in range(wanted, 0, -1))
+    return next((plan.groups[0].nodes for plan in sizes if placement.place(plan, healthy)), 0)
 
 
 def claim(fleet: Fleet, launch: HostLaunch, ready: HostProvision) -> Gpus | Waiting:

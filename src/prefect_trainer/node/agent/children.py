@@ -19,6 +19,7 @@ from typing import IO, Any
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.agent.loop import Loop
 from prefect_trainer.node.frames import Fault
+from prefect_trainer.node.preload.client import Started
 from prefect_trainer.node.text import Lines
 
 _F_SETPIPE_SZ = 1031
@@ -36,6 +37,7 @@ class Child:
         env: dict[str, str],
         folder: str | Path,
         on_output: Callable[[Child, str, list[str]], None],
+        forked: Started | None = None,
     ) -> None:
         self.rank = rank
         self.status: int | None = None
@@ -50,7 +52,7 @@ class Child:
         self.full_disk = ""
         self.last_lines: deque[str] = deque(maxlen=20)
         self._loop, self._on_output, self._output_folder = loop, on_output, env["TRAINER_OUTPUT_DIR"]
-        self._process = subprocess.Popen(
+        self._process: Any = forked or subprocess.Popen(
             argv,
             env=env,
             cwd=folder,
@@ -59,7 +61,7 @@ class Child:
             stderr=subprocess.PIPE,
             start_new_session=True,
         )
-        self.pid = self._process.pid
+        self.pid: int = self._process.pid
         self._streams = {"stdout": Lines(), "stderr": Lines()}
         for name in self._streams:
             pipe = getattr(self._process, name)
@@ -115,15 +117,22 @@ class Child:
         self._on_output(self, name, self._streams[name].feed(data) if data else self._streams[name].close())
 
 
-def kill_descendants() -> None:
-    """Kill and reap all that is below this process, so that no GPU is still held when we say that we are done."""
+def kill_descendants(but: int | None = None) -> bool:
+    """Kill and reap all that is below this process, so that no GPU is still held when we say that we are done.
+
+    False if some would not die.
+    """
     deadline = time.monotonic() + 30
     while time.monotonic() < deadline:
         try:
             if os.waitpid(-1, os.WNOHANG)[0]:
                 continue
         except ChildProcessError:
-            return
-        for pid in machine.descendants():
+            return True
+        others = [pid for pid in machine.descendants(with_zombies=True) if pid != but]
+        if but and not others:
+            return True
+        for pid in others:
             machine.send_signal(pid, signal.SIGKILL)
         time.sleep(0.005)
+    return False

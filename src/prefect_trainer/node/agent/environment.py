@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.node import checkpoints
+from prefect_trainer.node import checkpoints, visitor
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.inject.settings import Settings
 from prefect_trainer.node.launchers import Env, Launcher
-from prefect_trainer.node.spec import HEAD, SPEC
+from prefect_trainer.node.spec import HEAD, LINK_FD, SPEC, Group, NodeSpec
 from prefect_trainer.node.topology import World
+
+BUNDLE = Path(__file__).parents[3]
 
 
 def variable_name(name: str) -> str:
@@ -29,21 +32,29 @@ def python_path(folders: list[str], env: Env, links: Path) -> str:
     entries = []
     for number, folder in enumerate(folders):
         if os.pathsep in folder:
-            (links / f"link-{number}").symlink_to(folder)
+            with suppress(FileExistsError):
+                (links / f"link-{number}").symlink_to(folder)
         entries.append(str(links / f"link-{number}") if os.pathsep in folder else folder)
     return os.pathsep.join(filter(None, [*entries, env.get("PYTHONPATH")]))
 
 
-def node_env(world: World, checkpoint: str | None) -> Env:
-    """What all processes of this node share. The job's own variables, already in ours, win over our defaults."""
-    spec, me, group = world.spec, world.me, world.me.group
+def base_env(spec: NodeSpec, group: Group) -> Env:
+    """What is known before the nodes have met. The job's own variables, already in ours, win over our defaults."""
     cpus = spec.cpus or machine.cpu_count() / spec.neighbours
     defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(max(1, int(cpus / group.processes)))}
-    if max(world.size, group.processes) > 1 and not group.service and not machine.has_accelerator():
+    size = sum(each.nodes * (each.processes if each.per_process else 1) for each in spec.groups if not each.service)
+    if max(size, group.processes) > 1 and not group.service and not machine.has_accelerator():
         defaults["ACCELERATE_USE_CPU"] = "true"  # or Accelerate runs unrelated copies, which all succeed
-    env = {**defaults, **os.environ}
-    for name in (SPEC, HEAD, "TRAINER_CHECKPOINT", "TRAINER_OUTPUT_KEPT"):
+    env = {**defaults, **os.environ, "PWD": spec.work}
+    for name in (SPEC, HEAD, LINK_FD, visitor.NAME, "TRAINER_CHECKPOINT", "TRAINER_OUTPUT_KEPT"):
         env.pop(name, None)
+    return env
+
+
+def node_env(world: World, checkpoint: str | None) -> Env:
+    """What all processes of this node share."""
+    spec, me, group = world.spec, world.me, world.me.group
+    env = base_env(spec, group)
     env.update(
         TRAINER_JOB_ID=spec.job,
         TRAINER_ATTEMPT=str(spec.attempt),
@@ -55,7 +66,6 @@ def node_env(world: World, checkpoint: str | None) -> Env:
         TRAINER_HEAD_HOST=world.head.host,
         TRAINER_HEAD_PORT=str(world.head.port),
         TRAINER_PORT=str(world.members[me.number].port),
-        PWD=spec.work,
     )
     if checkpoint:
         env["TRAINER_CHECKPOINT"] = str(

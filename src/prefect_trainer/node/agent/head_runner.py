@@ -58,6 +58,10 @@ class HeadRunner:
     def unsaved(self) -> Pending | None:
         return self._in_store.backlog.unsaved if self._in_store else None
 
+    @property
+    def socket(self) -> int:
+        return self._link.listener.fileno()
+
     def step(self, event: head.Event) -> None:
         if self._in_store and self._in_store.observe(event):
             return

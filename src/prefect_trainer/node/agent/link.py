@@ -25,8 +25,8 @@ class HeadLink:
         self._heartbeat = Heartbeat(loop, spec.node_timeout, lambda exists: hear(Doubt(exists)))
         self._nodes: dict[Connection, int] = {}
         self._connections: dict[int, Connection] = {}
-        self._listener = _listen(port)
-        loop.watch(self._listener, self._accept)
+        self.listener = _listen(port)
+        loop.watch(self.listener, self._accept)
 
     def send(self, node: int | None, envelope: Envelope) -> None:
         """To one node, or with None to all."""
@@ -35,7 +35,7 @@ class HeadLink:
             self._connections[number].send(line)
 
     def _accept(self) -> None:
-        Connection(self._loop, _tuned(self._listener.accept()[0]), self._receive, self._closed)
+        Connection(self._loop, _tuned(self.listener.accept()[0]), self._receive, self._closed)
 
     def _receive(self, connection: Connection, fields: Fields) -> None:
         envelope = Envelope.parse(fields)

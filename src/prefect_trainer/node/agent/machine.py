@@ -98,15 +98,15 @@ def state_of(pid: int) -> str:
     return next(iter(_stat(pid)), "X")
 
 
-def descendants() -> list[int]:
-    """Every live process below this one. Empty where there is no /proc."""
-    return list(descendants_stats())
+def descendants(with_zombies: bool = False) -> list[int]:
+    """Every live process below this one. Empty where there is no /proc. A zombie's threads may still be ending."""
+    return list(descendants_stats(with_zombies))
 
 
-def descendants_stats() -> dict[int, list[str]]:
+def descendants_stats(with_zombies: bool = False) -> dict[int, list[str]]:
     children: dict[int, dict[int, list[str]]] = {}
     for path in Path("/proc").glob("[0-9]*"):
-        if (fields := _stat(path.name)) and fields[0] != "Z":
+        if (fields := _stat(path.name)) and (with_zombies or fields[0] != "Z"):
             children.setdefault(int(fields[1]), {})[int(path.name)] = fields
     found, parents = {}, [os.getpid()]
     for pid in parents:

@@ -23,11 +23,10 @@ from prefect_trainer.node.errors import SetupError
 from prefect_trainer.node.frames import Exit, Fault, FrameWriter, Notice, Report
 from prefect_trainer.node.inject import settings
 from prefect_trainer.node.launchers import Env
+from prefect_trainer.node.preload.forker import Forker
 from prefect_trainer.node.spec import NodeSpec
 from prefect_trainer.node.text import Masker
 from prefect_trainer.node.topology import Node, World
-
-BUNDLE = Path(__file__).parents[3]
 
 
 class Ranks:
@@ -47,23 +46,29 @@ class Ranks:
         self._mask = Masker(os.environ.get(name, "") for name in spec.secrets)
         self._children: list[Child] = []
         self._output = Output(loop, frames, self._mask, self._children)
-        self._program = json.loads((BUNDLE / "roles" / f"{spec.role}.json").read_bytes())
+        self._program = json.loads((environment.BUNDLE / "roles" / f"{spec.role}.json").read_bytes())
         self._oom_kills = machine.oom_kills()
         self._visible_gpus: list[str] = []
         self._more_args: list[str] = []
         self._held: dict[int, Env] = {}  # the variables of ranks that wait for the launcher's helper
         self._ending = False  # by our doing, so that an exit is no fault any more
+        self.pids: list[int] = []  # of all that the ranks had started, once they are ended
+        self.forker = Forker(spec, me.group, self._program, folder, lambda text: frames.write(Notice(self._mask(text))))
         self._gpu_check = GpuCheck(loop, spec.work)
         self.stacks = Stacks(loop, folder, self._children, self._mask)
         self._env: Env = dict(os.environ)  # for a visitor
         self._switchboard = Switchboard(loop, folder, self._receive)
         loop.on_signal(signal.SIGCHLD, lambda: notify(self.reap()))
 
+    @property
+    def gpus(self) -> list[str]:
+        return self._spec.gpus or self._visible_gpus
+
     def find_gpus(self) -> list[str]:
         """Those that were chosen for this node, or where the engine chose, those that it sees."""
         if self._me.group.has_gpus:
             self._visible_gpus = machine.visible_gpus()
-        return self._spec.gpus or self._visible_gpus
+        return self.gpus
 
     def start(self, world: World, checkpoint: str | None) -> None:
         try:
@@ -76,8 +81,7 @@ class Ranks:
             self._notify(CannotStart(str(error)))
             return
         env = environment.node_env(world, checkpoint)
-        paths = [os.path.normpath(os.path.join(self._spec.work, path)) for path in self._program["paths"]]
-        env["PYTHONPATH"] = environment.python_path([str(BUNDLE), *paths], env, self._folder)
+        env["PYTHONPATH"] = self.forker.python_path(env)
         env |= {channel.FOLDER: str(self._folder), channel.MASKED: json.dumps(self._spec.secrets)}
         env["TRAINER_PYTHON"] = sys.executable
         env[settings.VARIABLE] = environment.python_settings(world, launcher, self._program).text()
@@ -87,7 +91,10 @@ class Ranks:
             self._gpu_check.arm(launcher.framework or self._spec.launcher, env)
         if start.helper is not None:
             argv = [sys.executable, "-m", type(launcher).__module__]
-            self._children.append(Child(self._loop, None, argv, env | start.helper, self._folder, self._output.log))
+            forked = self.forker.fork(argv, env | start.helper, str(self._folder))
+            self._children.append(
+                Child(self._loop, None, argv, env | start.helper, self._folder, self._output.log, forked)
+            )
         if start.ranks != "handed over":
             self._held = {rank: env | environment.rank_env(world, launcher, rank) for rank in self._me.ranks}
         if start.ranks == "now":
@@ -140,10 +147,15 @@ class Ranks:
             if child.status is None and not (spare_raised and child.failed_at):
                 child.kill()
 
-    def close(self, report: Exit) -> None:
-        """End everything, pass on the last of its output, and fill in the ranks' part of the node's last frame."""
+    def close(self, report: Exit) -> bool:
+        """End everything, pass on the last of its output, and fill in the ranks' part of the node's last frame.
+
+        False if a process would not die.
+        """
+        self.pids = [*(child.pid for child in self._children), *(machine.descendants() if self._spec.lingers else ())]
         self.kill(spare_raised=False)
-        kill_descendants()
+        is_kept = self._spec.lingers and report.outcome != "succeeded"
+        is_clean = kill_descendants(but=self.forker.preloader.pid if self.forker.preloader and is_kept else None)
         for _ in range(100):  # bounded: a process that we cannot see may hold a pipe
             if not self._loop.read_ready():
                 break
@@ -155,6 +167,7 @@ class Ranks:
             report.has_met = any(child.places and 0 not in child.places for child in self._children)
         status = report.faults[0].status if report.faults else int(report.outcome != "succeeded")
         report.exit_code = status if status >= 0 else 128 - status
+        return is_clean
 
     def _begin_ending(self) -> None:
         self._ending = True
@@ -198,7 +211,8 @@ class Ranks:
         if self._me.group.per_process:
             env[hooks.MAIN] = "1"
         try:
-            self._children.append(Child(self._loop, int(env["RANK"]), argv, env, self._spec.work, self._output.log))
+            rank, forked = int(env["RANK"]), self.forker.fork_rank(argv, env)
+            self._children.append(Child(self._loop, rank, argv, env, self._spec.work, self._output.log, forked))
         except OSError as error:
             self._notify(CannotStart(f"cannot run {argv[0]!r}: {error.strerror}"))
 

@@ -7,6 +7,7 @@ import math
 import os
 import shutil
 import signal
+import sys
 import time
 from collections import deque
 from functools import partial
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prefect_trainer.node import checkpoints, disks, launchers
-from prefect_trainer.node.agent import machine
+from prefect_trainer.node.agent import machine, restart
 from prefect_trainer.node.agent import messages as gang
 from prefect_trainer.node.agent.drain import Drain
 from prefect_trainer.node.agent.head_runner import HeadRunner
@@ -35,6 +36,7 @@ from prefect_trainer.node.agent.supervisor import (
 from prefect_trainer.node.agent.usage import Sampler
 from prefect_trainer.node.errors import SetupError
 from prefect_trainer.node.frames import Alive, FrameWriter, Hello, Leaving, Notice, Sample, Stopping
+from prefect_trainer.node.preload.client import Preloader
 from prefect_trainer.node.spec import HEAD, NodeSpec
 from prefect_trainer.node.topology import Member, World, find_self, list_nodes
 
@@ -49,7 +51,11 @@ ALIVE_EVERY = 5  # while uploads are waited for
 
 
 class Runner:
-    def __init__(self, spec: NodeSpec, folder: Path, frames: FrameWriter, own: OwnFolder | None = None) -> None:
+    def __init__(
+        self, spec: NodeSpec, folder: Path, frames: FrameWriter, own: OwnFolder | None, preloader: Preloader | None
+    ) -> None:
+        self.exit_code = 0
+        self.leftover: restart.Leftover | None = None  # once it has ended, if another attempt may follow here
         self._spec, self._nodes = spec, list_nodes(spec.groups)
         self._me = find_self(spec, self._nodes)
         self._loop = Loop()
@@ -57,6 +63,7 @@ class Runner:
         self._frames = frames
         self._supervisor = Supervisor(spec, self._me, time.monotonic())
         self._ranks = Ranks(self._loop, spec, self._me, folder, self._frames, self._events.append, self._relay)
+        self._ranks.forker.begin(preloader)
         self._port_holder, self._port = machine.reserve_port()
         self._head: HeadRunner | None = None
         self._link: MemberLink | None = None
@@ -69,12 +76,11 @@ class Runner:
         self._has_started, self._warnings = False, set[str]()
         self._stopping_since: float | None = None
 
-    def run(self) -> int:
-        """The node's exit code."""
+    def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.on_signal(number, partial(self._events.append, Happened.SIGTERM))
         self._loop.on_signal(KEEPER_DIED, partial(self._events.append, Happened.KEEPER_DIED))
-        self._frames.write(Hello())
+        self._frames.write(Hello(attempt=self._spec.attempt))
         for warning in self._spec.warnings:
             self._frames.write(Notice(warning))
         self._open_link()
@@ -87,7 +93,7 @@ class Runner:
             if self._ranks.take_progress():
                 self._events.append(Happened.PROGRESS)
             self._events.append(Happened.TIME)
-        return self._exit()
+        self._exit()
 
     def _new_uploader(self, own: OwnFolder) -> Uploader:
         from prefect_trainer.node.agent.uploader import Uploader  # few jobs need its imports
@@ -112,7 +118,7 @@ class Runner:
             address, timeout = (host, int(port)), self._spec.node_timeout
             is_late = bool(self._uploader)  # it may still be fetching a checkpoint
             self._link = MemberLink(self._loop, address, timeout, opened, self._events.append, self._lose_head, is_late)
-            self._link.connect()
+            self._ranks.forker.when_ready(self._loop, self._link.connect)
             return
         try:
             self._head = HeadRunner(
@@ -123,7 +129,7 @@ class Runner:
         except OSError as error:
             self._events.append(CannotStart(f"cannot listen on port {port}: {error.strerror}", transient=True))
         else:
-            opened(host)
+            self._ranks.forker.when_ready(self._loop, partial(opened, host))
 
     def _handle_events(self) -> bool:
         """False once the node has ended."""
@@ -231,13 +237,13 @@ class Runner:
             time.sleep(BATCH)
         self._rested = time.monotonic()
 
-    def _exit(self) -> int:
+    def _exit(self) -> None:
         report = self._supervisor.exit
         if self._sampler:
             self._sampler.closed.set()
         self._frames.write(Leaving())
         self._frames.flush()
-        self._ranks.close(report)
+        is_clean = self._ranks.close(report)
         if self._head:
             self._head.close(report.outcome == "succeeded")
         if self._uploader and self._has_started and os.getppid() == self._parent:
@@ -246,9 +252,22 @@ class Runner:
             self._send(gang.Finished())
         if self._head:
             report.checkpoint = self._head.machine.checkpoint
+        self.exit_code = report.own_exit_code()
+        has_failed = report.outcome in ("failed", "aborted", "stalled") and self._has_started and not report.signalled
+        if has_failed and is_clean and self._spec.lingers and sys.platform == "linux" and os.getppid() == self._parent:
+            report.lingers, head = True, self._head.socket if self._head else None
+            frames, preloader = self._frames.count + 1, self._ranks.forker.preloader
+            self.leftover = restart.Leftover(
+                self.exit_code,
+                frames,
+                self._ranks.pids,
+                self._ranks.gpus,
+                preloader,
+                head,
+                orders_socket=restart.listen(),
+            )
         self._frames.write(report)
         self._frames.flush()
-        return report.own_exit_code()
 
     def _drain(self, uploader: Uploader) -> None:
         report = self._supervisor.exit

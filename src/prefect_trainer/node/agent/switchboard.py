@@ -39,7 +39,7 @@ class Switchboard:
 
     def _accept(self, listener: socket.socket) -> None:
         peer = listener.accept()[0]
-        if _is_ours(peer):
+        if is_ours(peer):
             Connection(self._loop, peer, self._receive, self._stop_lines.discard)
         else:
             peer.close()
@@ -56,7 +56,7 @@ class Switchboard:
         self._hear(connection, kind, fields)
 
 
-def _is_ours(peer: socket.socket) -> bool:
+def is_ours(peer: socket.socket) -> bool:
     """A socket that is no file has no permissions, so any user of the machine can connect."""
     if sys.platform != "linux":
         return True

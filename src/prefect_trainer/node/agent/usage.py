@@ -35,27 +35,28 @@ class Sampler(threading.Thread):
             cost = time.thread_time() + _reaped_time()
             now, (used, memory) = time.monotonic(), _totals()
             cpus = round((used - used_before) / (now - before), 2) if memory and used >= used_before else None
-            self._take(Sample(time.time(), round(now - before, 2), cpus, memory or None, self._ask_gpus()))
+            self._take(Sample(time.time(), round(now - before, 2), cpus, memory or None, sample_gpus(self._gpus)))
             before, used_before = now, used
             # A rank that has just ended would count as our cost.
             affordable = min(CHEAPNESS * (time.thread_time() + _reaped_time() - cost), 300)
             pause = max(min(max(SHORTEST, (now - began) / 60), LONGEST, self._longest), affordable, FIRST)
 
-    def _ask_gpus(self) -> list[GpuSample]:
-        if not self._gpus:
-            return []
-        try:
-            answer = subprocess.run(
-                _QUERY, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=20
-            ).stdout
-        except (OSError, subprocess.TimeoutExpired):
-            answer = ""
-        rows = [[cell.strip() for cell in line.split(",", 4)] for line in answer.splitlines() if line.count(",") >= 4]
-        found = {
-            uuid: GpuSample(uuid, name, _number(use), _number(memory, 1 << 20), _number(total, 1 << 20))
-            for uuid, use, memory, total, name in rows
-        }
-        return [found.get(uuid, GpuSample(uuid)) for uuid in self._gpus]
+
+def sample_gpus(gpus: list[str]) -> list[GpuSample]:
+    if not gpus:
+        return []
+    try:
+        answer = subprocess.run(
+            _QUERY, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=20
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        answer = ""
+    rows = [[cell.strip() for cell in line.split(",", 4)] for line in answer.splitlines() if line.count(",") >= 4]
+    found = {
+        uuid: GpuSample(uuid, name, _number(use), _number(memory, 1 << 20), _number(total, 1 << 20))
+        for uuid, use, memory, total, name in rows
+    }
+    return [found.get(uuid, GpuSample(uuid)) for uuid in gpus]
 
 
 def _number(text: str, unit: int = 1) -> int | None:

@@ -15,27 +15,28 @@ from prefect_trainer.node.text import Masker
 
 
 @contextmanager
-def on_failure(spec: NodeSpec) -> Iterator[Masker]:
+def on_failure(spec: NodeSpec, earlier_frames: int = 0) -> Iterator[Masker]:
     """Or on a SIGTERM, from now until the agent takes that over."""
+
+    def leave(report: Exit) -> NoReturn:
+        # A stream of its own: the signal may have come in the middle of a print.
+        frames = FrameWriter(open(1, "wb", closefd=False))  # noqa: SIM115
+        frames.count = earlier_frames
+        frames.write(report)
+        frames.flush()
+        os._exit(report.own_exit_code())
+
     mask = Masker(os.environ.get(name, "") for name in spec.secrets)
-    signal.signal(signal.SIGTERM, lambda *_: _leave(Exit("stopped", signalled=True)))
+    signal.signal(signal.SIGTERM, lambda *_: leave(Exit("stopped", signalled=True)))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     try:
         yield mask
     except SetupError as error:
-        _leave(Exit("setup", message=mask(str(error)), transient=error.transient))
+        leave(Exit("setup", message=mask(str(error)), transient=error.transient))
     except OSError as error:
         if not error.errno:  # a store's
-            _leave(Exit("setup", message=mask(f"output: {error}"), transient=getattr(error, "transient", False)))
+            leave(Exit("setup", message=mask(f"output: {error}"), transient=getattr(error, "transient", False)))
         message = f"its files could not be written: {error}."
         if isinstance(error, PermissionError):
             message += " A user other than root needs securityContext.fsGroup in `pod_patch`."
-        _leave(Exit("setup", message=message))
-
-
-def _leave(report: Exit) -> NoReturn:
-    # A stream of its own: the signal may have come in the middle of a print.
-    frames = FrameWriter(open(1, "wb", closefd=False))  # noqa: SIM115
-    frames.write(report)
-    frames.flush()
-    os._exit(report.own_exit_code())
+        leave(Exit("setup", message=message))

@@ -7,10 +7,11 @@ import os
 import shutil
 import sys
 import tempfile
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from prefect_trainer.node.agent import machine
+from prefect_trainer.node.agent import machine, restart
 from prefect_trainer.node.agent.runner import Runner
 from prefect_trainer.node.bootstrap import early_exit, keeper
 from prefect_trainer.node.frames import FrameWriter, Stream
@@ -20,6 +21,23 @@ from prefect_trainer.node.topology import find_self, list_nodes
 
 
 def main() -> None:
+    leftover = restart.Leftover.take()
+    files, folder = (leftover.files, Path(leftover.folder)) if leftover else _begin()
+    status = leftover.exit_code if leftover else 0
+    if not leftover or restart.wait_for_order(leftover):
+        env = dict(os.environ)
+        output = Spool(Path(f"{files}.out")) if files else open(sys.stdout.fileno(), "wb", closefd=False)  # noqa: SIM115
+        runner = _run(NodeSpec.parse(os.environ[SPEC]), folder, output, leftover)
+        output.close()
+        if runner.leftover:
+            restart.become_fresh(replace(runner.leftover, folder=str(folder), files=files), env)
+        status = runner.exit_code
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(status)
+
+
+def _begin() -> tuple[str | None, Path]:
+    """Gives the files of its spool, if it has no container, and its private folder."""
     files = os.environ.pop(FILES, None)
     if files:
         keeper.wait_for_word()
@@ -28,32 +46,31 @@ def main() -> None:
         keeper.fork(folder, Path(f"{files}.status"))
     machine.adopt_orphans()
     machine.give_user_a_home(folder / "home")
-    output = Spool(Path(f"{files}.out")) if files else open(sys.stdout.fileno(), "wb", closefd=False)  # noqa: SIM115
-    status = _run(NodeSpec.parse(os.environ[SPEC]), folder, output)
-    output.close()
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(status)
+    return files, folder
 
 
-def _run(spec: NodeSpec, folder: Path, output: Stream) -> int:
-    me = find_self(spec, list_nodes(spec.groups))
-    if spec.store:
-        from prefect_trainer.node.bootstrap import own_folder  # few jobs need its imports
+def _run(spec: NodeSpec, folder: Path, output: Stream, leftover: restart.Leftover | None) -> Runner:
+    me, frames, own = find_self(spec, list_nodes(spec.groups)), FrameWriter(output), None
+    with ExitStack() as stack:
+        if spec.on_network_disk and spec.copies_log and not spec.store:
+            from prefect_trainer.node.agent.log_copy import CopyingFrameWriter
 
-        with early_exit.on_failure(spec):
-            own = own_folder.set_up(spec, me)
-        return Runner(own.spec, folder, FrameWriter(output), own).run()
-    if spec.on_network_disk and spec.copies_log:
-        from prefect_trainer.node.agent.log_copy import CopyingFrameWriter
+            frames = stack.enter_context(closing(CopyingFrameWriter(output, spec, me.name)))
+        frames.count = leftover.frames if leftover else 0
+        if spec.store:
+            from prefect_trainer.node.bootstrap import own_folder  # few jobs need its imports
 
-        with closing(CopyingFrameWriter(output, spec, me.name)) as frames:
-            return Runner(spec, folder, frames).run()
-    return Runner(spec, folder, FrameWriter(output)).run()
+            with early_exit.on_failure(spec, frames.count):
+                own = own_folder.set_up(spec, me)
+        runner = Runner(own.spec if own else spec, folder, frames, own, leftover.preloader if leftover else None)
+        runner.run()
+    return runner
 
 
 def _private_folder() -> Path:
     """Where its socket is a file, the path must be short. systemd's cleaner leaves a locked folder alone."""
     folder = tempfile.mkdtemp(prefix="prefect-trainer-", dir=None if sys.platform == "linux" else "/tmp")
     with suppress(OSError):
-        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
+        fcntl.flock(descriptor := os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
+        os.set_inheritable(descriptor, True)  # for the agent of the next attempt
     return Path(folder)

@@ -7,6 +7,7 @@ import sys
 import threading
 
 from prefect_trainer.node import channel
+from prefect_trainer.node.inject import imports
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 _LONGEST = 100_000
-_OUR_FRAMES = ("<string>", "prefect_trainer/node/call.py")
+_OUR_FRAMES = ("<string>", "prefect_trainer/node/call.py", "prefect_trainer/node/preload/forked.py")
 
 
 class Reporter:
@@ -53,7 +54,7 @@ class Reporter:
             return
         self._leaving, frame, error = None, sys._getframe(), sys.exc_info()[1]
         if status:
-            while frame.f_back:
+            while frame.f_back and (frame.f_back.f_back or not imports.is_forked):  # then the outermost is ours
                 frame = frame.f_back
             self._leaving = frame, frame.f_lasti, status % 256 if isinstance(status, int) else 1
             self._handled = _describe(error, error.__traceback__) if isinstance(error, Exception) else ("", "")

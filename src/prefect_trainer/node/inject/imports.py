@@ -15,13 +15,35 @@ if TYPE_CHECKING:
 
 _actions: dict[str, list[Action]] = {}
 _finders: dict[str, Callable[[str], ModuleSpec | None]] = {}
+is_forked = False  # from a process that has preloaded modules
 
 
 def after(name: str, action: Action) -> None:
-    if name in sys.modules:
+    if name in sys.modules and is_forked:
+        _act_late(sys.modules[name], action)
+    elif name in sys.modules:
         action(sys.modules[name])
     else:
         _actions.setdefault(name, []).append(action)
+
+
+def _act_late(module: ModuleType, action: Action) -> None:
+    """The rest of its package has imported its functions already, and must get the ones that take their places."""
+    before, package = dict(vars(module)), module.__name__.partition(".")[0]
+    _act(action, module)
+    changed = {name: old for name, old in before.items() if callable(old) and vars(module).get(name, old) is not old}
+    for other in [each for name, each in sys.modules.items() if changed and name.partition(".")[0] == package]:
+        names = getattr(other, "__dict__", {})
+        names.update({name: vars(module)[name] for name, old in changed.items() if names.get(name) is old})
+
+
+def _act(action: Action, module: ModuleType) -> None:
+    try:
+        action(module)
+    except (AttributeError, ImportError) as error:
+        from prefect_trainer.node import channel
+
+        channel.send("notice", text=f"This version of {module.__name__} is not known, and is left as it is: {error}")
 
 
 def find_with(name: str, finder: Callable[[str], ModuleSpec | None]) -> None:
@@ -55,9 +77,4 @@ class _Loader:
         module.__loader__ = module.__spec__.loader = self._real
         self._real.exec_module(module)
         for action in _actions.pop(self._name, []):
-            try:
-                action(sys.modules.get(self._name, module))
-            except (AttributeError, ImportError) as error:
-                from prefect_trainer.node import channel
-
-                channel.send("notice", text=f"This version of {self._name} is not known, and is left as it is: {error}")
+            _act(action, sys.modules.get(self._name, module))

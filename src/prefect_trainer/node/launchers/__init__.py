@@ -47,6 +47,10 @@ class Launcher:
     def rank_env(self, world: World, rank: int) -> Env:
         return {}
 
+    def helper_imports(self) -> list[str]:
+        """The slow ones, which are worth keeping between attempts."""
+        return []
+
     def start(self, world: World) -> Start:
         """Raises `SetupError` if the node lacks something."""
         return Start()

@@ -32,6 +32,9 @@ with socket.socket(socket.AF_UNIX) as agent:
 class Torchrun(TorchDirect):
     kubeflow_policy = "torch"
 
+    def helper_imports(self) -> list[str]:
+        return ["torch.distributed.run"] if importlib.util.find_spec("torch") else []
+
     def start(self, world: World) -> Start:
         if not world.me.group.per_process:
             return Start()

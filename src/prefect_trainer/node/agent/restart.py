@@ -1,0 +1,124 @@
+"""Restarting in place. After a failure the agent becomes a fresh one, which waits a while for the watcher's order.
+
+It is the same process, so the node's container or pod goes on, and its preloaded modules stay. Nothing else does.
+"""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from prefect_trainer.node import files, visitor
+from prefect_trainer.node.agent import usage
+from prefect_trainer.node.agent.switchboard import is_ours
+from prefect_trainer.node.bootstrap.order import START
+from prefect_trainer.node.data import data
+from prefect_trainer.node.preload.client import Preloader
+from prefect_trainer.node.spec import LINK_FD, SPEC, NodeSpec
+
+VARIABLE = "TRAINER_RESTART"
+ACCEPTED = "accepted"
+PATIENCE = 10  # then the node leaves, and frees its GPUs
+TIME_TO_FREE, IN_USE = 5, 1 << 30  # a GPU's memory
+_SET_BY_ENGINES = ("PATH", "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
+
+
+@data
+class Leftover:
+    """What one agent hands to the next."""
+
+    exit_code: int
+    frames: int  # how many were written
+    ranks: list[int]  # the ids of the processes that there were
+    gpus: list[str]
+    preloader: Preloader | None
+    head_socket: int | None
+    folder: str = ""
+    files: str | None = None  # of its spool
+    orders_socket: int = -1
+
+    @classmethod
+    def take(cls) -> Leftover | None:
+        if not (text := os.environ.pop(VARIABLE, None)):
+            return None
+        fields = json.loads(text)
+        return cls(**{**fields, "preloader": fields["preloader"] and Preloader(**fields["preloader"])})
+
+
+def listen() -> int:
+    """Before the last frame, so that an order which follows it finds someone."""
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"{visitor.address()}-again")
+    listener.listen()
+    return listener.detach()
+
+
+def become_fresh(leftover: Leftover, env: dict[str, str]) -> NoReturn:
+    """`env` is what this agent started with."""
+    for descriptor in (
+        leftover.orders_socket,
+        leftover.head_socket,
+        leftover.preloader and leftover.preloader.descriptor,
+    ):
+        if descriptor:
+            os.set_inheritable(descriptor, True)
+    env = {**env, VARIABLE: json.dumps(asdict(leftover)), visitor.NAME: visitor.name()}
+    env |= {LINK_FD: str(leftover.head_socket)} if leftover.head_socket else {}
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # a container's first process would never see it
+    os.execve(sys.executable, [sys.executable, str(Path(__file__).parents[3] / START)], env)
+
+
+def wait_for_order(leftover: Leftover) -> bool:
+    """Whether one came, and our variables are now those of the next attempt."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(leftover.exit_code))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    for name in os.listdir(leftover.folder):
+        if name != "home" and not name.startswith("link-"):
+            _remove(Path(leftover.folder, name))
+    is_clean = _gpus_are_free(leftover.gpus)
+    with suppress(OSError, ValueError), socket.socket(fileno=leftover.orders_socket) as listener:
+        listener.settimeout(PATIENCE)
+        with listener.accept()[0] as watcher:
+            if not (is_clean and is_ours(watcher)):
+                return False
+            watcher.settimeout(PATIENCE)
+            order = json.loads(watcher.makefile("rb").readline())
+            # Shared memory outlives its makers. On a machine's own, only torch's names tell whose it is.
+            for pattern in ["*"] if order["owns_shm"] else [f"torch_{pid}_*" for pid in leftover.ranks]:
+                for path in glob.glob(f"/dev/shm/{pattern}"):
+                    _remove(Path(path))
+            _apply(order["spec"], order["env"])
+            watcher.sendall(f"{ACCEPTED}\n".encode())
+            return True
+    return False
+
+
+def _apply(changes: dict[str, Any], env: dict[str, str]) -> None:
+    before = NodeSpec.parse(os.environ[SPEC])
+    for name in set(before.copied) - set(_SET_BY_ENGINES):
+        os.environ.pop(name, None)
+    os.environ.update({name: value for name, value in env.items() if name not in _SET_BY_ENGINES})
+    os.environ[SPEC] = replace(before, **changes, warnings=[]).text()
+
+
+def _gpus_are_free(gpus: list[str]) -> bool:
+    deadline = time.monotonic() + TIME_TO_FREE
+    while gpus and any((gpu.memory or 0) > IN_USE for gpu in usage.sample_gpus(gpus)):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        files.remove_tree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
