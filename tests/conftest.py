@@ -38,7 +38,9 @@ def pytest_generate_tests(metafunc):
         names = only.args if only else sites.NAMES
         if metafunc.config.getoption("--all"):
             names = [*names, sites.DIRECT] if "process" in names and "behaviour" in test.path.parts else names
-        elif not test.get_closest_marker("everywhere"):
+        elif test.get_closest_marker("everywhere"):
+            names = [name for name in names if name not in sites.ONLY_WHEN_NAMED or only]
+        else:
             names = [name for name in names if name in ALWAYS] or names[:1]
         metafunc.parametrize("site", names, indirect=True)
 

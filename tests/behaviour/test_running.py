@@ -129,7 +129,7 @@ def test_each_line_is_in_one_log_file_under_its_node_and_rank(site):
         assert lines[:-1] == [f"{rank}:{number}:" + "x" * 200 for number in range(500)]
         assert lines[-1].startswith("@prefect-trainer/1 9999")
     assert site.lines(result.id, stream="stderr") == ["done"] * 4
-    if site.name != "kubernetes":
+    if "://" not in result.output:
         text = "".join(path.read_text() for path in Path(result.output).rglob("*.log"))
         assert text.count("[node-1 rank 3 stdout] 3:499:") == 1
 
@@ -189,7 +189,7 @@ def test_a_cpu_job_gets_one_process_a_node_and_threads_that_fit_its_share(site):
 
     (threads, cores), *others = site.run(share).values
     assert (threads, others) == (cores, [])
-    if site.name != "kubernetes":
+    if not site.engine.has_machines:
         assert site.run(share, nodes=2).values == [[max(1, cores // 2), cores]] * 2
 
 

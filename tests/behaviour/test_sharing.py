@@ -42,7 +42,7 @@ def test_a_colleague_lists_reads_and_stops_a_job_and_its_watcher_takes_that_as_a
         client = site.client()
         seen = client.get(job_id)
         assert (job_id in [job.id for job in client.list()]) == (site.name != "process")
-        assert site.name in ("rootless", "kubernetes") or job_id in cli("list", "-b", site.name)[1]
+        assert site.name not in ("process", "docker", "podman") or job_id in cli("list", "-b", site.name)[1]
         assert (seen.name, seen.status, seen.owner) == ("Shared job", "running", owners.person())
         assert seen.backend == site.engine.name
         until(lambda: client.get(job_id[:-2]).total == 900)

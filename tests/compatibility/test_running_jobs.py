@@ -13,6 +13,8 @@ from support.waiting import until
 
 FORMAT_1 = "02975b1"
 
+pytestmark = pytest.mark.on("process", "docker", "podman", "rootless", "kubernetes")  # the engines of that release
+
 
 @pytest.fixture(scope="module")
 def old_source(tmp_path_factory):

@@ -75,6 +75,7 @@ def write_files():
 
 
 @pytest.mark.everywhere
+@pytest.mark.on("process", "docker", "podman", "rootless", "kubernetes")
 def test_each_node_writes_to_its_own_disk_and_the_store_ends_with_everything(site, in_store, tmp_path):
     Path("corpus").mkdir()
     Path("corpus/rows").write_text("rows")

@@ -35,6 +35,14 @@ def wheel(name):
     return archive.getvalue()
 
 
+def wheel_file():
+    """In the current folder, under a name that nothing has cached."""
+    name = f"greeting{uuid.uuid4().hex[:10]}"
+    with open(path := f"{name}-1.0-py3-none-any.whl", "wb") as file:
+        file.write(wheel(name))
+    return path
+
+
 def serve(name, content, login, held):
     """If `held`, a download waits for a file called `go`."""
     import os

@@ -3,6 +3,8 @@
 import os
 import subprocess
 
+import pytest
+
 from prefect_trainer.spec.slurm import SlurmSettings
 from support import hosts
 from support.waiting import missing
@@ -43,6 +45,12 @@ class SlurmSite(hosts.HostSite):
             partial.chmod(0o644)
             partial.rename(archive)
         return f"docker-archive:{hosts.SHARED}/{archive.name}"
+
+    def job(self, *arguments, **fields):
+        job = super().job(*arguments, **fields)
+        if max(job.nodes, sum(role.nodes for role in job.roles.values())) > len(hosts.names()):
+            pytest.skip("on Slurm each node is a machine, and there are three")
+        return job
 
     def leftovers(self, job_id, but=()):
         running = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +19,16 @@ def refresh_tree(folder: Path) -> None:
     for parent, folders, _ in os.walk(folder):
         for name in folders:
             refresh(Path(parent, name))
+
+
+def appear(paths: list[str], patience: float) -> bool:
+    """Wait for what another machine has written."""
+    deadline = time.monotonic() + patience
+    while (absent := [path for path in paths if not os.path.exists(path)]) and time.monotonic() < deadline:
+        for folder in reversed(Path(absent[0]).parents):
+            refresh(folder)
+        time.sleep(0.05)
+    return not absent
 
 
 class Fence:

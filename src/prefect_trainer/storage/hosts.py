@@ -108,7 +108,7 @@ class HostWorkspace(Workspace):
 
     def note_hosts(self, names: list[str]) -> None:
         """Before anything is put there."""
-        if new := [name for name in names if name not in self._place.sharing.hosts]:
+        if new := [name for name in dict.fromkeys(names) if name not in self._place.sharing.hosts]:
             self._place.sharing.hosts = self._place.sharing.hosts + new
             self._record.save()
 

@@ -24,7 +24,7 @@ from prefect_trainer.engines.visits import visitor_argv
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.waiting import Progress
 from prefect_trainer.node.bootstrap.programs import python_argv
-from prefect_trainer.node.slurm.commands import Allocation
+from prefect_trainer.node.slurm.commands import OVER, Allocation
 from prefect_trainer.node.slurm.folder import ORDERED, Order
 from prefect_trainer.node.store.addresses import is_store
 from prefect_trainer.spec.errors import DamagedRecord, EngineError, EngineUnavailable, InvalidJob, SetupError
@@ -80,6 +80,12 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         check_inputs(launch.plan)
         if refusal := self._refusal(self._expect(launch)):
             raise InvalidJob(f"Slurm refuses the job: {refusal}")
+        if (nodes := len(launch.plan.node_names())) > 2 and 0 < (found := len(self._machines())) < nodes:
+            if self.settings.partition:
+                raise InvalidJob(f"nodes: {nodes} asked, but the partition {self.settings.partition} has {found}")
+            return [
+                f"nodes: {nodes} asked, but the default partition has {found}. Unless the site moves the job, it never starts."
+            ]
         return []
 
     def preview(self, launch: ClusterLaunch) -> list[dict[str, Any]]:
@@ -96,12 +102,9 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
             raise SetupError(f"The job's files could not be sent: {error}") from None
 
     def room(self, launch: ClusterLaunch) -> int | None:
-        argv = ["sinfo", "--noheader", "--Node", "--format=%N %t %P"]
-        rows = (line.split() for line in self._host.call("slurm.run", argv=argv).get("output", "").splitlines())
-        named = (self.settings.partition or "").split(",")
-        ours = [row for row in rows if row[2].rstrip("*") in named or (row[2].endswith("*") and named == [""])]
-        healthy = {host for host, state, _ in ours if not _is_down(state) and not state.startswith("dr")}
-        return len(healthy - launch.avoided.keys()) if ours else None
+        states = self._machines()
+        healthy = {host for host, state in states.items() if not _is_down(state) and not state.startswith("dr")}
+        return len(healthy - launch.avoided.keys()) if states else None
 
     def render(self, launch: ClusterLaunch, provision: ClusterProvision) -> list[Order]:
         return [orders.render(self.settings, launch, provision)]
@@ -132,7 +135,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
             history = self._history(handle.job, age=0)  # an old answer may be from before its submission
         record = None if handle.ids else records.find(handle.job)
         states = history.states(attempt, list(handle.ids) or (record.plan.node_names() if record else ["node-0"]))
-        if any(state.phase == "broken" for state in states.values()):
+        if any(state.phase == "broken" and not state.reason for state in states.values()):
             reason = self._why_broken(handle.job, history.entry(attempt, "allocated") is not None)
             return {node: replace(state, reason=reason) for node, state in states.items()}
         return states
@@ -261,6 +264,15 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         except SetupError as error:
             raise InvalidJob(str(error)) from None
 
+    def _machines(self) -> dict[str, str]:
+        """Those of the partition, with their states."""
+        argv = ["sinfo", "--all", "--noheader", "--Node", "--format=%N %t %P"]
+        rows = (line.split() for line in self._host.call("slurm.run", argv=argv).get("output", "").splitlines())
+        named = (self.settings.partition or "").split(",")
+        return {
+            host: state for host, state, name in rows if name.rstrip("*") in named or (name[-1], named) == ("*", [""])
+        }
+
     def _refusal(self, order: Order) -> str | None:
         (_, *flags), script = order.submission
         answer = self._host.call("slurm.run", argv=["sbatch", "--test-only", *flags], script=script)
@@ -279,11 +291,14 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         """While an allocation is being ended, only its last state tells why for sure."""
         ended = history.entry(attempt, "ended")
         is_sure = ended and (ended.cause in ("TIMEOUT", "PREEMPTED") or not (ended.cause or ended.lost))
-        return bool(is_sure) or history.is_over(attempt)
+        allocation = history.allocation(attempt)
+        return bool(is_sure) or not allocation or allocation.state in ("PENDING", *OVER)
 
     def _why_broken(self, job_id: str, has_begun: bool) -> str:
         log, root = self._host.call("slurm.log", job=job_id), self.settings.output_root or "your home"
-        if has_begun and not any(sign in log for sign in ("No module named 'prefect_trainer", "No such file")):
+        if has_begun and not any(
+            sign in log for sign in ("No module named 'prefect_trainer", "No such file", ": not found")
+        ):
             return log or "the allocation ended"
         return (
             f"output_root: the compute nodes must share {root} with the login node, and have its Python. {log}".strip()

@@ -63,10 +63,13 @@ class History(BaseModel):
         return not allocation or allocation.state in OVER
 
     def states(self, attempt: int, nodes: list[str]) -> dict[str, NodeState]:
-        """A node that is `broken` has no reason yet."""
+        """A node that is `broken` may have no reason yet."""
         allocation, started = self.allocation(attempt), self.entry(attempt, "started")
         if not started and self.is_over(attempt):
             return dict.fromkeys(nodes, NodeState("exited" if self.cause(attempt) else "broken", 128 + signal.SIGKILL))
+        if not started and allocation and allocation.reason == "PartitionTimeLimit":  # it would wait for ever
+            reason = "time_limit: Slurm holds the job, since that is over its partition's limit (PartitionTimeLimit)"
+            return dict.fromkeys(nodes, NodeState("broken", reason=reason))
         if not started and allocation and allocation.state == "PENDING":
             return dict.fromkeys(nodes, NodeState("queued", reason=_queue_reason(allocation)))
         if not started:

@@ -55,7 +55,7 @@ class Ranks:
         self.pids: list[int] = []  # of all that the ranks had started, once they are ended
         self.forker = Forker(spec, me.group, self._program, folder, lambda text: frames.write(Notice(self._mask(text))))
         self._gpu_check = GpuCheck(loop, spec.work)
-        self.stacks = Stacks(loop, folder, self._children, self._mask)
+        self.stacks = Stacks(loop, folder, self._children, self._comparable)
         self._env: Env = dict(os.environ)  # for a visitor
         self._switchboard = Switchboard(loop, folder, self._receive)
         loop.on_signal(signal.SIGCHLD, lambda: notify(self.reap()))
@@ -168,6 +168,12 @@ class Ranks:
         status = report.faults[0].status if report.faults else int(report.outcome != "succeeded")
         report.exit_code = status if status >= 0 else 128 - status
         return is_clean
+
+    def _comparable(self, stacks: str) -> str:
+        """Without the paths that differ from node to node, so that equal stacks can be folded."""
+        if self._spec.store:
+            stacks = stacks.replace(f'"{self._spec.work}/', '"')
+        return str(self._mask(stacks.replace(f'"{environment.BUNDLE}/', '"/')))
 
     def _begin_ending(self) -> None:
         self._ending = True

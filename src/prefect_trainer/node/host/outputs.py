@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from pathlib import Path
 from typing import Any
 
@@ -47,12 +46,8 @@ class Outputs:
 
     def look_for(self, paths: list[str], patience: float) -> list[str | None]:
         """`file`, `folder` or nothing for each. A network disk may show another host's work late."""
-        deadline = time.monotonic() + patience
-        while (absent := [path for path in paths if not os.path.exists(path)]) and time.monotonic() < deadline:
-            for folder in reversed(Path(absent[0]).parents):
-                disks.refresh(folder)
-            time.sleep(0.05)
-        return [None if path in absent else "file" if os.path.isfile(path) else "folder" for path in paths]
+        disks.appear(paths, patience)
+        return [None if not os.path.exists(path) else "file" if os.path.isfile(path) else "folder" for path in paths]
 
     def examine_replica(self, folder: str) -> dict[str, Any] | None:
         from prefect_trainer.node.store import manifests, replicas  # jobs on a shared disk need no such imports

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 from prefect_trainer.node.slurm import commands
@@ -19,4 +22,8 @@ def main(request: str) -> None:
         env |= {prefix + name: order.env[node][name] for name in (SPEC, ROLE_RANK)}
     flags += [flag for flag in step.flags if "container" in flag or flag.startswith("--het-group")]
     argv = ["srun", "--quiet", "--overlap", "--nodes=1", "--ntasks=1", "--cpu-bind=none", "--export=ALL", *flags]
-    os.execvpe("srun", [*argv, *step.python, *arguments], env)
+    with subprocess.Popen([*argv, *step.python, *arguments], env=env, stderr=subprocess.PIPE) as srun:
+        assert srun.stderr
+        while data := os.read(srun.stderr.fileno(), 1 << 16):
+            os.write(2, re.sub(rb"srun: error: \S+ task 0: .*\n", b"", data))  # the exit code tells that
+    sys.exit(srun.returncode)

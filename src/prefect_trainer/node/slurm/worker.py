@@ -8,11 +8,13 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from prefect_trainer.node import disks
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.host import facts
 from prefect_trainer.node.slurm.folder import JobFolder
@@ -20,6 +22,7 @@ from prefect_trainer.node.spec import FILES, HEAD, KILL_NODE, LINK_FD, SPEC, Nod
 
 # Lightning, JAX and others would take Slurm's tasks for their ranks, and MPI its wiring for ours.
 _MISLEADING = re.compile(r"SLURM_(NTASKS.*|NPROCS|PROCID|LOCALID|NODEID|GTIDS|TASKS?_.*|STEP.*|CPU_BIND.*)|PMIX?_.*")
+TIME_TO_SHOW = 15
 
 
 class Worker:
@@ -112,11 +115,14 @@ def main(path: str, attempt: str, step: str, driver: str, port: str, task: str, 
     folder = JobFolder(Path(path))
     order = folder.order(int(attempt))
     node = order.steps[int(step)].nodes[int(task)]
+    spec = NodeSpec.parse(order.env[node][SPEC])
+    if not disks.appear([spec.work], TIME_TO_SHOW):
+        sys.exit(f"output: {host} does not see {order.output}. It must be on a disk that all nodes share.")
     with socket.create_connection((driver, int(port)), 60) as link:
         link.settimeout(None)
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         worker = Worker(folder, node, link)
-        worker.tell(token=NodeSpec.parse(order.env[node][SPEC]).token, node=node, host=host)
+        worker.tell(token=spec.token, node=node, host=host)
         try:
             with suppress(ConnectionError):
                 for line in link.makefile("rb"):

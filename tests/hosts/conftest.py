@@ -1,0 +1,1 @@
+from support.buckets import bucket, s3_process  # noqa: F401
