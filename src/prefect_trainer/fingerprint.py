@@ -24,7 +24,7 @@ from prefect_trainer.spec.runtime import CatalogSettings, Runtime
 from prefect_trainer.storage.remote_output import is_remote
 
 # These are covered by what they lead to, and not by their paths, which differ in each of a worker's copies.
-_BY_CONTENT = {"script", "function", "kwargs", "code", "inputs", "packages", "roles", "git_ref"}
+_BY_CONTENT = {"script", "function", "kwargs", "code", "inputs", "packages", "roles", "git_ref", "dockerfile"}
 
 
 def fingerprint(job: Job, catalog: CatalogSettings | str | None) -> str:

@@ -167,7 +167,7 @@ def test_packages_are_installed_once_on_each_host(site, caplog):
 @pytest.mark.on("ssh-docker")
 @pytest.mark.xdist_group("machines' GPUs")
 def test_a_container_gets_its_limit_mount_and_gpu_and_can_be_entered(site):
-    fields = {"resources": {"gpus": 1, "memory": "300Mi"}, "mounts": ["/etc/hostname:/machine:ro"]}
+    fields = {"resources": {"gpus": 1, "memory": "300Mi"}, "mounts": ["/etc/debian_version:/machine:ro"]}
     job_id, done = site.start(hold, **fields)
     site.wait_for_line(job_id, "holds")
     look = "cat /machine; nvidia-smi -L | wc -l; cd /sys/fs/cgroup; cat memory.max */memory.limit_in_bytes 2>&-; :"
@@ -176,7 +176,11 @@ def test_a_container_gets_its_limit_mount_and_gpu_and_can_be_entered(site):
         text=True,
         stdin=subprocess.DEVNULL,
     )
-    assert answer.split() == [site.host_of(job_id, "node-0").removeprefix("lab-"), "1", str(300 << 20)]
+    assert answer.split() == [
+        hosts.as_root(hosts.names()[0], "cat", "/etc/debian_version").strip(),
+        "1",
+        str(300 << 20),
+    ]
     site.client().stop(job_id)
     assert done.result().status == "cancelled"
 
@@ -202,8 +206,10 @@ def test_the_command_line_takes_hosts_by_name_for_doctor_and_a_dry_run(site, cli
 
 
 def test_a_saved_block_keeps_its_containers_password_out_of_the_record(site, prefect_server):
-    login = {"registry_username": "me", "registry_password": "hunter2-hunter2"}
+    login = {"registry_username": "me", "registry_password": (password := os.urandom(8).hex())}
     SSHBackend(hosts=",".join(hosts.names()), container=login).save(name := f"hosts-{os.urandom(3).hex()}")
-    assert SSHBackend.load(name).container.registry_password.get_secret_value() == "hunter2-hunter2"
-    result = Client(f"ssh-backend/{name}").run(site.job(lambda: 1))
-    assert not [path for path in Path(result.output).rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    assert SSHBackend.load(name).container.registry_password.get_secret_value() == password
+    result = Client(f"ssh-backend/{name}").run(site.job(command=["true"]))
+    assert not [
+        path for path in Path(result.output).rglob("*") if path.is_file() and password.encode() in path.read_bytes()
+    ]

@@ -43,5 +43,8 @@ BUILT_IN = (
         env={"HF_HUB_DISABLE_TELEMETRY": "1"},
         packages=["transformers==5.27.*", "trl==1.20.*", "peft==0.22.*", "accelerate==1.16.*"],
     ),
+    Runtime(
+        name="mpi", launcher="mpi", image="python:3.12-slim", description="Open MPI, from the image or `packages`."
+    ),
     Runtime(name="plain", launcher="plain", image="python:3.12-slim", description="Processes that know their rank."),
 )

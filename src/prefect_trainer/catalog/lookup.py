@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from prefect_trainer.catalog.builtin import BUILT_IN
+from prefect_trainer.catalog.manifests import runtime_from_manifest
 from prefect_trainer.catalog.sources import read_source
 from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.model import suggest
 from prefect_trainer.spec.runtime import CatalogSettings, Runtime
 
@@ -35,3 +37,9 @@ def _by_priority(catalog: CatalogSettings) -> Iterator[Runtime]:
     for source in catalog.sources:
         yield from read_source(source, catalog)
     yield from BUILT_IN
+
+
+def runtime_of(job: Job, catalog: CatalogSettings) -> Runtime:
+    """One that came in the job's own manifest wins."""
+    own = map(runtime_from_manifest, job._manifest.runtimes if job._manifest else ())
+    return next((each for each in own if each.name == job.runtime), None) or find_runtime(job.runtime, catalog)

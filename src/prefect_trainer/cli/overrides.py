@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.spec.documents import Bare, is_null, parse_documents, read_document
+from prefect_trainer.spec.documents import Bare, is_null, parse_documents
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.job import Job, job_from_document
+from prefect_trainer.spec.job import Job, job_from_document, read_job_file
 
 _TEXT_MAPS = ("env", "secrets", "files", "inputs", "labels")  # their keys may hold dots
 
 
 def load_job(file: str, settings: Sequence[str]) -> Job:
     path = Path(file).expanduser()
-    document = read_document(path)
+    document, manifest = read_job_file(path)
     fields = [_apply(document, setting) for setting in settings] if isinstance(document, dict) else []
     try:
-        return job_from_document(document, path)
+        return job_from_document(document, manifest, path)
     except InvalidJob as error:
         ours = tuple(f"{path}: {field}{end}" for field in fields for end in ":.")
         lines = (f"{line} (from --set)" if line.startswith(ours) else line for line in str(error).splitlines())

@@ -8,12 +8,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from prefect_trainer.catalog.references import substitute, substitute_env
 from prefect_trainer.kubeflow.torchtune import finetune_kwargs
 from prefect_trainer.kubeflow.trainers import PYPI, BuiltinTrainer, CustomTrainer, CustomTrainerContainer, Trainer
 from prefect_trainer.kubeflow.views import fine_tunes
 from prefect_trainer.recipes import finetune
 from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.references import substitute, substitute_env
 from prefect_trainer.spec.runtime import Runtime
 
 FINETUNE = "llm-finetune"

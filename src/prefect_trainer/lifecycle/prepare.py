@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from prefect_trainer import engines
-from prefect_trainer.catalog.lookup import find_runtime
+from prefect_trainer.catalog.lookup import runtime_of
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine, Variables
 from prefect_trainer.lifecycle import identity, resuming, stores, variables
@@ -76,7 +76,7 @@ def _draft(
     job: Job, job_id: str, catalog: CatalogSettings, engine: AnyEngine, context: Context
 ) -> tuple[Blueprint, Record]:
     """A checked plan, and a record for it that is not saved yet."""
-    runtime = find_runtime(job.runtime, catalog)
+    runtime = runtime_of(job, catalog)
     job = with_defaults(job, runtime)
     place = engine.place(job.output, f"{identity.slug(job_name(job))}/{job_id}")
     blueprint = make_blueprint(job, runtime, job_id, place.not_code())

@@ -6,12 +6,13 @@ import codecs
 import os
 import re
 import shlex
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from prefect_trainer.packaging import snapshot
+from prefect_trainer.packaging import projects, snapshot
 from prefect_trainer.packaging.snapshot import File
 from prefect_trainer.packaging.versions import local_version
 from prefect_trainer.spec.errors import InvalidJob, shown
@@ -19,10 +20,10 @@ from prefect_trainer.spec.job_paths import LocalItem, local_item
 
 _DISTRIBUTION = re.compile(r"\.(whl|zip|tgz|tar(\.\w+)?|html)$")
 _OTHER_FORMATS = {
-    r"pyproject\.toml|setup\.(py|cfg)": "Give `./` to install the project itself, or a requirements file.",
-    r"uv\.lock": "Export one with `uv export --no-emit-project > requirements.txt`.",
+    r"setup\.(py|cfg)": "Give `./` to install the project itself, or a requirements file.",
     r"(poetry|pdm|Pipfile)\.lock|Pipfile|.*\.(toml|ya?ml|json|py)": "Export one from it.",
 }
+Code = tuple[Path | None, Collection[str]]  # the folder that is shipped, and the names of its files
 
 
 @dataclass
@@ -33,9 +34,11 @@ class Requirements:
     files: dict[str, File] = field(default_factory=dict)
 
 
-def read_requirements(packages: list[str], index_urls: list[str], not_code: set[Path]) -> Requirements:
-    reader = _Reader(not_code)
-    lines = reader.expand(packages, Path.cwd(), ())
+def read_requirements(
+    packages: list[str], index_urls: list[str], not_code: set[Path], code: Code = (None, ())
+) -> Requirements:
+    reader = _Reader(not_code, code, bool(index_urls))
+    lines = reader.expand(packages, Path.cwd(), ()) + reader.ready
     if not lines:
         return Requirements()
     if index_urls and any(re.match(r"-i\b|--index-url|--no-index", line) for line in lines):
@@ -53,9 +56,10 @@ def read_requirements(packages: list[str], index_urls: list[str], not_code: set[
 
 
 class _Reader:
-    def __init__(self, not_code: set[Path]) -> None:
+    def __init__(self, not_code: set[Path], code: Code, has_indexes: bool) -> None:
         self.files: dict[str, File] = {}
-        self._not_code = not_code
+        self.ready: list[str] = []  # lines that name what we have made
+        self._not_code, self._code, self._has_indexes = not_code, code, has_indexes
 
     def expand(self, items: list[str], folder: Path, reading: tuple[Path, ...]) -> list[str]:
         lines = []
@@ -75,6 +79,8 @@ class _Reader:
         given = os.path.expanduser(item.path)
         places = [Path(os.path.abspath(each / given)) for each in (folder, *(p.parent for p in reading), Path.cwd())]
         path = next((each for each in places if each.exists()), places[0])
+        if (stated := self._stated_by_project(item, path)) is not None:
+            return self.expand(stated, path if path.is_dir() else path.parent, (*reading, path))
         if item.option in ("-r", "-c"):
             if path.resolve() in map(Path.resolve, reading):
                 return []
@@ -95,6 +101,27 @@ class _Reader:
                 return [item._replace(path=shipped).text()]
         there = shlex.quote(str(path)) if item.option else str(path)
         return [f"{item._replace(path=there).text()}  # {local_version(path)}"]
+
+    def _stated_by_project(self, item: LocalItem, path: Path) -> list[str] | None:
+        named = re.fullmatch(r"(?:\[([\w, .-]*)\])?", item.tail)
+        extras = re.findall(r"[\w.-]+", named[1] or "") if named else []
+        if item.option == "-r" and path.name == projects.LOCK:
+            return projects.locked(path, extras, self._has_indexes)
+        if item.option == "-r" and path.name == projects.PROJECT:
+            return projects.dependencies(path, extras)
+        if (
+            item.option
+            or not named
+            or path != self._code[0]
+            or not (wheel := projects.as_editable(path, self._code[1]))
+        ):
+            return None
+        try:
+            lines = projects.dependencies(path / projects.PROJECT, extras)
+        except InvalidJob:  # pip knows what to do
+            return None
+        self.ready.append(f"{self._ship({wheel[0]: File(wheel[1])})}/{wheel[0]}")
+        return lines
 
     def _contents(self, path: Path, is_index: bool) -> dict[str, File]:
         """A folder of wheels is as a rule ignored by git, and meant all the same."""

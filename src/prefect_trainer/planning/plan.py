@@ -7,6 +7,7 @@ import hashlib
 from pydantic import BaseModel
 
 from prefect_trainer.node.retries import Policy
+from prefect_trainer.packaging.builds import Build
 from prefect_trainer.packaging.snapshot import CodeFacts
 from prefect_trainer.spec.job import Job, Resources
 from prefect_trainer.spec.mounts import Mount, parse_mount
@@ -40,6 +41,7 @@ class Plan(BaseModel):
     inputs: dict[str, str]
     mounts: list[Mount]
     code: CodeFacts
+    build: Build | None = None
 
     def mounts_over(self, defaults: list[str]) -> list[Mount]:
         """The job's own win over the backend's."""

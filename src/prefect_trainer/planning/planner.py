@@ -9,9 +9,11 @@ from typing import Any
 
 from prefect_trainer.node import launchers
 from prefect_trainer.packaging import import_roots, snapshot, targets
+from prefect_trainer.packaging.builds import Build
 from prefect_trainer.packaging.requirements import read_requirements
 from prefect_trainer.packaging.snapshot import CodeFacts, File
 from prefect_trainer.packaging.targets import Program
+from prefect_trainer.planning import mpirun
 from prefect_trainer.planning.checks import check_role
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.recipes import finetune
@@ -61,7 +63,7 @@ def with_defaults(job: Job, runtime: Runtime) -> Job:
         filled = Job(**fields)
     except InvalidJob as error:
         raise located(error, f"with the defaults of the runtime {runtime.name}") from None
-    filled._file = job._file
+    filled._file, filled._manifest = job._file, job._manifest
     return filled
 
 
@@ -69,7 +71,17 @@ def make_blueprint(job: Job, runtime: Runtime, job_id: str, not_code: set[Path])
     """`not_code` are folders that are never shipped."""
     if runtime.unsupported:
         raise InvalidJob(f"runtime: {runtime.name} cannot be launched: {runtime.unsupported}. Choose another runtime.")
-    roles, inputs = _roles(job, runtime), job.inputs
+    context = Path(os.path.abspath(os.path.expanduser(job.code))) if job.code else None
+    build = Build.of(job.dockerfile, context, not_code) if job.dockerfile else None
+    if build and job.git_ref:
+        raise InvalidJob(
+            "git_ref: a `dockerfile` is built from the files as they are now. Check the commit out instead."
+        )
+    roles, inputs = _roles(job, runtime.model_copy(update={"image": build.image}) if build else runtime), job.inputs
+    if launchers.get(runtime.launcher).runs_command_per_rank:
+        roles = {
+            name: mpirun.unwrap(role, _count_ranks(roles)) if role.command else role for name, role in roles.items()
+        }
     for name, role in roles.items():
         shape = (name if job.roles else None, role.nodes, role.processes_per_node or 1, role.service)
         if objection := launchers.get(runtime.launcher).objection(*shape):
@@ -86,7 +98,7 @@ def make_blueprint(job: Job, runtime: Runtime, job_id: str, not_code: set[Path])
     code |= {os.path.normpath(name): File(text.encode(), text.startswith("#!")) for name, text in job.files.items()}
     programs = {name: targets.program(role, job, root, code) for name, role in roles.items()}
     facts.digest = snapshot.digest(code)
-    requirements = read_requirements([*runtime.packages, *job.packages], job.index_urls, not_code)
+    requirements = read_requirements([*runtime.packages, *job.packages], job.index_urls, not_code, (root, code))
     plan = Plan(
         id=job_id,
         name=job_name(job),
@@ -97,8 +109,10 @@ def make_blueprint(job: Job, runtime: Runtime, job_id: str, not_code: set[Path])
         inputs=_inputs(inputs, code),
         mounts=[parse_mount(text).anchored() for text in job.mounts],
         code=facts,
+        build=build,
     )
     warnings = [f"runtime: {runtime.name}: {warning}" for warning in runtime.warnings]
+    warnings += job._manifest.warnings if job._manifest else []
     warnings += [warning for program in programs.values() for warning in program.warnings]
     return Blueprint(plan, code, programs, requirements.files, warnings)
 
@@ -144,6 +158,14 @@ def _roles(job: Job, runtime: Runtime) -> dict[str, Role]:
     return filled
 
 
+def _count_ranks(roles: dict[str, Role]) -> int | None:
+    counts = [
+        (role.nodes, role.processes_per_node or role.resources.gpus or 1) for role in roles.values() if not role.service
+    ]
+    known = [nodes * each for nodes, each in counts if isinstance(each, int)]
+    return sum(known) if len(known) == len(counts) else None
+
+
 def _has_target(role: Job | Role) -> bool:
     return any(getattr(role, target) for target in TARGETS)
 
@@ -153,7 +175,7 @@ def _group(name: str, role: Role, runtime: Runtime, program: Program) -> Group:
         role=name,
         nodes=role.nodes,
         processes=role.processes_per_node or launchers.get(runtime.launcher).processes_per_node,
-        per_process=not role.command,
+        per_process=not role.command or (launchers.get(runtime.launcher).runs_command_per_rank and not role.service),
         service=role.service,
         image=role.image,
         resources=role.resources,

@@ -46,13 +46,6 @@ class _Budget:
             raise ValueError(f"its aliases expand to more than the limit of {MAX_TEXT >> 20} MiB of text")
 
 
-def read_document(path: Path) -> Any:
-    documents = read_documents(path)
-    if len(documents) != 1:
-        raise InvalidJob(f"{path}: expected one document, found {len(documents) or 'an empty file'}")
-    return documents[0]
-
-
 def read_documents(path: Path) -> list[Any]:
     try:
         with path.open("rb") as file:

@@ -118,6 +118,12 @@ def _argv(value: object) -> object:
     return value
 
 
+def _repository(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+(:\d+)?(/[a-z0-9][\w.-]*)+", name, re.ASCII):
+        raise ValueError(f"{name!r} is not REGISTRY/NAME, with no tag")
+    return name
+
+
 def _one_or_many(value: object) -> object:
     return [value] if isinstance(value, str) or hasattr(value, "__fspath__") else value
 
@@ -191,3 +197,4 @@ Gpus = Annotated[int | Literal["all"] | list[str], BeforeValidator(_gpus)]
 Keep = Annotated[int | Literal["all"], BeforeValidator(_keep)]
 Code = Annotated[Literal[False] | str, BeforeValidator(_code)]
 Resume = Annotated[bool | str, BeforeValidator(_resume)]
+Repository = Annotated[str, AfterValidator(_repository)]

@@ -10,8 +10,9 @@ from typing import Annotated, Any, Literal, SupportsIndex
 
 from pydantic import Field, PrivateAttr, ValidationError, field_validator, model_serializer, model_validator
 
+from prefect_trainer.spec import kubeflow_jobs
 from prefect_trainer.spec.caching import key_if_hashed
-from prefect_trainer.spec.documents import read_document
+from prefect_trainer.spec.documents import parse_documents, read_documents
 from prefect_trainer.spec.errors import InvalidJob, located, shown
 from prefect_trainer.spec.fields import Argv, Code, Function, Gpus, IndexUrls, Keep, Kwargs, Pairs, Resume, Texts
 from prefect_trainer.spec.job_paths import anchor, is_address
@@ -67,6 +68,7 @@ class Job(Strict):
     command: Argv = Field(default_factory=list, description="A program and its arguments, run once on each node.")
     runtime: Text = Field("torch-distributed", description="An entry of the runtime catalog.")
     image: Text | None = Field(None, description="Overrides the runtime's image.")
+    dockerfile: Text | None = Field(None, description="Builds the image, with `code` as the context.")
     nodes: Count = Field(1, ge=1, le=MAX_NODES, description="How many nodes.")
     min_nodes: Count | None = Field(None, ge=1, description="Go on with as few, when no more machines are healthy.")
     processes_per_node: Count | None = Field(None, ge=1, le=1024, description="By default one for each GPU, else 1.")
@@ -76,7 +78,7 @@ class Job(Strict):
     env: Pairs[Variable, Text] = Field(default_factory=dict, title="Environment", description="Variables to set.")
     copy_env: Texts = Field(default_factory=list, description="Names or globs of our own variables to pass on.")
     secrets: Pairs[Variable, Text] = Field(default_factory=dict, description="Variable to the name of a Secret block.")
-    packages: Texts = Field(default_factory=list, description="pip requirements, or a requirements file.")
+    packages: Texts = Field(default_factory=list, description="Requirements, their file, pyproject.toml or uv.lock.")
     index_urls: IndexUrls = Field(default_factory=list, title="Index URLs", description="The first is pip's main one.")
     code: Code | None = Field(None, description="The folder to ship, or false.")
     git_ref: Text | None = Field(None, description="A commit to ship instead of the working tree.")
@@ -109,6 +111,7 @@ class Job(Strict):
     wrapper: Argv = Field(default_factory=list, description="Put before each process, such as a profiler.")
 
     _file: str = PrivateAttr("")
+    _manifest: kubeflow_jobs.Translation | None = PrivateAttr(None)  # that it was read from
 
     def __init__(self, /, **fields: Any) -> None:
         try:
@@ -118,9 +121,9 @@ class Job(Strict):
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Job:
-        """Read a YAML or JSON job file. Its relative paths start from its folder."""
+        """Read a YAML or JSON job file, or a manifest of Kubeflow's. Its relative paths start from its folder."""
         path = Path(path).expanduser()
-        return job_from_document(read_document(path), path)
+        return job_from_document(*read_job_file(path), path)
 
     def fingerprint(self, catalog: Any = None) -> str:
         """A digest of its fields, shipped code, captured values and its inputs' versions, as they are now.
@@ -139,7 +142,7 @@ class Job(Strict):
         return (str, (key,)) if (key := key_if_hashed(self.fingerprint)) else super().__reduce_ex__(protocol)
 
     def _names_an_image(self) -> bool:
-        return bool(self.image) or any(role.image for role in self.roles.values())
+        return bool(self.image or self.dockerfile) or any(role.image for role in self.roles.values())
 
     @classmethod
     def _instead_of(cls, name: str) -> str:
@@ -218,6 +221,8 @@ class Job(Strict):
             raise ValueError("nodes: cannot stand beside roles; give each role its own count")
         if self.roles and self.min_nodes:
             raise ValueError("min_nodes: cannot stand beside roles, whose counts are fixed")
+        if self.dockerfile and self.image:
+            raise ValueError("dockerfile: it builds the image, so leave `image` out")
         if self.git_ref and self.code is False:
             raise ValueError("git_ref: names a commit to ship, but code is false")
         if self.resume is True and not self.output:
@@ -239,6 +244,11 @@ def check_target(what: Job | Role) -> None:
 
 def as_job(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Job:
     """A checked job from any of the ways to give one. A `Job` is checked again: it may have been changed."""
+    if kubeflow_jobs.is_manifest(job) or (isinstance(job, str) and re.search(r"\n\s*\"?kind\"?:", f"\n{job}")):
+        manifest = kubeflow_jobs.translate(parse_documents(job, "job") if isinstance(job, str) else [job])
+        translated = Job(**manifest.fields)
+        translated._manifest = manifest
+        return translated
     if isinstance(job, str | os.PathLike):
         if not os.path.exists(path := os.path.expanduser(job)):
             raise InvalidJob(f"job: there is no file {shown(os.path.abspath(path))}")
@@ -247,13 +257,28 @@ def as_job(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Job:
         changed = {name: value for name, value in job if name in job.model_fields_set or value}
         checked = Job(**changed)
         checked.__pydantic_fields_set__, checked._file = set(job.model_fields_set), job._file
+        checked._manifest = job._manifest
         return checked
     if isinstance(job, Mapping):
         return Job(**{str(name): value for name, value in job.items()})
     raise InvalidJob(f"job: expected a Job, a dict or a file's path, found {type(job).__name__}")
 
 
-def job_from_document(document: object, path: Path) -> Job:
+def read_job_file(path: Path) -> tuple[object, kubeflow_jobs.Translation | None]:
+    """A job's fields, and the manifest that they come from, if they do."""
+    documents = read_documents(path)
+    if documents and all(map(kubeflow_jobs.is_manifest, documents)):
+        try:
+            manifest = kubeflow_jobs.translate(documents)
+        except InvalidJob as error:
+            raise located(error, str(path)) from None
+        return manifest.fields, manifest
+    if len(documents) != 1:
+        raise InvalidJob(f"{path}: expected one document, found {len(documents) or 'an empty file'}")
+    return documents[0], None
+
+
+def job_from_document(document: object, manifest: kubeflow_jobs.Translation | None, path: Path) -> Job:
     if not isinstance(document, dict):
         raise InvalidJob(f"{path}: expected fields such as `script: train.py`")
     try:
@@ -261,5 +286,5 @@ def job_from_document(document: object, path: Path) -> Job:
         anchor(job, Path(os.path.abspath(path)).parent)
     except InvalidJob as error:
         raise located(error, str(path)) from None
-    job._file = str(path)
+    job._file, job._manifest = str(path), manifest
     return job

@@ -45,6 +45,8 @@ def local_item(item: str, folder: Path) -> LocalItem | None:
     tail = found[0] if (found := _TAIL.search(path)) else ""
     name = path.removesuffix(tail)
     place = folder / os.path.expanduser(name)
+    if os.path.basename(name) in ("pyproject.toml", "uv.lock"):
+        return LocalItem("-r", name, tail)
     if not _ARCHIVE.search(name) and (re.search(r"\.(txt|in|lock|toml)$", path) or os.path.isfile(place)):
         return LocalItem("-r", name)
     is_path = option or _ARCHIVE.search(name) or name.startswith((".", "~")) or ("/" in name and "@" not in name)
@@ -87,6 +89,7 @@ def anchor(job: Job, folder: Path) -> None:
         job.code = absolute(job.code)
     elif job.code is None and any(what.module or _names_module(what.function) for what in parts):
         job.code = str(default_code_folder(folder))
+    job.dockerfile = job.dockerfile and absolute(job.dockerfile)
     job.output = job.output and absolute(job.output)
     job.inputs = {name: absolute(source) for name, source in job.inputs.items()}
     job.packages = [package(item) for item in job.packages]

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 
 from prefect_trainer.node.store.addresses import is_store
 from prefect_trainer.spec.backends import BackendSettings
-from prefect_trainer.spec.fields import JsonValues, Texts
+from prefect_trainer.spec.fields import JsonValues, Repository, Texts
 from prefect_trainer.spec.model import Variable
 from prefect_trainer.spec.mounts import MountText
 from prefect_trainer.spec.units import Duration, Text, seconds
@@ -61,6 +61,7 @@ class KubernetesSettings(BackendSettings):
     queue: Text | None = Field(None, description="A Kueue LocalQueue. Time in it counts toward no limit.")
     priority_class: Text | None = Field(None, description="The PriorityClass of the pods.")
     service_account: Text | None = Field(None, description="The pods' account. Without one they get no API token.")
+    repository: Repository | None = Field(None, description="Where a job's `dockerfile` is pushed to, once built.")
     pull_secrets: Texts = Field(default_factory=list, description="Secrets that hold logins to image registries.")
     pull_policy: Literal["IfNotPresent", "Always", "Never"] = Field("IfNotPresent", description="When to pull images.")
     use_entrypoint: bool = Field(False, description="Start through the image's ENTRYPOINT, which must `exec` its args.")

@@ -54,8 +54,6 @@ class Runtime(Strict):
     def _consistent(self) -> Runtime:
         if self.command and self.function:
             raise ValueError("command and function: give only one")
-        if reason := launchers.get(self.launcher).unsupported:
-            self.unsupported = self.unsupported or reason
         return self
 
 

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from prefect_trainer.spec.fields import Argv
+from prefect_trainer.spec.fields import Argv, Repository
 from prefect_trainer.spec.ssh import HOST, LoginSettings
 from prefect_trainer.spec.units import Text, seconds
 
@@ -36,6 +36,7 @@ class SlurmSettings(LoginSettings):
     )
     options: Argv = Field(default_factory=list, description="More flags of sbatch, each as --name=value.")
     container: Literal["auto", "apptainer", "pyxis"] = Field("auto", description="What runs a job with an `image`.")
+    repository: Repository | None = Field(None, description="Where a job's `dockerfile` is pushed to, once built.")
     output_root: Text | None = Field(
         None, description="A folder that all nodes share, or s3://BUCKET/PREFIX. By default one in your home there."
     )

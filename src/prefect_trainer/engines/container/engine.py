@@ -14,7 +14,8 @@ from typing import Any
 from prefect_trainer.engines import gpus
 from prefect_trainer.engines.base import Engine, Finding, Gpus, Launch, NodeState, ProvisionAgain, Waiting
 from prefect_trainer.engines.container import checks, claims, entrypoints, health, networks, packages, unused_images
-from prefect_trainer.engines.container.images import get_image, local_image
+from prefect_trainer.engines.container.building import image_for
+from prefect_trainer.engines.container.images import local_image
 from prefect_trainer.engines.container.nodes import ContainerProvision, RoleSetup, container_spec, node_user
 from prefect_trainer.engines.container.store_login import login_variable
 from prefect_trainer.engines.inputs import check_inputs, fetch_inputs
@@ -211,7 +212,7 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
     def _image(self, name: str, launch: ContainerLaunch, progress: Progress) -> Image:
         """Later attempts go on with the image of the first."""
         image = local_image(self.api, launch.image_ids[name]) if name in launch.image_ids else None
-        image = image or get_image(self.api, name, self.settings, progress)
+        image = image or image_for(self.api, name, launch.plan, self.settings, progress)
         claims.refuse_if_too_many(self.api, launch, image.id, self.settings)
         user = node_user(self.settings, image, launch.workspace)
         return entrypoints.learn(self.api, image, user, launch.labels, progress)

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from prefect_trainer.engines.base import Launch
-from prefect_trainer.engines.container.unused_images import REPOSITORY, note_use
+from prefect_trainer.engines.container.unused_images import note_use
 from prefect_trainer.local import owners
 from prefect_trainer.local.waiting import Progress, patiently
 from prefect_trainer.node.bootstrap import installer, packages
 from prefect_trainer.node.bootstrap.programs import LAST_LINES
+from prefect_trainer.packaging.builds import REPOSITORY
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.transports.containers.api import LONG, Api, Refused

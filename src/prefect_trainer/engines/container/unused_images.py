@@ -7,10 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from prefect_trainer.local.home import home
+from prefect_trainer.packaging.builds import REPOSITORY
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.transports.containers.api import Api, Refused
-
-REPOSITORY = "localhost/prefect-trainer-packages"
 
 
 def note_use(tag: str) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 
 from prefect_trainer.engines import remote_inputs
 from prefect_trainer.engines.base import Engine, NodeState, ProvisionAgain
+from prefect_trainer.engines.container import building
 from prefect_trainer.engines.kubernetes import checks, manifests, records, states
 from prefect_trainer.engines.kubernetes.carrier import carrier
 from prefect_trainer.engines.kubernetes.manifests import PodLaunch, PodProvision
@@ -62,6 +63,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         return ClaimWorkspace(record, self.settings.storage_claim)
 
     def check(self, launch: PodLaunch) -> list[str]:
+        building.check_repository(launch.plan, self.settings.repository)
         checks.check(self.settings, launch.plan)
         launch.workspace.check_inputs()
         trial = replace(launch, attempt=0)  # a name that no earlier run of this job has taken
@@ -90,6 +92,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
 
     def provision(self, launch: PodLaunch, progress: Progress) -> PodProvision:
         workspace = launch.workspace
+        building.publish(launch.plan, self.settings.repository, progress)
         for name, source in launch.plan.inputs.items():
             if source.startswith("ssh://"):  # pods have no login there
                 workspace.sources[name] = str(remote_inputs.fetch(name, source, progress))

@@ -87,7 +87,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
         self._python()
         check_inputs(plan)
         claims.check(plan)
-        unused = ["image"] if plan.job._names_an_image() else []
+        unused = ["dockerfile" if plan.build else "image"] if plan.job._names_an_image() else []
         limits = ("cpus", "memory", "shm")
         unused += [f"resources.{name}" for name in limits if any(getattr(g.resources, name) for g in plan.groups)]
         if unused:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import signal
 import subprocess
@@ -21,7 +22,8 @@ def visit(keeper: int, arguments: list[str], console: Console) -> int:
     except psutil.Error as error:
         raise EngineError(f"The node's process cannot be inspected: {error}") from None
     is_other = user != os.getuid()
-    streams = (console.stdout, console.stderr) if console.stdin is not None else (subprocess.PIPE, subprocess.PIPE)
+    is_direct = console.stdin is not None and not isinstance(console.stdout, io.BytesIO)
+    streams = (console.stdout, console.stderr) if is_direct else (subprocess.PIPE, subprocess.PIPE)
     with subprocess.Popen(
         visitor_argv(arguments, python),
         env=env | {name: os.environ[name] for name in ["TERM"] if name in os.environ},

@@ -16,6 +16,7 @@ from pydantic import TypeAdapter
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from prefect_trainer.engines.base import Aftermath, Engine, Finding, NodeState, ProvisionAgain, Successor
+from prefect_trainer.engines.container import building
 from prefect_trainer.engines.inputs import check_inputs
 from prefect_trainer.engines.slurm import health, orders, staging
 from prefect_trainer.engines.slurm.history import History
@@ -77,15 +78,10 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
 
     def check(self, launch: ClusterLaunch) -> list[str]:
         orders.check(launch.plan)
+        building.check_repository(launch.plan, self.settings.repository)
         check_inputs(launch.plan)
         if refusal := self._refusal(self._expect(launch)):
             raise InvalidJob(f"Slurm refuses the job: {refusal}")
-        if (nodes := len(launch.plan.node_names())) > 2 and 0 < (found := len(self._machines())) < nodes:
-            if self.settings.partition:
-                raise InvalidJob(f"nodes: {nodes} asked, but the partition {self.settings.partition} has {found}")
-            return [
-                f"nodes: {nodes} asked, but the default partition has {found}. Unless the site moves the job, it never starts."
-            ]
         return []
 
     def preview(self, launch: ClusterLaunch) -> list[dict[str, Any]]:
@@ -96,6 +92,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         return [{"command": shlex.join(argv), "script": script}, *steps, *nodes]
 
     def provision(self, launch: ClusterLaunch, progress: Progress) -> ClusterProvision:
+        building.publish(launch.plan, self.settings.repository, progress)
         try:
             return staging.stage(self._host, self.settings, launch, progress)
         except OSError as error:

@@ -86,7 +86,7 @@ def sbatch(settings: SlurmSettings, launch: ClusterLaunch, folder: str) -> list[
             *common,
             f"--nodes={nodes}",
             "--ntasks-per-node=1",
-            *_resources(settings, group),
+            *_resources(settings, group, groups),
         ]
     return argv
 
@@ -99,7 +99,7 @@ def render(settings: SlurmSettings, launch: ClusterLaunch, ready: ClusterProvisi
         place = f"--het-group={number}" if _is_uneven(settings, plan.groups) else f"--relative={first}"
         # Since 22.05 srun may not inherit the count of CPUs, and a binding can abort the step.
         flags = [place, f"--nodes={group.nodes}", f"--ntasks={group.nodes}", "--ntasks-per-node=1", "--cpu-bind=none"]
-        flags += [_resources(settings, group)[0], "--kill-on-bad-exit=1", "--mpi=none", "--export=ALL"]
+        flags += [_resources(settings, group, plan.groups)[0], "--kill-on-bad-exit=1", "--mpi=none", "--export=ALL"]
         more_flags, python = python_of(ready, group, plan)
         steps.append(Step(group.node_names(), [*flags, *more_flags], python))
         own = f"{ready.environments[group.role]}/bin/python" if ready.environments else python[-1]
@@ -156,14 +156,15 @@ def apptainer(program: str, binds: list[str]) -> list[str]:
     return [program, "--silent", "exec", "--no-home", "--no-eval", "--pwd=/", *(f"--bind={each}" for each in binds)]
 
 
-def _resources(settings: SlurmSettings, group: Group) -> list[str]:
+def _resources(settings: SlurmSettings, group: Group, groups: list[Group]) -> list[str]:
     """Some clusters refuse --mem, so it is sent only when asked for."""
     asked, gpus = group.resources, str(group.resources.gpus)
-    flags = [f"--cpus-per-task={math.ceil(asked.cpus or group.processes or int(gpus) or 1)}"]
+    usual = max(each.processes or int(str(each.resources.gpus)) or 1 for each in groups)  # one for each process
+    flags = [f"--cpus-per-task={math.ceil(asked.cpus or usual)}"]
     if asked.gpus:
         flags += [each.replace(GPUS, gpus) for each in settings.options if GPUS in each] or [f"--gres=gpu:{gpus}"]
     return flags + ([f"--mem={math.ceil(size_in_bytes(asked.memory) / 2**20)}M"] if asked.memory else [])
 
 
 def _is_uneven(settings: SlurmSettings, groups: list[Group]) -> bool:
-    return any(_resources(settings, group) != _resources(settings, groups[0]) for group in groups)
+    return any(_resources(settings, group, groups) != _resources(settings, groups[0], groups) for group in groups)

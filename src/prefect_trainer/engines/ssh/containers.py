@@ -7,7 +7,8 @@ from typing import Any
 
 from prefect_trainer.engines.base import Launch
 from prefect_trainer.engines.container import checks, entrypoints, packages
-from prefect_trainer.engines.container.images import get_image, local_image
+from prefect_trainer.engines.container.building import image_for
+from prefect_trainer.engines.container.images import local_image
 from prefect_trainer.local.waiting import Progress
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import InvalidJob, SetupError
@@ -63,7 +64,7 @@ def get_images(
         if (name := str(group.image)) in images:
             continue
         base = local_image(api, launch.image_ids[name]) if name in launch.image_ids else None
-        base = base or get_image(api, name, settings, progress)
+        base = base or image_for(api, name, launch.plan, settings, progress)
         image = base = entrypoints.learn(api, base, node_user(host, api), launch.labels, progress)
         if launch.plan.requirements:
             image = packages.with_packages(api, base, launch, settings.env | launch.env(group), "host", progress)

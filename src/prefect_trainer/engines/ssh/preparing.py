@@ -13,6 +13,7 @@ from prefect_trainer.engines.ssh import containers
 from prefect_trainer.local.waiting import Progress, in_parallel
 from prefect_trainer.node.bootstrap.order import PACKAGE_FILES
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
+from prefect_trainer.packaging.builds import REPOSITORY
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.ssh import SSHSettings
@@ -180,7 +181,9 @@ def differences(setups: dict[str, HostSetup]) -> list[str]:
     found: dict[str, dict[str, str]] = {}
     for host, setup in setups.items():
         versions = {
-            f"the image {name}": base.id.removeprefix("sha256:")[:12] for name, (base, _) in setup.images.items()
+            f"the image {name}": base.id.removeprefix("sha256:")[:12]
+            for name, (base, _) in setup.images.items()
+            if not name.startswith(f"{REPOSITORY}:")
         }
         if not setup.engine:
             versions["Python"] = setup.facts.python_version.rpartition(".")[0]

@@ -95,8 +95,7 @@ class Ranks:
             self._children.append(
                 Child(self._loop, None, argv, env | start.helper, self._folder, self._output.log, forked)
             )
-        if start.ranks != "handed over":
-            self._held = {rank: env | environment.rank_env(world, launcher, rank) for rank in self._me.ranks}
+        self._held = {rank: env | environment.rank_env(world, launcher, rank) for rank in self._me.ranks}
         if start.ranks == "now":
             self.release()
 
@@ -241,6 +240,10 @@ class Ranks:
     def _hear(self, connection: Connection, kind: str, fields: Fields) -> None:
         if kind == "stand-in":
             self._start_rank(fields["env"])
+        elif kind == "place" and fields["rank"] in self._held:
+            self._start_rank(self._held.pop(fields["rank"]) | fields["env"])
+        elif kind == "placed":
+            connection.send(encode({"all": not self._held}))
         elif kind == "ready":
             self._notify(Happened.HELPER_READY)
         elif kind == "polls":

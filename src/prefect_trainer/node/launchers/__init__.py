@@ -29,7 +29,7 @@ class Launcher:
 
     framework: str | None = None  # what it trains with, if its own name does not say
     kubeflow_policy: str | None = None  # the `mlPolicy` of the Kubeflow runtimes that it runs
-    unsupported = ""  # why it cannot be launched
+    runs_command_per_rank = False  # and not once on each node
     processes_per_node: int | None = None  # None: one for each GPU
     reuses_address = False  # it binds its port with SO_REUSEADDR, so the agent can keep the port reserved
 

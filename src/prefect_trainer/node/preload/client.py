@@ -37,7 +37,7 @@ class Preloader:
     descriptor: int
     is_ready: bool = False
     obstacle: str = ""
-    read: dict[str, str | None] = field(default_factory=dict)  # the variables that the imports have read
+    read: dict[str, list[str | None]] = field(default_factory=dict)  # variables that the imports read: before, after
 
     @classmethod
     def start(cls, modules: list[str], env: dict[str, str], folder: str, first_path: str) -> Preloader:
@@ -68,7 +68,7 @@ class Preloader:
 
     def objection(self, env: dict[str, str]) -> str:
         """Why a rank with these variables must start cold."""
-        differing = [name for name, value in self.read.items() if env.get(name) != value]
+        differing = [name for name, values in self.read.items() if env.get(name) not in values]
         if self.obstacle or not differing:
             return self.obstacle
         return f"importing them reads {differing[0]}, which is not known until a rank starts"

@@ -27,12 +27,13 @@ class Forker:
     def begin(self, earlier: Preloader | None) -> None:
         """The launcher's helper is kept warm whenever another attempt may follow."""
         spec, group = self._spec, self._group
-        if not group.per_process or self._program["wrapper"]:
-            self._start_cold(f"a `{'wrapper' if group.per_process else 'command'}` starts a Python of its own")
+        is_python = group.per_process and self._program["argv"][0] == "${TRAINER_PYTHON}"
+        if not is_python or self._program["wrapper"]:
+            self._start_cold(f"a `{'wrapper' if is_python else 'command'}` starts a Python of its own")
         if sys.platform != "linux":
             return self._start_cold("it needs Linux")
         modules = list(spec.preload) if self._forks_ranks else []
-        if group.per_process and not group.service and (modules or spec.lingers):
+        if is_python and not group.service and (modules or spec.lingers):
             modules += launchers.get(spec.launcher).helper_imports()
         self.preloader = earlier
         if modules and not earlier:

@@ -28,7 +28,7 @@ def serve() -> CodeType:
     if not was_given:
         del os.environ[_NO_CUDA]
     added = {name: value for name, value in os.environ.items() if before.get(name) != value}
-    values = {name: before.get(name) for names in read.values() for name in names}
+    values = {name: [before.get(name), os.environ.get(name)] for names in read.values() for name in names}
     _send(agent, {"obstacle": obstacle or _obstacle(), "read": values})
     for stream in (sys.stdout, sys.stderr):
         stream.flush()

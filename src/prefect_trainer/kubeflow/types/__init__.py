@@ -1,0 +1,1 @@
+"""Kubeflow's `kubeflow.trainer.types`."""
