@@ -257,8 +257,8 @@ class TestKubeflowManifests:
             "torchtune-llama3.2-1b": "torchrun",
             "torchtune-llama3.2-3b": "torchrun",
             "torchtune-qwen2.5-1.5b": "torchrun",
-            "deepspeed-distributed": "it needs MPI",
-            "mlx-distributed": "it needs MPI",
+            "deepspeed-distributed": "mpi",
+            "mlx-distributed": "mpi",
             "torch-distributed-with-cache": "it needs Kubeflow's data cache",
         }
         assert found["torch-distributed"].image == "pytorch/pytorch:2.13.0-cuda13.0-cudnn9-runtime"
@@ -288,7 +288,7 @@ class TestKubeflowManifests:
     @pytest.mark.parametrize(
         ("given", "reason"),
         [
-            (manifest(policy={"mpi": {}}), "MPI"),
+            (manifest(policy={"mpi": {"mpiImplementation": "Intel"}}), "it needs Intel"),
             (manifest(policy={"flux": {}}), "mlPolicy.flux"),
             (manifest({"env": [{"name": "KEY", "valueFrom": {"secretKeyRef": {}}}]}), "KEY comes from the cluster"),
             (manifest(pod={"initContainers": [{"name": "first"}]}), "more than one container"),

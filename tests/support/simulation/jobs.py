@@ -21,7 +21,7 @@ from support.simulation.nodes import Gang
 from support.simulation.world import World
 
 TICK = 0.5
-_WORKSPACE = SimpleNamespace(output="/out", work="/out/work", is_kept=True)
+_WORKSPACE = SimpleNamespace(output="/out", work="/out/work", is_kept=True, store=None)
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,12 @@ class Mpi(Launcher):
 
     def rank_env(self, world: World, rank: int) -> Env:
         """For DeepSpeed and torch, whose own groups meet there once MPI has started."""
-        return {"MASTER_ADDR": world.head.host, "MASTER_PORT": str(world.head.port)}
+        env = {"MASTER_ADDR": world.head.host, "MASTER_PORT": str(world.head.port)}
+        # mpi4py looks beside its Python only, and pip may put Open MPI's wheel elsewhere.
+        if "MPI4PY_LIBMPI" not in os.environ and (mpirun := _mpirun()):
+            library = Path(mpirun).parent.parent / "lib/libmpi.so.40"
+            env |= {"MPI4PY_LIBMPI": str(library)} if library.exists() else {}
+        return env
 
     def start(self, world: World) -> Start:
         if not _mpirun():
