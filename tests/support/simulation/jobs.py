@@ -21,7 +21,15 @@ from support.simulation.nodes import Gang
 from support.simulation.world import World
 
 TICK = 0.5
-_WORKSPACE = SimpleNamespace(output="/out", work="/out/work", is_kept=True, store=None)
+_WORKSPACE = SimpleNamespace(
+    output="/out",
+    work="/out/work",
+    is_kept=True,
+    store=None,
+    is_on_network_disk=False,
+    is_seen_by_watcher=True,
+    has_own_disks=False,
+)
 
 
 @dataclass(frozen=True)

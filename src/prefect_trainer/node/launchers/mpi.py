@@ -30,9 +30,6 @@ _STAND_IN = """
 import json, os, socket, sys
 ours = ("OMPI_", "PMIX_", "PRTE_", "OPAL_", "ORTE_")
 env = {name: value for name, value in os.environ.items() if name.startswith(ours)}
-for kind in ("sm", "vader"):  # its files are named by host and local rank, which two nodes of one machine share
-    if os.environ.get("TRAINER_MPI_SHARES_MACHINE"):
-        env[f"OMPI_MCA_btl_{kind}_backing_directory"] = os.environ["TRAINER_NODE_FOLDER"]
 with socket.socket(socket.AF_UNIX) as agent:
     agent.connect("\\0" + os.path.basename(os.environ["TRAINER_NODE_FOLDER"]))
     agent.sendall(json.dumps({"kind": "place", "rank": int(env["OMPI_COMM_WORLD_RANK"]), "env": env}).encode() + b"\\n")
@@ -66,8 +63,8 @@ class Mpi(Launcher):
             raise SetupError("mpirun is not on the PATH. Use an image with Open MPI, or add openmpi to `packages`.")
         order = {"head": [world.head.host, world.head.port], "token": world.spec.token, "node": world.me.number}
         slots = [len(node.ranks) for node in world.workers]
-        helper = {_ORDER: json.dumps({**order, "slots": slots})}
-        return Start("handed over", helper | ({"TRAINER_MPI_SHARES_MACHINE": "1"} if world.spec.neighbours > 1 else {}))
+        helper = {_ORDER: json.dumps({**order, "slots": slots, "shares_machine": world.spec.neighbours > 1})}
+        return Start("handed over", helper)
 
 
 LAUNCHER = Mpi()
@@ -82,13 +79,13 @@ def _name_of(node: int) -> str:
     return f"198.18.{node >> 8}.{node & 255}" if node else "localhost"
 
 
-def _environment(folder: str, head: str) -> Env:
+def _environment(folder: str, head: str, shares_machine: bool) -> Env:
     """In Slurm's variables MPI would see an allocation of its own. Open MPI 4 and 5 name their settings differently."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
-    settings = {
-        "btl_vader_single_copy_mechanism": "none",
-        "smsc": "^cma",
-    }  # a container's ranks may not trace each other
+    # A container's ranks may not trace each other.
+    settings = {"btl_vader_single_copy_mechanism": "none", "smsc": "^cma"}
+    if shares_machine:  # ranks of nodes with one host name disagree on who is local, and then hang in a collective
+        settings |= {"btl": "^sm,vader", "coll": "^han,sm"}
     if interface := "lo" if head.startswith("127.") else env.get("GLOO_SOCKET_IFNAME"):
         settings |= {"btl_tcp_if_include": interface}
     defaults = {f"OMPI_MCA_{name}": value for name, value in settings.items()}
@@ -154,7 +151,7 @@ def _follow(order: dict[str, Any], env: Env) -> int:
 
 def main() -> None:
     order, folder = json.loads(os.environ[_ORDER]), os.environ[channel.FOLDER]
-    env = {**_environment(folder, order["head"][0]), "TRAINER_MPI_STAND_IN": _STAND_IN}
+    env = {**_environment(folder, order["head"][0], order["shares_machine"]), "TRAINER_MPI_STAND_IN": _STAND_IN}
     status = _follow(order, env) if order["node"] else _lead(order, env, Path(folder))
     # MPI takes a node that has finished for a lost one. Once the ranks run, only they say how the job ends.
     if status and not channel.ask("placed").get("all"):
