@@ -15,6 +15,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/demo.installed
 ifeq ($(BACKEND),process)
 	$(BIN)/python -m flows.digits
+else ifneq ($(filter ssh:% slurm%,$(BACKEND)),)
+	$(BIN)/python -m flows.digits --backend $(BACKEND) --setup "$$SETUP" $(if $(SETUP),,$(IMAGE:%=--image %))
 else ifeq ($(IMAGE),)
 	$(BACKEND) build --tag localhost/prefect-trainer-demo - < tests/Dockerfile
 	$(BIN)/python -m flows.digits --backend $(BACKEND) --image localhost/prefect-trainer-demo
@@ -41,7 +43,7 @@ tools: .venv/dev.installed
 	for tool in $(TOOLS); do PATH="$(CURDIR)/$(BIN):$$PATH" bash .ci/tools/$$tool.sh || exit; done
 
 bench: .venv/dev.installed
-	PATH="$(CURDIR)/$(BIN):$$PATH" bash .ci/tools/peers.sh
+	PATH="$(CURDIR)/$(BIN):$$PATH" bash .ci/tools/peers.sh all
 	$(BIN)/python -m benchmarks
 
 faults: .venv/dev.installed

@@ -5,7 +5,9 @@ import os
 import platform
 import re
 import subprocess
+import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -113,3 +115,15 @@ def check_sum(output: str, ranks: int) -> None:
 
 def check_ranks(output: str, ranks: int) -> None:
     expect("the ranks that ran", sorted(printed("rank", output)), list(range(ranks)))
+
+
+def checked_seconds(launch: Callable[[], tuple[float, str]], ranks: int) -> float:
+    seconds, output = launch()
+    check_sum(output, ranks)
+    return seconds
+
+
+def use_test_support(bench: Bench) -> None:
+    """For the rows that need the tests' machines."""
+    sys.path.append(str(ROOT / "tests"))
+    os.environ.setdefault("PREFECT_TRAINER_TEST_RUN", str(bench.folder))

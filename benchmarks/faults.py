@@ -25,12 +25,14 @@ import psutil
 
 NODES = 2
 FAULTS_PER_JOB = 12
+ONE_PART = "process=22,docker=24,podman=12,rootless=12,kubernetes=10,ssh=10,slurm=10"  # each seed gives another
 LASTS = 3  # seconds, of a fault that passes
 KINDS = (
     *("kill_rank", "kill_node", "remove_node", "kill_flow", "cancel"),
     *("full_disk", "read_only", "delete_output", "suspend_flow", "prefect_away", "tear_record"),
-    "restart_engine",
+    *("power_off", "cut_network", "restart_engine"),
 )
+_OF_LOCAL_DISKS, _OF_MACHINES = ("full_disk", "read_only", "delete_output"), ("power_off", "cut_network")
 
 # A fifth of its time goes to saving, so that many faults land in a checkpoint. It ends only once `go` exists.
 SCRIPT = """
@@ -77,10 +79,13 @@ class Victim:
         from support.waiting import until
 
         self.site, self.dice, self.restart, self.stack, self.until = site, dice, restart, stack, until
+        self.is_remote = "full_disk" not in kinds_for(site.name)  # its nodes can be harmed only once they are placed
         self.api = stack.enter_context(get_client(sync_client=True))
         self.relay = stack.enter_context(servers.Relay(urlsplit(os.environ["PREFECT_API_URL"]).port))
-        self.disk = stack.enter_context(disks.small(Path(tempfile.mkdtemp(dir=".")).absolute(), "64m"))
-        job = make_job(site, runtime).model_dump(mode="json", exclude_unset=True) | {"output": f"{self.disk}/out"}
+        job = make_job(site, runtime).model_dump(mode="json", exclude_unset=True)
+        if not self.is_remote:
+            self.disk = stack.enter_context(disks.small(Path(tempfile.mkdtemp(dir=".")).absolute(), "64m"))
+            job["output"] = f"{self.disk}/out"
         backend = launchers.saved_backend(site)
         self.run_id = launchers.deploy("train", "prefect_trainer.flows:train", job=job, backend=backend)
         self.start_flow()
@@ -121,13 +126,15 @@ class Victim:
     def suffer(self, kind: str) -> str | None:
         """What went wrong, if anything."""
         node = self.dice.randrange(NODES)
-        attempt = self.wait_for_moment(training=self.dice.random() < 0.7 or kind == "kill_rank")
+        attempt = self.wait_for_moment(training=self.dice.random() < 0.7 or kind == "kill_rank" or self.is_remote)
         expected: dict[str, Any] | None = {"kind": "interrupted", "node": node}
         if kind == "kill_rank":
             rank_process(self.id, attempt, node).kill()
             expected = {"kind": "error", "rank": node, "signal": "SIGKILL"}
         elif kind in ("kill_node", "remove_node"):
             getattr(self.site, kind)(self.id, f"node-{node}")
+        elif kind in _OF_MACHINES:
+            self.lose_machine(kind, node, attempt)
         elif kind == "restart_engine":
             subprocess.run(self.restart, check=True, stderr=subprocess.DEVNULL)
             expected = {"kind": "interrupted"} if self.site.name == "docker" else None
@@ -145,6 +152,17 @@ class Victim:
         failure = self.record().attempts[attempt - 1].failure
         found = failure and failure.model_dump(include=set(expected))
         return None if found == expected else f"{kind}: expected {expected}, found {failure!r}"
+
+    def lose_machine(self, kind: str, node: int, attempt: int) -> None:
+        """It comes back once the job trains elsewhere."""
+        from support import hosts
+
+        with hosts.harmed(
+            f"lab-{self.site.host_of(self.id, f'node-{node}').removeprefix('lab-')}",
+            "off" if kind == "power_off" else "cut",
+        ):
+            self.until(lambda: self.record().attempts[attempt - 1].ended_at, 240, "the attempt's end")
+            self.wait_for_moment(training=True)
 
     def kill_flow(self) -> None:
         self.flow.kill()
@@ -215,8 +233,17 @@ class Victim:
         return [f"{self.id}: {fault}" for fault, holds in checks.items() if not holds]
 
 
+def kinds_for(engine: str, can_restart: bool = False) -> list[str]:
+    has_machines = engine.startswith(("ssh", "slurm"))
+    left_out = [] if can_restart and engine in ("docker", "podman", "rootless") else ["restart_engine"]
+    left_out += [] if has_machines else _OF_MACHINES
+    left_out += _OF_LOCAL_DISKS if has_machines or engine == "kubernetes" else []
+    return [kind for kind in KINDS if kind not in left_out]
+
+
 def make_job(site: Any, runtime: str, **files: str) -> Any:
     budgets = {"retries": 100, "interruption_retries": 100, "retry_delay": 0, "grace_period": 8}
+    budgets |= {"node_timeout": 10} if "power_off" in kinds_for(site.name) else {}
     files |= {"fit.py": SCRIPT}
     return site.job(script="fit.py", files=files, torch=True, runtime=runtime, nodes=NODES, **budgets)
 
@@ -252,7 +279,7 @@ def campaign(site: Any, kinds: list[str], seed: int, restart: list[str]) -> list
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engines", default="docker=48,process=22,podman=24,rootless=24", help="faults for each")
+    parser.add_argument("--engines", default=ONE_PART, help="faults for each")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--restart", default="", help="a command that restarts the engine named after it")
     options = parser.parse_args()
@@ -267,7 +294,7 @@ def main() -> None:
         os.chdir(folder)
         print(f"| engine | {' | '.join(KINDS)} | jobs | wrong |\n" + "| --- " * (len(KINDS) + 3) + "|")
         for name, count in (item.split("=") for item in options.engines.split(",")):
-            usable = KINDS if options.restart and name != "process" else KINDS[:-1]
+            usable = kinds_for(name, bool(options.restart))
             kinds = [usable[n % len(usable)] for n in range(int(count))]
             found = campaign(sites.open_site(name), kinds, options.seed, [*shlex.split(options.restart), name])
             cells = [name, *(Counter(kinds)[kind] for kind in KINDS), -(-len(kinds) // FAULTS_PER_JOB), len(found)]

@@ -54,6 +54,16 @@ def table(title: str, rounds: int, header: Sequence[str], rows: Iterable[Sequenc
     print()
 
 
+def compare(title: str, samples: dict[str, list[float]], targets: list[tuple[str, str, float]]) -> None:
+    """Each target is a contender, another, and the most that their ratio may be."""
+    cells = {}
+    for name, other, limit in targets:
+        ratio = median(samples[name]) / median(samples[other])
+        cells[name] = (f"{ratio:.2f} x {other}", f"at most {limit:g} x", verdict(ratio <= limit))
+    rows = [(name, spread(values), *cells.get(name, ("", "", ""))) for name, values in samples.items()]
+    table(title, len(samples[targets[0][0]]), ("launcher", "seconds", "ratio", "target", "result"), rows)
+
+
 LIMIT_HEADER = ("target", "ratio to the target", "result")
 
 

@@ -1,4 +1,4 @@
-"""How much later a job starts for having packages and inputs, once they are cached: `python -m benchmarks.warm_start`.
+"""How much later a job starts for its cached packages, inputs or Dockerfile: `python -m benchmarks.warm_start`.
 
 A start is the time from `Client.run` to the first line of the job's function, on Docker.
 """
@@ -6,6 +6,7 @@ A start is the time from `Client.run` to the first line of the job's function, o
 import argparse
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -47,6 +48,20 @@ def local_s3(stack: ExitStack, folder: Path) -> dict | None:
     return {"inputs": {"data": f"s3://{stores.BUCKET}/data"}, "env": stores.s3_variables(port)}
 
 
+def projects(folder: Path, image: str) -> dict[str, dict]:
+    """A lock of one wheel that lies beside it, and a Dockerfile."""
+    subprocess.check_call([sys.executable, "-m", "pip", "download", "--quiet", "--dest", folder / "wheels", "six"])
+    project = 'project = {name = "bench", version = "1", requires-python = ">=3.9", dependencies = ["six"]}'
+    (folder / "pyproject.toml").write_text(f'{project}\ntool.uv = {{no-index = true, find-links = ["wheels"]}}\n')
+    subprocess.check_call([sys.executable, "-m", "uv", "lock", "--quiet"], cwd=folder)
+    (folder / "Dockerfile").write_text(f"FROM {image}\nCOPY uv.lock /\n")
+    (folder / ".dockerignore").write_text("*\n!uv.lock\n")
+    return {
+        "a `uv.lock`": {"packages": [str(folder / "uv.lock")]},
+        "a Dockerfile": {"dockerfile": str(folder / "Dockerfile"), "image": None},
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--image", default=os.environ.get("TEST_PYTHON_IMAGE", "python:3.11-slim"))
@@ -62,10 +77,11 @@ def main() -> None:
         os.environ["PREFECT_TRAINER_HOME"] = str(folder / "home")
         packages, model = {"packages": [options.package]}, {"model": options.model}
         cases = {"nothing": {}, "packages": packages, "packages, Hugging Face input": packages | {"inputs": model}}
+        cases |= projects(folder, options.image)
         if s3 := local_s3(stack, folder):
             cases["packages, Hugging Face and S3 inputs"] = packages | s3 | {"inputs": s3["inputs"] | model}
         common = {"function": "job.py:main", "files": {"job.py": PROGRAM}, "runtime": "plain", "image": options.image}
-        client, jobs = Client("docker"), {name: Job(**common, **fields) for name, fields in cases.items()}
+        client, jobs = Client("docker"), {name: Job(**common | fields) for name, fields in cases.items()}
         for job in jobs.values():
             start_time(client, job)
         times = {name: [] for name in jobs}

@@ -1,11 +1,14 @@
 """The main pipeline: prepare the digits, train on two nodes, evaluate the saved weights."""
 
 import argparse
+from tempfile import TemporaryDirectory
 
 from prefect import flow
 from prefect.artifacts import create_markdown_artifact
 
 from prefect_trainer import Job, train
+from prefect_trainer.blocks import SlurmBackend, SSHBackend
+from prefect_trainer.tasks import download_output
 from tasks.digits import EXAMPLE, evaluate, prepare_digits
 
 
@@ -15,19 +18,31 @@ def digits_job(image: str | None = None, epochs: int = 12, lr: float = 0.05) -> 
     return job
 
 
+def with_setup(backend: str, setup: str) -> SSHBackend | SlurmBackend:
+    kind, _, address = backend.partition(":")
+    if kind not in ("ssh", "slurm"):
+        raise ValueError(f"setup: it is for ssh:HOST,HOST and slurm:LOGIN, and not for {backend}")
+    return SSHBackend(hosts=address, setup=setup) if kind == "ssh" else SlurmBackend(login=address, setup=setup)
+
+
 @flow(log_prints=True)
-def digits(backend: str = "process", image: str | None = None, epochs: int = 12, lr: float = 0.05) -> dict:
+def digits(
+    backend: str = "process", image: str | None = None, epochs: int = 12, lr: float = 0.05, setup: str | None = None
+) -> dict:
     """Train a CNN on handwritten digits, and score it on those that were held out.
 
     Args:
-        backend: process, docker, podman, or a saved backend's type-slug/name.
+        backend: process, docker, podman, ssh:HOST,HOST, slurm:LOGIN, or a saved backend's type-slug/name.
         image: An image with PyTorch, for a container backend.
         epochs: Passes over the training set.
         lr: The peak learning rate.
+        setup: For SSH and Slurm, a line that sets up a Python with PyTorch.
     """
     held_out = prepare_digits()
-    result = train(digits_job(image, epochs, lr), backend)
-    accuracy = evaluate(result.output, held_out)
+    result = train(digits_job(image, epochs, lr), with_setup(backend, setup) if setup else backend)
+    with TemporaryDirectory() as folder:
+        download_output(result, folder, "model.pt")
+        accuracy = evaluate(folder, held_out)
     score = f"Accuracy on held-out digits: {accuracy:.1%}"
     create_markdown_artifact(f"## {score}\n\nOf the job `{result.id}`.", "digits-accuracy", score)
     print(f"{score}. The model is in {result.output}")
@@ -38,4 +53,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="process")
     parser.add_argument("--image")
+    parser.add_argument("--setup")
     digits(**vars(parser.parse_args()))

@@ -1,4 +1,4 @@
-def main():
+def main(exits=True):
     # Inside, because Kubeflow ships the function's source alone.
     import os
 
@@ -10,7 +10,8 @@ def main():
     dist.all_reduce(total)
     os.write(1, f"sum={total.item()};\n".encode())
     dist.destroy_process_group()
-    os._exit(0)  # Gloo now and then aborts while the interpreter shuts down
+    if exits:
+        os._exit(0)  # Gloo now and then aborts while the interpreter shuts down
 
 
 if __name__ == "__main__":

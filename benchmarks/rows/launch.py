@@ -2,7 +2,7 @@ from functools import partial
 from statistics import median
 
 from benchmarks import by_hand
-from benchmarks.bench import Bench, check_sum
+from benchmarks.bench import Bench, checked_seconds
 from benchmarks.figures import interleaved, spread, table, verdict
 from benchmarks.peers import peer
 
@@ -26,14 +26,11 @@ def run(bench: Bench) -> None:
             TORCHX: torchx,
         }
         for processes in (2,) if bench.small else (1, 2):
-            contenders = {name: partial(_seconds, launch, 2, processes) for name, launch in launchers.items()}
+            contenders = {
+                name: partial(checked_seconds, partial(launch, 2, processes), 2 * processes)
+                for name, launch in launchers.items()
+            }
             _print(processes, interleaved(contenders, bench.rounds(3)))
-
-
-def _seconds(launch, nodes: int, processes: int) -> float:
-    seconds, output = launch(nodes, processes)
-    check_sum(output, nodes * processes)
-    return seconds
 
 
 def _print(processes: int, samples: dict[str, list[float]]) -> None:

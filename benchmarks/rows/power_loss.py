@@ -1,10 +1,8 @@
 """It needs the tests' cluster with two more machines; see tests/support/machines.py."""
 
-import os
-import sys
 import time
 
-from benchmarks.bench import ROOT, Bench, check_sum, expect, printed
+from benchmarks.bench import Bench, check_sum, expect, printed, use_test_support
 from benchmarks.figures import LIMIT_HEADER, against_limit, spread, table
 
 
@@ -30,8 +28,7 @@ def _measure(bench: Bench, node_timeout: int, victim: int) -> tuple[float, float
 
 
 def run(bench: Bench) -> None:
-    sys.path.append(str(ROOT / "tests"))
-    os.environ.setdefault("PREFECT_TRAINER_TEST_RUN", str(bench.folder))
+    use_test_support(bench)
     rows, rounds = [], bench.rounds(4)
     for node_timeout in (10,) if bench.small else (10, 60):
         samples = [_measure(bench, node_timeout, victim=number % 2) for number in range(rounds)]

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.__main__ import ROWS
 from benchmarks.bench import ROOT
-from support import machines
+from support import machines, sites
 from support.waiting import missing
 
 
@@ -17,6 +17,8 @@ from support.waiting import missing
 def test_a_row_gives_its_table(site, row):
     if row == "launch" and not (ROOT / ".cache" / "peers").exists():
         missing("the other launchers are not installed: run `make tools`")
+    if row in ("ssh", "slurm"):
+        sites.open_site(row)  # which skips without the machines
     argv = [sys.executable, "-m", "benchmarks", "--small", "--only", row]
     done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

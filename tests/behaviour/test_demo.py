@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from flows.digits import digits, digits_job
+from support import hosts, slurm
 from support.docs import ROOT, blocks
 from support.launchers import running
 from support.waiting import until
@@ -26,6 +27,13 @@ def test_the_demo_reaches_97_percent_and_its_ranks_end_with_equal_weights(site, 
     assert outcome["accuracy"] >= 0.97
     first, second = weights(site, outcome["job"])
     assert first == second
+
+
+@pytest.mark.slow
+@pytest.mark.on("ssh", "slurm")
+def test_the_demo_runs_on_machines_as_the_readme_says(site, prefect_server):
+    backend = f"ssh:{','.join(hosts.names()[:2])}" if site.name == "ssh" else f"slurm:{slurm.login()}"
+    assert digits(backend, setup=hosts.SETUP[0])["accuracy"] >= 0.97
 
 
 @pytest.mark.on("docker", "rootless")

@@ -60,3 +60,18 @@ def test_every_link_in_the_docs_leads_somewhere():
     links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())]
     assert links
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("page", ["ssh.md", "slurm.md"])
+def test_a_backends_example_is_valid_and_its_page_has_every_setting(page):
+    exec(blocks(page, "python")[0], names := {})
+    text = (ROOT / "docs" / page).read_text()
+    assert [field for field in type(names["backend"]).model_fields if f"`{field}`" not in text] == []
+
+
+@pytest.mark.on("process")
+def test_the_manifest_and_the_job_that_retries_run_as_shown(site):
+    Path("job.yaml").write_text(blocks("migrating.md", "yaml")[0])
+    assert sorted(site.lines(site.client().run("job.yaml").id)) == ["0", "1"]
+    Path("job.yaml").write_text(blocks("failures.md", "yaml")[0])
+    assert Job.from_file("job.yaml").min_nodes == 3

@@ -2,14 +2,14 @@
 
 import pytest
 
-from benchmarks.faults import KINDS, campaign
+from benchmarks.faults import campaign, kinds_for
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.on("process", "docker")
 def test_a_job_ends_with_undisturbed_weights_after_one_fault_of_each_kind(site, prefect_server):
-    assert campaign(site, [kind for kind in KINDS if kind != "restart_engine"], seed=1, restart=[]) == []
+    assert campaign(site, kinds_for(site.name), seed=1, restart=[]) == []
 
 
 @pytest.mark.on("process")

@@ -3,16 +3,12 @@
 import inspect
 import json
 import os
-import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from prefect_trainer import InvalidJob
-from prefect_trainer.local import library
 from prefect_trainer.storage import records
 from support import hosts, index, launchers, slurm
 from support.hosts import train, undisturbed
@@ -141,23 +137,6 @@ def test_a_dry_run_prints_the_script_in_which_a_jobs_text_stays_text_and_doctor_
 
 @pytest.mark.slow
 def test_a_job_is_launched_from_the_login_node_itself_and_one_with_another_folder_sees_ours_in_the_queue(site):
-    """The login node runs this very checkout, with the packages of this Python."""
-    target = hosts.shared_disk() / "launcher"
-    if not target.exists():
-        needs = [
-            "cloudpickle",
-            "docker",
-            "filelock",
-            "httpx",
-            "packaging",
-            "pathspec",
-            "psutil",
-            "pydantic",
-            "pyyaml",
-            "tenacity",
-        ]
-        subprocess.check_call([sys.executable, "-m", "pip", "install", "--quiet", "--target", target, *needs])
-    shutil.copytree(library.FOLDER, target / "prefect_trainer", dirs_exist_ok=True)
     code = f"""
 from prefect_trainer import Client, Job
 from prefect_trainer.spec.slurm import SlurmSettings
@@ -167,7 +146,7 @@ result = client.run(job)
 print(result.output, [line.text for line in client.logs(result.id)])
 """
     output, lines = slurm.on_login(
-        "env", "-C", "/tmp", f"PYTHONPATH={hosts.SHARED}/launcher", "/opt/torch/bin/python", "-c", code
+        "env", "-C", "/tmp", f"PYTHONPATH={slurm.install_launcher()}", "/opt/torch/bin/python", "-c", code
     ).split(" ", 1)
     assert lines.strip() == "['done', 'done']"
     assert (

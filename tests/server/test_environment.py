@@ -200,6 +200,7 @@ def test_the_documented_jobs_are_accepted(site, prefect_server):
     Path("train.py").touch()
     Path("requirements.txt").write_text("peft")
     Path("data").mkdir()
+    Path("Dockerfile").write_text(f"FROM {site.image('python') or 'python'}")
     examples = docs.blocks("data.md", "yaml")
     assert examples
     for example in examples:

@@ -1,12 +1,15 @@
 """A Slurm cluster as a site: TEST_SLURM_LOGIN names its login node, and its nodes are the three machines."""
 
 import os
+import shutil
 import subprocess
+import sys
 
 import pytest
 
 from prefect_trainer.spec.slurm import SlurmSettings
 from support import hosts
+from support.docs import ROOT
 from support.waiting import missing
 
 # Its processes' variables hold the job's folder, or its id.
@@ -20,6 +23,16 @@ def login():
 def on_login(*argv):
     """As the user."""
     return hosts.as_root(login(), "runuser", "-u", "lab", "--", *argv)
+
+
+def install_launcher():
+    """This very checkout and submitit, for the login node. Gives the folder, as it sees that."""
+    target = hosts.shared_disk() / "launcher"
+    if not target.exists():
+        needs = "cloudpickle docker filelock httpx packaging pathspec psutil pydantic pyyaml submitit tenacity"
+        subprocess.check_call([sys.executable, "-m", "pip", "install", "--quiet", "--target", target, *needs.split()])
+    shutil.copytree(ROOT / "src/prefect_trainer", target / "prefect_trainer", dirs_exist_ok=True)
+    return f"{hosts.SHARED}/launcher"
 
 
 def queue(job_id):
