@@ -50,7 +50,8 @@ def pytest_collection_modifyitems(config, items):
 
     def wanted(item):
         site = getattr(item, "callspec", None) and item.callspec.params.get("site")
-        return (not site or site in engines) and (config.getoption("--all") or not item.get_closest_marker("slow"))
+        is_slow = item.get_closest_marker("slow") or any(site in mark.args for mark in item.iter_markers("slow_on"))
+        return (not site or site in engines) and (config.getoption("--all") or not is_slow)
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)

@@ -28,6 +28,7 @@ def resumed_step():
 
 
 @pytest.mark.everywhere
+@pytest.mark.slow_on("rootless")
 def test_after_a_kill_in_mid_save_the_next_attempt_resumes_from_the_checkpoint_before(site):
     def fit():
         if os.environ["TRAINER_ATTEMPT"] != "1":
@@ -91,6 +92,7 @@ def test_a_checkpoint_that_some_ranks_never_enter_gets_a_warning(site, caplog):
     assert "Only 1 of 2 ranks entered the checkpoint step-00000001" in caplog.text
 
 
+@pytest.mark.slow_on("process")
 def test_a_sharded_checkpoint_is_loaded_by_the_next_attempt(site):
     def fit():
         import torch
@@ -113,6 +115,7 @@ def test_a_sharded_checkpoint_is_loaded_by_the_next_attempt(site):
 
 
 @pytest.mark.on("process", "docker", "podman", "rootless")
+@pytest.mark.slow_on("docker")
 def test_another_jobs_checkpoints_are_refused_unless_resumed_and_are_never_pruned(site):
     site.run(lambda: save([1, 2]), output="out")
     with pytest.raises(InvalidJob, match=r"holds another job's checkpoints.*resume"):

@@ -22,6 +22,7 @@ def weights(site, job_id):
 
 
 @pytest.mark.on("process", "docker", "podman", "rootless")
+@pytest.mark.slow_on("process")
 def test_the_demo_reaches_97_percent_and_its_ranks_end_with_equal_weights(site, prefect_server):
     outcome = digits.with_options(validate_parameters=False)(site.backend, site.image("torch"))
     assert outcome["accuracy"] >= 0.97
@@ -37,6 +38,7 @@ def test_the_demo_runs_on_machines_as_the_readme_says(site, prefect_server):
 
 
 @pytest.mark.on("docker", "rootless")
+@pytest.mark.slow
 def test_the_demo_resumes_to_the_same_weights_after_losing_a_node(site):
     prepare_digits.fn()
     job = digits_job(site.image("torch"), epochs=20).model_copy(update={"runtime": "torch-direct"})

@@ -36,6 +36,7 @@ def end_rank_one(how):
 
 
 @pytest.mark.everywhere
+@pytest.mark.slow_on("kubernetes")
 def test_the_first_rank_to_raise_stops_the_gang_and_is_the_error_shown(site):
     def fit():
         if os.environ["RANK"] == "3":
@@ -56,6 +57,7 @@ def test_the_first_rank_to_raise_stops_the_gang_and_is_the_error_shown(site):
     ("runtime", "how", "code", "message"),
     [("torch-distributed", "exit", 3, "exited with code 3"), ("torch-direct", "raise", 1, "ValueError: bad batch")],
 )
+@pytest.mark.slow_on("docker")
 def test_a_peer_that_loses_its_connection_in_a_collective_is_not_the_cause(site, runtime, how, code, message):
     failure = site.fail(end_rank_one, torch=True, runtime=runtime, nodes=2, kwargs={"how": how}).failure
     assert (failure.kind, failure.rank, failure.exit_code, failure.message) == ("error", 1, code, message)
@@ -152,6 +154,7 @@ def test_a_collective_that_times_out_gets_its_remedy(site):
     ("harm", "victim"),
     [("kill_node", 1), pytest.param("remove_node", 0, marks=pytest.mark.everywhere), ("preempt_node", 1)],
 )
+@pytest.mark.slow_on("docker")
 def test_a_lost_node_is_retried_without_spending_the_jobs_own_retries(site, harm, victim):
     job_id, done = site.start(idle, nodes=3)
     site.wait_for_line(job_id, "ready", 3)
@@ -180,6 +183,7 @@ def test_one_node_succeeding_and_another_vanishing_is_no_success(site):
     )
 
 
+@pytest.mark.slow_on("docker")
 def test_a_preempted_job_that_saves_and_exits_cleanly_has_not_succeeded(site):
     def fit():
         if folder := node.latest_checkpoint():
@@ -197,6 +201,7 @@ def test_a_preempted_job_that_saves_and_exits_cleanly_has_not_succeeded(site):
     assert done.result().values == ["saved", "saved"]
 
 
+@pytest.mark.slow_on("docker")
 def test_retries_back_off_and_run_out(site):
     result = site.fail(lambda: sys.exit(int(os.environ["TRAINER_ATTEMPT"])), retries=2)
     assert [attempt.failure.exit_code for attempt in result.attempts] == [1, 2, 3]
@@ -222,6 +227,7 @@ def test_one_talking_node_is_enough_not_to_stall(site):
     assert len(site.run(fit, nodes=2, stall_timeout=3).attempts) == 1
 
 
+@pytest.mark.slow_on("docker")
 def test_the_deadline_fires_on_a_silent_rank_that_ignores_sigterm_and_is_not_retried(site):
     def hang():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -46,6 +46,7 @@ def wait_for_stop():
 
 
 @pytest.mark.everywhere
+@pytest.mark.slow_on("docker")
 def test_a_run_has_its_jobs_logs_result_and_summary(site, api):
     state = train(site.job(greet, nodes=2), site.backend, return_state=True)
     result, run = state.result(), {"any_": [state.state_details.flow_run_id]}
@@ -131,6 +132,7 @@ def test_one_attempts_failure_is_a_result_that_says_when_to_retry(site):
 
 
 @pytest.mark.on("process")
+@pytest.mark.slow
 def test_a_retried_parent_gets_its_succeeded_jobs_back_and_its_failed_one_goes_on(site, api):
     seen = []
 
@@ -150,6 +152,7 @@ def test_a_retried_parent_gets_its_succeeded_jobs_back_and_its_failed_one_goes_o
 
 
 @pytest.mark.on("process")
+@pytest.mark.slow
 def test_a_retried_flow_below_the_root_finds_its_own_job_and_not_its_siblings(site):
     seen = []
 

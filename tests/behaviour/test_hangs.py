@@ -28,6 +28,7 @@ for step in range(1, 10):
 
 
 @pytest.mark.on("docker")
+@pytest.mark.slow
 def test_the_rank_that_skips_a_collective_and_keeps_printing_is_named_with_its_line(site):
     job = {"script": "train.py", "files": {"train.py": SKIPS_A_COLLECTIVE}, "runtime": "torch-direct", "torch": True}
     failure = site.fail(**job, nodes=2, processes_per_node=2, progress_timeout=45).failure
@@ -40,6 +41,7 @@ def test_the_rank_that_skips_a_collective_and_keeps_printing_is_named_with_its_l
 
 
 @pytest.mark.everywhere
+@pytest.mark.slow_on("docker", "kubernetes", "podman", "rootless", "slurm")
 def test_a_stall_folds_equal_stacks_and_is_retried(site):
     def wait_for_data():
         time.sleep(600)

@@ -148,6 +148,7 @@ def test_a_stop_during_a_pull_leaves_nothing(site, registry, caplog, monkeypatch
 
 
 @pytest.mark.on("docker")
+@pytest.mark.slow
 def test_cancelling_a_deployments_run_during_a_pull_leaves_nothing(site, registry, prefect_server):
     name, layer = registry.publish("cancelled", "never")
     layer.unlink()

@@ -50,6 +50,7 @@ def execute(job_id, *argv, **options):
 
 
 @pytest.mark.everywhere
+@pytest.mark.slow_on("docker", "kubernetes", "podman", "rootless", "slurm")
 def test_a_running_job_gives_its_reports_stacks_and_usage(site, job_id, cli):
     client = site.client()
     until(lambda: len(client.metrics(job_id)) == 6)
@@ -71,6 +72,7 @@ def test_a_running_job_gives_its_reports_stacks_and_usage(site, job_id, cli):
 
 
 @pytest.mark.everywhere
+@pytest.mark.slow_on("kubernetes", "podman", "rootless", "slurm", "ssh")
 def test_exec_has_the_nodes_variables_and_folder_and_passes_on_streams_and_exit_code(site, job_id):
     script = 'cat; echo "$WORD $TRAINER_NODE_RANK $0"; ls train.py; echo wrong >&2; exit 7'
     done = execute(job_id, "--node", "1", "--", "sh", "-c", script, "--node", input="typed\n")
@@ -80,6 +82,7 @@ def test_exec_has_the_nodes_variables_and_folder_and_passes_on_streams_and_exit_
 
 
 @pytest.mark.on("process", "docker", "podman", "kubernetes")
+@pytest.mark.slow_on("docker")
 def test_exec_with_no_command_is_a_shell_on_a_terminal(site, job_id):
     near, far = pty.openpty()
     fcntl.ioctl(far, termios.TIOCSWINSZ, struct.pack("4H", 31, 97, 0, 0))
@@ -97,6 +100,7 @@ def test_exec_with_no_command_is_a_shell_on_a_terminal(site, job_id):
 
 
 @pytest.mark.on("docker", "kubernetes", "process")
+@pytest.mark.slow_on("docker")
 def test_a_colleague_looks_inside_with_the_engines_rights(site, job_id, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("PREFECT_TRAINER_HOME", str(tmp_path / "theirs"))
@@ -116,6 +120,7 @@ def test_an_ended_job_keeps_its_reports_and_says_why_it_has_no_stacks(site, cli)
 
 
 @pytest.mark.on("process")
+@pytest.mark.slow
 def test_samples_and_visits_are_no_signs_of_life(site):
     job_id, done = site.start(lambda: print("ready") or time.sleep(600), stall_timeout=8)
     site.wait_for_line(job_id, "ready")

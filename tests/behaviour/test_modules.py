@@ -266,6 +266,7 @@ def test_kwargs_arrive_as_they_were_given(site, by_name):
 
 
 @pytest.mark.on("process", "docker")
+@pytest.mark.slow_on("docker")
 def test_imports_resolve_as_they_do_by_hand(site):
     write(
         {

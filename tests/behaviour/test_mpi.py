@@ -19,6 +19,7 @@ def mpi(site):
 
 @pytest.mark.everywhere
 @pytest.mark.on("process", "docker", "kubernetes", "ssh", "slurm")
+@pytest.mark.slow_on("kubernetes")
 def test_an_all_reduce_runs_over_all_ranks_and_the_first_to_fail_is_the_cause(site, mpi):
     def fit():
         from mpi4py import MPI

@@ -104,6 +104,7 @@ def test_an_engine_that_is_gone_does_not_keep_others_from_being_pruned(site, wor
     assert "An engine was left out" in caplog.text
 
 
+@pytest.mark.slow_on("docker")
 def test_nodes_finish_their_grace_period_alone_and_the_next_launch_removes_them(site):
     with running(program(site, counter(site, time_to_save=3), "Client(backend).run(job)")) as launcher:
         job_id = counting(site)

@@ -80,6 +80,7 @@ def test_a_retried_deployment_attaches_to_its_running_job_and_goes_on_from_the_s
 
 
 @pytest.mark.on("process")
+@pytest.mark.slow
 def test_a_retried_parent_finds_both_of_its_equal_jobs_finished_and_starts_neither_again(site, prefect_server):
     run_id = launchers.deploy("parent", f"{program(site, counter(site), PARENT).name}:parent")
     with launchers.executing(run_id) as runner:
@@ -96,6 +97,7 @@ def test_a_retried_parent_finds_both_of_its_equal_jobs_finished_and_starts_neith
     assert_counted_once(site, second)
 
 
+@pytest.mark.slow_on("docker")
 def test_with_no_watcher_a_failed_node_still_stops_its_gang_and_a_later_one_retries(site):
     with running(program(site, counter(site, retries=1), "Client(backend).run(job)")) as launcher:
         kill_watcher(job_id := counting(site))
@@ -106,6 +108,7 @@ def test_with_no_watcher_a_failed_node_still_stops_its_gang_and_a_later_one_retr
     assert (result.status, result.attempts[0].failure.message) == ("succeeded", "ValueError: told to fail")
 
 
+@pytest.mark.slow_on("docker")
 def test_with_no_watcher_the_deadline_holds(site):
     job = counter(site, time_to_save=600, timeout=25 if site.name == "kubernetes" else 12, grace_period=1)
     with running(program(site, job, "Client(backend).run(job)")) as launcher:
@@ -116,6 +119,7 @@ def test_with_no_watcher_the_deadline_holds(site):
     assert site.client().wait(record.id).failure.kind == "timeout"
 
 
+@pytest.mark.slow_on("docker")
 def test_a_half_launched_gang_is_replaced_at_no_cost_in_retries(site):
     body = """
         import os
@@ -135,6 +139,7 @@ def test_a_half_launched_gang_is_replaced_at_no_cost_in_retries(site):
     assert len(result.attempts) == 2
 
 
+@pytest.mark.slow_on("docker")
 def test_a_detached_job_outlives_its_program_and_is_retried_and_cleaned_up(site):
     with running(program(site, counter(site, retries=1), "Client(backend).submit(job)")) as launcher:
         assert launcher.wait() == 0
@@ -144,6 +149,7 @@ def test_a_detached_job_outlives_its_program_and_is_retried_and_cleaned_up(site)
     assert not site.leftovers(job_id)
 
 
+@pytest.mark.slow_on("docker")
 def test_a_detached_job_needs_nothing_of_the_folder_that_it_was_started_in(site, tmp_path, monkeypatch):
     Path("secrets.py").write_text("raise ImportError('the project has a module of this name')")
     defaults = {} if site.name == "process" else {"mounts": [f"{ROOT}/examples:/examples:ro"]}

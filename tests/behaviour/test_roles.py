@@ -59,6 +59,7 @@ def wait_for_ever():
 
 
 @pytest.mark.everywhere
+@pytest.mark.slow_on("kubernetes")
 def test_roles_find_a_service_which_is_stopped_when_they_finish(site):
     roles = {
         "the-tally": {"function": tally, "service": True},

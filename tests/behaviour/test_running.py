@@ -40,6 +40,7 @@ def all_reduce():
 
 
 @pytest.mark.everywhere
+@pytest.mark.slow_on("podman")
 def test_torchrun_joins_every_process_of_every_node_in_node_order(site):
     result = site.run(all_reduce, torch=True, runtime="torch-distributed", nodes=2, processes_per_node=2)
     assert [value["total"] for value in result.values] == [10] * 4
@@ -53,6 +54,7 @@ def test_torchrun_joins_every_process_of_every_node_in_node_order(site):
     assert result.metrics == {"loss": 2.5}
 
 
+@pytest.mark.slow_on("docker")
 def test_torch_direct_gives_ranks_what_torchrun_would(site):
     result = site.run(all_reduce, torch=True, runtime="torch-direct", nodes=2)
     assert [(v["total"], v["RANK"], v["GROUP_RANK"], v["LOCAL_RANK"]) for v in result.values] == [
@@ -61,6 +63,7 @@ def test_torch_direct_gives_ranks_what_torchrun_would(site):
     ]
 
 
+@pytest.mark.slow_on("docker")
 def test_arguments_reach_a_script_unchanged_under_torchrun(site):
     Path("show.py").write_text(SHOW_ARGUMENTS)
     result = site.run(script="show.py", args=AWKWARD, torch=True)
@@ -80,6 +83,7 @@ def test_a_command_runs_once_on_each_node_with_its_arguments_and_variables_uncha
 
 
 @pytest.mark.on("process", "docker")
+@pytest.mark.slow_on("docker")
 def test_a_command_can_call_torchrun_with_no_flags(site):
     script = (
         "import torch.distributed as d\nfrom prefect_trainer import node\n"
@@ -104,6 +108,7 @@ def test_a_script_is_shipped_with_its_folder_and_what_it_writes_is_kept(site):
     assert sorted(path.name for path in Path("code").iterdir()) == ["helper.py", "train.py"]
 
 
+@pytest.mark.slow_on("docker")
 def test_a_module_and_functions_named_by_text_run_from_the_shipped_code(site):
     Path("pkg").mkdir()
     Path("pkg/__init__.py").write_text("BASE = 40")
@@ -116,6 +121,7 @@ def test_a_module_and_functions_named_by_text_run_from_the_shipped_code(site):
         assert site.run(name, code=None, kwargs={"more": 2}).value == 42
 
 
+@pytest.mark.slow_on("docker")
 def test_each_line_is_in_one_log_file_under_its_node_and_rank(site):
     def chatter():
         for number in range(500):
@@ -178,11 +184,13 @@ def test_with_no_torchrun_one_process_runs_and_more_are_a_setup_failure(site):
     assert "2 processes need torchrun" in result.failure.message
 
 
+@pytest.mark.slow_on("docker")
 def test_a_program_that_is_not_there_is_a_setup_failure(site):
     failure = site.fail(command=["no-such-program"], nodes=2).failure
     assert (failure.kind, failure.message) == ("setup", "cannot run 'no-such-program': No such file or directory")
 
 
+@pytest.mark.slow_on("docker")
 def test_a_cpu_job_gets_one_process_a_node_and_threads_that_fit_its_share(site):
     def share():
         return int(os.environ["OMP_NUM_THREADS"]), len(os.sched_getaffinity(0))
@@ -194,6 +202,7 @@ def test_a_cpu_job_gets_one_process_a_node_and_threads_that_fit_its_share(site):
 
 
 @pytest.mark.on("docker", "podman", "rootless", "kubernetes")
+@pytest.mark.slow
 def test_a_data_loader_worker_can_hand_over_a_150_mb_batch(site):
     def load():
         import torch
@@ -206,6 +215,7 @@ def test_a_data_loader_worker_can_hand_over_a_150_mb_batch(site):
 
 @pytest.mark.parametrize("jobs", [4, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.on("process", "docker")
+@pytest.mark.slow_on("docker")
 def test_equal_jobs_at_once_share_no_port_name_or_file(site, jobs):
     def meet():
         import socket
@@ -267,6 +277,7 @@ def test_the_process_backend_names_what_it_does_not_apply_in_one_warning(site, c
     assert "image, resources.cpus, resources.memory" in warning
 
 
+@pytest.mark.slow_on("docker")
 def test_kept_nodes_stay_until_the_job_is_deleted_and_its_output_stays_for_good(site):
     assert not site.leftovers(site.run(lambda: None, keep_nodes="on_failure").id)
     result = site.fail(lambda: open("note", "w").close() or 1 / 0, keep_nodes="on_failure", nodes=2)

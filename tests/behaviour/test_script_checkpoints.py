@@ -137,6 +137,7 @@ def test_a_retry_that_starts_over_beside_checkpoints_names_the_fields(site):
 
 
 @pytest.mark.on("process", "docker")
+@pytest.mark.slow_on("docker")
 def test_new_files_in_the_output_are_a_sign_of_life(site):
     script = "import time\nfor n in range(12):\n    open(f'file-{n}', 'w').close()\n    time.sleep(0.5)"
     assert site.run(script="a.py", files={"a.py": script}, code=False, stall_timeout=3).status == "succeeded"

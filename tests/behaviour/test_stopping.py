@@ -34,6 +34,7 @@ def test_a_detached_job_saves_when_it_is_stopped(site):
     assert_saved_and_gone(site, job_id)
 
 
+@pytest.mark.slow_on("docker")
 def test_a_job_saves_at_its_timeout(site):
     job_id = site.client().submit(counter(site, timeout=25 if site.name == "kubernetes" else 12))
     assert site.client().wait(job_id).failure.kind == "timeout"
@@ -41,6 +42,7 @@ def test_a_job_saves_at_its_timeout(site):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow_on("docker")
 def test_a_signal_to_a_clients_process_lets_the_job_save(site, number):
     with running(program(site, counter(site, time_to_save=1), "Client(backend).run(job)")) as launcher:
         job_id = counting(site)
@@ -149,6 +151,7 @@ def test_a_job_that_ignores_the_stop_is_killed_when_its_grace_period_ends(site):
     assert (result.status, result.checkpoint) == ("cancelled", None)
 
 
+@pytest.mark.slow_on("docker")
 def test_a_job_stopped_at_any_moment_of_its_launch_leaves_nothing(site):
     for moment in (lambda record: True, lambda record: record.attempts, lambda record: record.handle):
         job_id, done = site.start(lambda: time.sleep(600), nodes=3, grace_period="1h")

@@ -99,6 +99,7 @@ def test_a_retry_keeps_its_secret_while_prefect_is_away(site):
 
 
 @pytest.mark.everywhere
+@pytest.mark.slow_on("docker", "kubernetes", "rootless")
 def test_a_job_that_ended_with_no_watcher_shows_its_true_state_and_can_be_followed(site):
     job_id = abandon(site, counter(site))
     lines = site.client().logs(job_id, follow=True, node=0)
@@ -110,6 +111,7 @@ def test_a_job_that_ended_with_no_watcher_shows_its_true_state_and_can_be_follow
 
 
 @process_only
+@pytest.mark.slow
 def test_reading_an_unwatched_job_that_failed_tells_its_cause_and_starts_no_retry(site):
     release(site, job_id := abandon(site, counter(site, retries=1)), fail=True)
     until(lambda: not site.running(job_id))
@@ -163,6 +165,7 @@ def test_when_a_nodes_output_cannot_be_read_its_exit_code_decides(site, monkeypa
 
 
 @pytest.mark.on("docker")
+@pytest.mark.slow
 def test_a_stop_while_the_engine_is_away_leaves_nothing_once_it_is_back(site, monkeypatch):
     monkeypatch.setattr(persistence, "SHORT_PATIENCE", 0.5)
     with Relay(site.api.address.removeprefix("unix://")) as relay:

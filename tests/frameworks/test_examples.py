@@ -100,11 +100,13 @@ for worker in range(2):
 
 
 @pytest.mark.on("process", "docker")
+@pytest.mark.slow_on("docker")
 def test_jax_trains_as_one_job(site):
     assert site.client().run(example_job(site, "JAX")).metrics == {"weight": HALF, "processes": 2}
 
 
 @pytest.mark.on("process", "docker", "podman")
+@pytest.mark.slow_on("docker")
 def test_xgboost_learns_what_only_another_node_has_seen(site):
     assert site.client().run(example_job(site, "XGBoost")).metrics["predictions"] == pytest.approx([0, 1], abs=0.01)
 

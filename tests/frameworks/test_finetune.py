@@ -100,6 +100,7 @@ def test_distilgpt2_gets_better_across_two_containers_although_one_is_removed(si
 
 
 @pytest.mark.on("process")
+@pytest.mark.slow
 def test_all_weights_learn_from_chats_and_a_stopped_job_saves_and_goes_on(site, tiny):
     Path("chats.jsonl").write_text("".join(json.dumps({"messages": chat(a)}) + "\n" for a in ["north", "west"] * 20))
     job = frameworks.example_job(site, "Fine-tuning")

@@ -40,7 +40,7 @@ def steps_with(metric, result, attempt):
         ("two_trainers.py", "kill 2 7", 6),
         pytest.param("two_trainers.py", "kill 1 7", 6, marks=slow),
         pytest.param("two_trainers.py", "stop 2 7", None, marks=slow),
-        ("two_fits.py", "kill 2 7", 6),
+        pytest.param("two_fits.py", "kill 2 7", 6, marks=slow),
         pytest.param("two_fits.py", "kill 1 6", 5, marks=slow),
         pytest.param("two_fits.py", "kill 1 4", 4, marks=slow),
         pytest.param("two_fits.py", "stop 2 5", None, marks=slow),

@@ -33,6 +33,7 @@ def hold():
 
 @both
 @pytest.mark.everywhere
+@pytest.mark.slow_on("ssh-docker")
 def test_with_no_shared_disk_every_rank_resumes_from_all_shards_and_the_files_come_home(site, unshared):
     def fit():
         Path("same.txt").write_text("same")
@@ -87,6 +88,7 @@ def test_a_host_that_cannot_be_logged_in_to_is_passed_over_and_none_is_an_error_
     assert not Path("known").exists()
 
 
+@pytest.mark.slow
 def test_an_output_root_that_is_not_shared_and_a_subnet_that_hosts_are_not_in_are_named(site, monkeypatch):
     monkeypatch.setattr("prefect_trainer.engines.ssh.preparing.TIME_TO_SHOW", 1)
     site.backend = site.backend.model_copy(update={"output_root": "/tmp/own-disk"})
@@ -187,6 +189,7 @@ def test_a_container_gets_its_limit_mount_and_gpu_and_can_be_entered(site):
 
 @pytest.mark.on("ssh", "slurm")
 @pytest.mark.everywhere
+@pytest.mark.slow
 def test_an_output_in_a_store_is_resumed_from(site, bucket):
     with hosts.store_for_machines(bucket) as env:
         first = site.run(train, kwargs={"steps": 2}, nodes=2, output=f"{bucket.root}/run", env=env)

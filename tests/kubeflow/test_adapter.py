@@ -73,6 +73,7 @@ TrainerClient({config!r}).train("plain", trainer=trainer, options=[Name("left")]
 
 
 @pytest.mark.on(*ENGINES)
+@pytest.mark.slow_on("docker")
 def test_a_job_stops_as_a_gang_after_its_program_has_exited(site):
     client = client_of(site)
     Path("program.py").write_text(LEAVES_AT_ONCE.format(config=client._config))
@@ -106,6 +107,7 @@ def test_a_deadline_fails_the_job_and_other_jobs_are_not_listed(site):
 
 
 @pytest.mark.on("docker", "podman")
+@pytest.mark.slow
 def test_a_container_runs_its_own_program_or_the_one_given(site):
     image = site.build('ENTRYPOINT ["echo", "own"]\nCMD ["words"]')
     client, trainer = client_of(site), sdk.CustomTrainerContainer(image, env={"WORD": "given"})
@@ -146,6 +148,7 @@ def stored_anywhere(secret, folder):
 
 
 @pytest.mark.on("docker")
+@pytest.mark.slow
 def test_a_private_data_set_is_fetched_and_its_token_is_not_stored(site, tmp_path, monkeypatch):
     with stores.Hub({"a.csv": "1,2", "big.bin": "no"}) as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.variables["HF_ENDPOINT"])

@@ -28,6 +28,7 @@ def manifest(kind, **spec):
 
 @pytest.mark.everywhere
 @pytest.mark.on("docker", "kubernetes")
+@pytest.mark.slow_on("kubernetes")
 def test_a_pytorchjob_trains_and_what_is_not_applied_is_named(site):
     own = {"image": site.image("torch"), "command": ["python3", "-c"], "args": [ALL_REDUCE]}
     specs = {"Worker": replicas(1, **own), "Master": replicas(1, {"priorityClassName": "high"}, **own)}

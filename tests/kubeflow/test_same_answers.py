@@ -64,6 +64,7 @@ def test_jobs_that_succeed_fail_and_hang_give_the_same_answers(on_docker):
 
 
 @pytest.mark.on("docker")
+@pytest.mark.slow
 def test_two_nodes_of_torch_give_the_same_answers(on_docker):
     real, ours = on_docker("all_reduce.py", "torch")
     assert ours == real

@@ -50,6 +50,7 @@ CONSUMED = [["notes", "step 2", "notes"], ["notes.txt"]]
 
 
 @pytest.mark.everywhere
+@pytest.mark.slow_on("docker", "kubernetes")
 def test_an_output_is_an_input_a_download_and_a_start_for_later_jobs(site, cli, tmp_path):
     first = site.run(produce)
     assert site.run(consume, inputs=inputs_from(first), nodes=2).values == [CONSUMED] * 2
@@ -74,6 +75,7 @@ def test_an_output_is_an_input_a_download_and_a_start_for_later_jobs(site, cli, 
 
 
 @pytest.mark.on("kubernetes")
+@pytest.mark.slow
 def test_outputs_pass_between_a_claim_this_machine_and_a_store(site, bucket):
     on_claim, here = site.run(produce), ProcessSite().run(produce)
     assert ProcessSite().run(consume, inputs=inputs_from(on_claim)).value == CONSUMED
@@ -92,6 +94,7 @@ def test_outputs_pass_between_a_claim_this_machine_and_a_store(site, bucket):
 
 
 @pytest.mark.on("process")
+@pytest.mark.slow
 def test_resume_by_id_goes_into_a_store_within_it_and_out_of_it(site, bucket):
     with reaching(site, bucket):
         first = Client().run(site.job(produce))
@@ -142,6 +145,7 @@ def test_inputs_whose_names_clash_or_whose_address_is_bent_are_refused(inputs):
 
 @pytest.mark.on("kubernetes", "process", "docker", "podman", "rootless")
 @pytest.mark.parametrize("in_a_store", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_three_digits_jobs_run_as_they_are(site, prefect_server, request, in_a_store, tmp_path):
     if in_a_store:
         request.getfixturevalue("in_store")

@@ -76,6 +76,7 @@ def write_files():
 
 @pytest.mark.everywhere
 @pytest.mark.on("process", "docker", "podman", "rootless", "kubernetes")
+@pytest.mark.slow_on("docker", "kubernetes", "podman", "rootless")
 def test_each_node_writes_to_its_own_disk_and_the_store_ends_with_everything(site, in_store, tmp_path):
     Path("corpus").mkdir()
     Path("corpus/rows").write_text("rows")
@@ -111,6 +112,7 @@ def test_each_node_writes_to_its_own_disk_and_the_store_ends_with_everything(sit
 
 @pytest.mark.on("kubernetes", "process", "docker")
 @pytest.mark.parametrize("writers", [2, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow_on("docker")
 def test_a_job_that_is_killed_at_random_moments_ends_with_the_weights_of_an_undisturbed_run(site, in_store, writers):
     dice, kills = random.Random(writers), 3
     fields = training(16, 12, writers, pause=0.3, interruption_retries=kills, retry_delay=0, keep_checkpoints=2)
@@ -128,6 +130,7 @@ def test_a_job_that_is_killed_at_random_moments_ends_with_the_weights_of_an_undi
 
 
 @pytest.mark.on("kubernetes")
+@pytest.mark.slow
 def test_pods_with_no_claim_go_on_from_the_store_after_a_kill(site, in_store):
     job_id, ended = site.start(**training(30, 1, pause=0.2, retry_delay=0))
     until(lambda: site.client().get(job_id).checkpoint)
@@ -137,6 +140,7 @@ def test_pods_with_no_claim_go_on_from_the_store_after_a_kill(site, in_store):
 
 
 @pytest.mark.on("docker", "kubernetes")
+@pytest.mark.slow
 def test_a_stopped_job_is_finished_on_processes_from_the_same_prefix(site, bucket):
     output = f"{bucket.root}/run"
     with reaching(site, bucket):
@@ -156,6 +160,7 @@ def test_a_stopped_job_is_finished_on_processes_from_the_same_prefix(site, bucke
 
 
 @pytest.mark.on("process")
+@pytest.mark.slow
 def test_a_job_from_another_machine_cannot_take_a_prefix_that_is_held(site, in_store, monkeypatch, tmp_path):
     job = site.job(lambda: time.sleep(300), output=f"{in_store.root}/run")
     job_id = site.client().submit(job)
@@ -176,6 +181,7 @@ def save_when_stopped():
 
 
 @pytest.mark.on("process")
+@pytest.mark.slow
 def test_the_last_save_of_a_stopped_job_is_waited_for_within_its_grace_period(site, in_store):
     job_id, _ = site.start(save_when_stopped, nodes=2, grace_period="2m")
     site.wait_for_line(job_id, "ready", count=2)
@@ -195,6 +201,7 @@ def test_the_last_save_of_a_stopped_job_is_waited_for_within_its_grace_period(si
 
 @pytest.mark.on("process")
 @pytest.mark.parametrize(("keep", "warning"), [(1, "some are not uploaded"), ("all", "the job waits")])
+@pytest.mark.slow
 def test_uploads_that_fall_behind_are_bounded_and_reported(site, in_store, keep, warning):
     def save_often():
         most = 0
@@ -281,6 +288,7 @@ time.sleep(300)
 
 
 @pytest.mark.on("process", "kubernetes")
+@pytest.mark.slow
 def test_a_scripts_own_checkpoints_travel_with_every_nodes_shard(site, in_store):
     fields = {"checkpoint_glob": "out/ckpt-*", "resume_args": ["${TRAINER_CHECKPOINT}"], "retry_delay": 0}
     job_id, ended = site.start(script="own.py", files={"own.py": OWN_CHECKPOINTS}, nodes=2, **fields)

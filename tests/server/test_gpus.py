@@ -109,6 +109,7 @@ def refusal(site, **fields):
 
 
 @pytest.mark.everywhere
+@pytest.mark.slow_on("docker")
 def test_nodes_get_disjoint_gpus_by_count_and_by_id_and_none_unless_asked(site, ids):
     roles = {
         "counted": {"nodes": 2, "resources": {"gpus": 1}},
@@ -120,6 +121,7 @@ def test_nodes_get_disjoint_gpus_by_count_and_by_id_and_none_unless_asked(site, 
     assert [node.gpus for node in result.attempts[0].nodes] == seen(result)
 
 
+@pytest.mark.slow_on("docker")
 def test_all_gpus_are_shared_out_with_one_process_for_each(site, ids):
     result = site.run(**looking("all", nodes=2, processes_per_node=None))
     assert seen(result) == [ids[:2], ids[:2], ids[2:], ids[2:]]
@@ -149,6 +151,7 @@ def test_a_gang_waits_ahead_of_later_small_jobs_says_for_whom_and_loses_no_time(
 
 
 @pytest.mark.leaves_jobs
+@pytest.mark.slow_on("docker")
 def test_the_queue_passes_a_job_that_wants_other_gpus_and_one_whose_launcher_is_gone(site, ids, launchers):
     holder, held = hold(site, [0])
     launcher = launchers(**looking([0, 1]))
@@ -174,6 +177,7 @@ def test_a_job_may_wait_for_longer_than_its_time_limits(site, ids):
     assert waited.result().status == "succeeded"
 
 
+@pytest.mark.slow_on("docker")
 def test_gpus_are_held_between_attempts_and_a_waiting_job_can_be_stopped(site, ids):
     retried, _ = site.start(**looking("all", kwargs={"fail_first": True}, retries=1, retry_delay="1h"))
     until(lambda: any(event.verb == "retried" for event in site.client().events(retried)))
@@ -184,6 +188,7 @@ def test_gpus_are_held_between_attempts_and_a_waiting_job_can_be_stopped(site, i
     site.client().stop(retried)
 
 
+@pytest.mark.slow_on("docker")
 def test_a_retry_gets_the_same_gpus_and_kept_nodes_hold_none(site, ids):
     result = site.run(**looking(2, nodes=2, kwargs={"fail_first": True}, retries=1, retry_delay=0, keep_nodes="always"))
     assert [[node.gpus for node in attempt.nodes] for attempt in result.attempts] == [[ids[:2], ids[2:]]] * 2
@@ -216,6 +221,7 @@ def run_at_once(launchers, shapes):
     assert not gpus.overlaps(results)
 
 
+@pytest.mark.slow_on("docker")
 def test_jobs_from_separate_processes_never_share_a_gpu(ids, launchers, site):
     run_at_once(launchers, [(1, 3), (2, 1), (1, 2), (1, 1)])
 

@@ -73,6 +73,7 @@ def read_and_try_to_write(names):
 
 @pytest.mark.on("process", *CONTAINERS)
 @pytest.mark.xdist_group("s3")
+@pytest.mark.slow_on("docker")
 def test_every_kind_of_input_reaches_every_node_read_only_and_is_fetched_once(site, s3, hub, caplog, tmp_path):
     prefix = put(s3, {"data/a[1].txt": "a", "data/deep/b c.txt": "b", "data/x.tmp": "", "data2/c": "", "one.txt": "1"})
     (tmp_path / "local").mkdir()

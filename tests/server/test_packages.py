@@ -49,6 +49,7 @@ def surroundings():
     return {"uid": os.getuid(), "env": env, "left": [name for name in os.listdir("/") if "install" in name]}
 
 
+@pytest.mark.slow_on("docker")
 def test_jobs_that_race_share_one_install_and_later_runs_reuse_it(site, caplog):
     with package_index(site, held=True) as index:
         client = site.client(**index.settings)
@@ -64,6 +65,7 @@ def test_jobs_that_race_share_one_install_and_later_runs_reuse_it(site, caplog):
         assert "0123456789" not in caplog.text
 
 
+@pytest.mark.slow_on("docker")
 def test_a_failed_install_gives_pips_own_error_and_is_not_cached(site, monkeypatch):
     with package_index(site) as index:
         client, job = site.client(**index.settings), site.job(greet, **needing(index, retries=1))
@@ -81,6 +83,7 @@ def test_a_failed_install_gives_pips_own_error_and_is_not_cached(site, monkeypat
 
 @pytest.mark.on(*CONTAINERS)
 @pytest.mark.usefixtures("prefect_server")
+@pytest.mark.slow
 def test_the_image_with_packages_keeps_its_user_and_variables_and_no_secret(site):
     from prefect.blocks.system import Secret
 
@@ -124,6 +127,7 @@ def test_an_install_whose_launcher_was_killed_is_done_by_the_next_job(site):
 
 
 @pytest.mark.on("process")
+@pytest.mark.slow
 def test_the_environment_lies_over_ours_and_our_programs_see_its_packages(site):
     with package_index(site) as index:
         files = {"test_it.py": "import greeting, pydantic\ndef test_it(): print(greeting.TEXT)"}
@@ -135,6 +139,7 @@ def test_the_environment_lies_over_ours_and_our_programs_see_its_packages(site):
 
 
 @pytest.mark.on("process")
+@pytest.mark.slow
 def test_a_variable_in_a_requirement_is_part_of_what_is_cached(site):
     with package_index(site) as index:
         job = needing(index, packages=[f"{index.package}==${{VERSION}}"])
@@ -159,8 +164,8 @@ def test_a_requirements_file_may_be_utf16_and_may_include_itself(tmp_path):
     [
         ({"packages": "absent.txt"}, "absent.txt: No such file"),
         ({"packages": "./absent.whl"}, "absent.whl does not exist"),
-        ({"packages": "pyproject.toml"}, "pyproject.toml is not a requirements file"),
-        ({"packages": "uv.lock"}, "uv.lock is not a requirements file. Export one"),
+        ({"packages": "pyproject.toml"}, "pyproject.toml: No such file"),
+        ({"packages": "poetry.lock"}, "poetry.lock is not a requirements file. Export one"),
         ({"packages": "a @ git+https://me:hunter2@host/a"}, "holds a password"),
         ({"packages": "a @ git+https://hunter2@host/a"}, "holds a password"),
         ({"packages": "a", "index_urls": "https://me:hunter2@host/simple"}, "holds a credential"),
@@ -186,6 +191,7 @@ def local_wheel(path, name, version, number):
 
 
 @pytest.mark.on("process", *CONTAINERS, "kubernetes")
+@pytest.mark.slow
 def test_local_wheels_links_and_constraints_are_read_from_their_folder_and_cached_by_content(site):
     def numbers():
         import direct

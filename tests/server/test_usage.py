@@ -20,6 +20,7 @@ def chatter(seconds):
 
 
 @pytest.mark.on("docker")
+@pytest.mark.slow
 def test_a_job_whose_gpus_sit_idle_is_ended_and_its_summary_says_what_it_held(site, prefect_server):
     gpus.of_engine(site)
     job = site.job(chatter, kwargs={"seconds": 600}, resources={"gpus": 2}, nodes=2, idle_timeout=3)

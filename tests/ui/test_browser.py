@@ -105,8 +105,8 @@ def test_the_nightly_runs_own_page_shows_live_progress_a_curve_and_the_accuracy(
     run = Run(press(page, "create_flow_run", button(page, "Run"), quick_run)["id"])
     job_id = job_of(run)
     until(lambda: site.client().metrics(job_id), 300)
-    rank_1 = [each for each in site.processes(job_id) if each.environ().get("RANK") == "1"]
-    for process in rank_1:
+    forked = [each for each in site.processes(job_id) if "node.preload" in " ".join(each.cmdline())]
+    for process in forked:
         process.suspend()  # so that it is still training when we look
     until(lambda: "summary" in (shown := run.artifacts()) and "![loss]" in shown["summary"].data)
     page.goto(f"/v2/runs/flow-run/{run.id}")
@@ -115,7 +115,7 @@ def test_the_nightly_runs_own_page_shows_live_progress_a_curve_and_the_accuracy(
     page.get_by_text("digits-summary", exact=True).click()
     expect(page.get_by_role("heading", name="digits is running")).to_be_visible()
     expect(page.get_by_role("img", name="loss", exact=True)).to_have_js_property("naturalWidth", 460)
-    for process in rank_1:
+    for process in forked:
         process.resume()
 
     assert until(run.ended, 300).is_completed()
@@ -129,6 +129,7 @@ def test_the_nightly_runs_own_page_shows_live_progress_a_curve_and_the_accuracy(
 
 @pytest.mark.parametrize("ending", ["completed", pytest.param("cancelled", marks=pytest.mark.slow)])
 @pytest.mark.on("docker")
+@pytest.mark.slow
 def test_a_script_runs_from_the_form_on_a_picked_block_and_is_suspended_and_resumed(site, page, tmp_path, ending):
     name, start = f"ui-{uuid.uuid4().hex[:8]}", page.url
     Path("train.py").write_text(SCRIPT)
@@ -175,6 +176,7 @@ def test_a_script_runs_from_the_form_on_a_picked_block_and_is_suspended_and_resu
 
 
 @pytest.mark.on("process")
+@pytest.mark.slow
 def test_a_form_that_is_left_alone_sends_the_defaults_in_both_uis(page):
     deployment = page.request.get("/api/deployments/name/train/on-demand").json()["id"]
     page.route(re.compile("create_flow_run"), lambda route: route.abort())

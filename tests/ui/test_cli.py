@@ -177,6 +177,7 @@ def test_ctrl_c_spares_the_temporary_server_until_the_run_has_ended(project, tmp
 
 
 @process_only
+@pytest.mark.slow
 def test_the_users_own_limit_on_a_temporary_servers_start_is_kept(project, tmp_path, monkeypatch):
     monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "prefect"))
     monkeypatch.setenv("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "1")

@@ -93,6 +93,7 @@ def test_a_process_worker_runs_a_scheduled_job_whose_output_outlasts_the_run(sit
     api.delete_deployment(deployment)
 
 
+@pytest.mark.slow
 def test_prefect_yaml_deploys_with_its_schedules_and_limits(api, pool):
     for folder in ("flows", "tasks", "examples", "deployments"):
         shutil.copytree(docs.ROOT / folder, folder)
@@ -177,6 +178,7 @@ def test_an_async_flow_calls_train_and_runs_several_at_once(site, prefect_server
     assert len({record.origin.root for record in records.all_records()}) == 1
 
 
+@pytest.mark.slow
 def test_the_sweep_stops_bad_trials_and_promotes_only_a_better_model(prefect_server, tmp_path):
     from flows.sweep import sweep
 

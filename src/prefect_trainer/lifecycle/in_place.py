@@ -84,5 +84,9 @@ def restart(session: Session, variables: Variables) -> bool:
 
 
 def _write_and_close(descriptor: int, data: bytes) -> None:
-    with open(descriptor, "wb") as pipe:
-        pipe.write(data)
+    """It is closed whatever happens, or its reader would wait for ever."""
+    try:
+        while data:
+            data = data[os.write(descriptor, data) :]
+    finally:
+        os.close(descriptor)

@@ -6,6 +6,7 @@ import gc
 import importlib
 import json
 import os
+import signal
 import socket
 import sys
 import threading
@@ -22,6 +23,7 @@ _NO_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"  # or `torch.cuda.is_available()` wou
 
 def serve() -> CodeType:
     agent, (modules, sys.path[0]) = socket.socket(fileno=int(sys.argv[1])), json.loads(sys.argv[2])
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # as for a cold rank, though our launcher may ignore it
     before, was_given = dict(os.environ), _NO_CUDA in os.environ
     os.environ.setdefault(_NO_CUDA, "1")
     read, obstacle = _import(modules)
