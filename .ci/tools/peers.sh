@@ -15,7 +15,6 @@ install() {
 
 install kubeflow "kubeflow[docker]==0.5.*"
 install torchx "torchx==0.7.*" "setuptools<80"
-if [ "${1:-}" = all ]; then # only the benchmarks use these
+if [ "${1:-}" = all ]; then # only the benchmarks use it
     install ray "ray[train]==2.*"
-    install dlrover "dlrover==0.6.*"
 fi

@@ -14,8 +14,8 @@ HEALTHY = "5.5"  # seconds before the kill
 TORCHRUN, OURS, PRELOAD = "`torchrun --max-restarts`", "ours", "ours, `preload: [torch]`"
 FLAGS = ("--standalone", "--nproc-per-node=2", "--max-restarts=1")
 PEER_ENV = ENV | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "RAY_USAGE_STATS_ENABLED": "0"}
-PEERS = ROOT / ".cache" / "peers"
-# A peer may listen on every interface, or call home.
+RAY = ROOT / ".cache/peers/ray"
+# Ray listens on every interface.
 OFFLINE = (
     "unshare",
     "--map-root-user",
@@ -51,11 +51,11 @@ def _here(bench: Bench, *argv: object, packages: str = "") -> str:
     return done.stdout
 
 
-def _peer(bench: Bench, name: str, *words: object) -> str:
+def _ray(bench: Bench) -> str:
     """With its own packages, and then our torch."""
-    own = next((PEERS / name).glob("lib/*/site-packages"))
+    own = next(RAY.glob("lib/*/site-packages"))
     packages = f"{own}{os.pathsep}{sysconfig.get_path('purelib')}"
-    return _here(bench, *OFFLINE, PEERS / name / "bin/python", *words, packages=packages)
+    return _here(bench, *OFFLINE, RAY / "bin/python", ROOT / "benchmarks/peers/with_ray.py", packages=packages)
 
 
 def _away(launch) -> float:
@@ -68,16 +68,12 @@ def run(bench: Bench) -> None:
     torchrun["processes"] = partial(
         _here, bench, sys.executable, "-m", "torch.distributed.run", *FLAGS, PROGRAMS / "ddp.py"
     )
-    peers = {
-        "ray": ("Ray Train", ROOT / "benchmarks/peers/with_ray.py"),
-        "dlrover": ("`dlrover-run`", "-m", "dlrover.trainer.torch.main", "--nnodes=1", *FLAGS, PROGRAMS / "ddp.py"),
-    }
     rows, rounds = [], bench.rounds(3)
     for engine in ("processes", "Docker"):
         launchers = {TORCHRUN: torchrun[engine], OURS: partial(_ours, bench, engine)}
         launchers[PRELOAD] = partial(_ours, bench, engine, preload=["torch"])
-        for name, (title, *words) in peers.items() if engine == "processes" and not bench.small else ():
-            launchers |= {title: partial(_peer, bench, name, *words)} if (PEERS / name).exists() else {}
+        if engine == "processes" and not bench.small and RAY.exists():
+            launchers["Ray Train"] = partial(_ray, bench)
         samples = interleaved({name: partial(_away, launch) for name, launch in launchers.items()}, rounds)
         for name, values in samples.items():
             ratio, limit = median(values) / median(samples[TORCHRUN]), {OURS: 1.05, PRELOAD: 0.2}.get(name)

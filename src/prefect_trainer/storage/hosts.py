@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from prefect_trainer.local.home import home
+from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.node import files
 from prefect_trainer.node.bootstrap import workdir
 from prefect_trainer.node.store import addresses
@@ -114,10 +115,17 @@ class HostWorkspace(Workspace):
 
     def fetch(self) -> list[str]:
         if self.shared_folder and self._place.sharing.hosts:
-            with suppress(EngineError):  # so that this host shows at once what the others have written
-                host = self._find_host(self._place.output.split("/")[2])
-                host.call_in_a_hurry("outputs.refresh", folder=self.shared_folder)
+            last = [node.host for attempt in self._record.attempts[-1:] for node in attempt.nodes]
+            names = [
+                name for name in self._place.sharing.hosts if name in last or name == self._place.output.split("/")[2]
+            ]
+            in_parallel(self._refresh, names)
         return self.replicas.bring_home() if self.replicas else []
+
+    def _refresh(self, name: str) -> None:
+        """So that this host shows at once what the others have written."""
+        with suppress(EngineError):
+            self._find_host(name).call_in_a_hurry("outputs.refresh", folder=self.shared_folder)
 
 
 class ClusterWorkspace(HostWorkspace):

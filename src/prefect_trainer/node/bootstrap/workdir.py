@@ -84,6 +84,8 @@ def link(place: Path, target: Path, work: Path) -> None:
         raise SetupError(f"inputs: {place} is in the way. Give the input another name.")
     place.parent.mkdir(parents=True, exist_ok=True)
     place.symlink_to(target)
+    if os.path.exists(target) and not os.path.exists(place):
+        raise SetupError(f"inputs: the disk of {work} does not follow links. Mount sshfs with no_contain_symlinks.")
 
 
 def digest_of(path: Path) -> str | None:

@@ -65,7 +65,10 @@ class Caches:
         if os.path.lexists(f"{folder}/prefect_trainer"):
             return
         self.make_folder(folder, tree)
-        Path(folder, "prefect_trainer").symlink_to(self._library / "prefect_trainer")
+        (link := Path(folder, "prefect_trainer")).symlink_to(self._library / "prefect_trainer")
+        if not os.path.exists(link):  # sshfs follows no link that leads out of its own folder
+            link.unlink()
+            shutil.copytree(self._library / "prefect_trainer", link)
 
     def install(
         self, folder: str, requirements: list[str], local: str, env: dict[str, str], python: list[str], stream: Stream
