@@ -16,7 +16,7 @@ demo: .venv/demo.installed
 ifeq ($(BACKEND),process)
 	$(BIN)/python -m flows.digits
 else ifneq ($(filter ssh:% slurm%,$(BACKEND)),)
-	$(BIN)/python -m flows.digits --backend $(BACKEND) --setup "$$SETUP" $(if $(SETUP),,$(IMAGE:%=--image %))
+	$(BIN)/python -m flows.digits --backend $(BACKEND) --setup "$$SETUP" --output-root "$$OUTPUT_ROOT" $(if $(SETUP),,$(IMAGE:%=--image %))
 else ifeq ($(IMAGE),)
 	$(BACKEND) build --tag localhost/prefect-trainer-demo - < tests/Dockerfile
 	$(BIN)/python -m flows.digits --backend $(BACKEND) --image localhost/prefect-trainer-demo

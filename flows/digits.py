@@ -18,16 +18,22 @@ def digits_job(image: str | None = None, epochs: int = 12, lr: float = 0.05) -> 
     return job
 
 
-def with_setup(backend: str, setup: str) -> SSHBackend | SlurmBackend:
+def machines(backend: str, **settings: str | None) -> SSHBackend | SlurmBackend:
     kind, _, address = backend.partition(":")
     if kind not in ("ssh", "slurm"):
-        raise ValueError(f"setup: it is for ssh:HOST,HOST and slurm:LOGIN, and not for {backend}")
-    return SSHBackend(hosts=address, setup=setup) if kind == "ssh" else SlurmBackend(login=address, setup=setup)
+        raise ValueError(f"setup and output_root are for ssh:HOST,HOST and slurm:LOGIN, and not for {backend}")
+    given = {name: value for name, value in settings.items() if value}
+    return SSHBackend(hosts=address, **given) if kind == "ssh" else SlurmBackend(login=address, **given)
 
 
 @flow(log_prints=True)
 def digits(
-    backend: str = "process", image: str | None = None, epochs: int = 12, lr: float = 0.05, setup: str | None = None
+    backend: str = "process",
+    image: str | None = None,
+    epochs: int = 12,
+    lr: float = 0.05,
+    setup: str | None = None,
+    output_root: str | None = None,
 ) -> dict:
     """Train a CNN on handwritten digits, and score it on those that were held out.
 
@@ -37,9 +43,11 @@ def digits(
         epochs: Passes over the training set.
         lr: The peak learning rate.
         setup: For SSH and Slurm, a line that sets up a Python with PyTorch.
+        output_root: For SSH and Slurm, a folder that the machines share.
     """
     held_out = prepare_digits()
-    result = train(digits_job(image, epochs, lr), with_setup(backend, setup) if setup else backend)
+    where = machines(backend, setup=setup, output_root=output_root) if setup or output_root else backend
+    result = train(digits_job(image, epochs, lr), where)
     with TemporaryDirectory() as folder:
         download_output(result, folder, "model.pt")
         accuracy = evaluate(folder, held_out)
@@ -54,4 +62,5 @@ if __name__ == "__main__":
     parser.add_argument("--backend", default="process")
     parser.add_argument("--image")
     parser.add_argument("--setup")
+    parser.add_argument("--output-root")
     digits(**vars(parser.parse_args()))

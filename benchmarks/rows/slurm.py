@@ -30,7 +30,8 @@ def run(bench: Bench) -> None:
     packages = slurm.install_launcher()
 
     def from_login(launcher: str) -> list:
-        return json.loads(ssh(login, f"{there}; PYTHONPATH={packages} python launch.py {launcher} {folder}"))
+        output = ssh(login, f"{there}; PYTHONPATH={packages} python launch.py {launcher} {folder}")
+        return json.loads(output.splitlines()[-1])  # submitit logs there too
 
     launchers = {
         OURS: partial(ours, slurm.SlurmSite("slurm").backend, 2),

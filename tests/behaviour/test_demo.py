@@ -34,7 +34,8 @@ def test_the_demo_reaches_97_percent_and_its_ranks_end_with_equal_weights(site, 
 @pytest.mark.on("ssh", "slurm")
 def test_the_demo_runs_on_machines_as_the_readme_says(site, prefect_server):
     backend = f"ssh:{','.join(hosts.names()[:2])}" if site.name == "ssh" else f"slurm:{slurm.login()}"
-    assert digits(backend, setup=hosts.SETUP[0])["accuracy"] >= 0.97
+    output_root = site.backend.output_root if site.name == "slurm" else None  # the nodes share no home
+    assert digits(backend, setup=hosts.SETUP[0], output_root=output_root)["accuracy"] >= 0.97
 
 
 @pytest.mark.on("docker", "rootless")

@@ -158,11 +158,11 @@ print(result.output, [line.text for line in client.logs(result.id)])
         )
         == 2
     )
-    job_id, done = site.start(train, kwargs={"steps": 10**6}, name="theirs")
+    job_id = site.client().submit(site.job(train, kwargs={"steps": 10**6}, name="theirs"))
     site.wait_for_line(job_id, "saved 1")
     seen = site.client(output_root=f"{hosts.SHARED}/from-login")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PREFECT_TRAINER_HOME", str(Path("other-home").absolute()))
         assert [(each.name, each.status) for each in seen.list() if each.id == job_id] == [("theirs", "running")]
         seen.stop(job_id)
-    assert done.result().status == "cancelled"
+    assert site.client().wait(job_id).status == "cancelled"
