@@ -60,6 +60,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
             Host.of(Login.to(settings.login, settings, "" if is_store(root) else root)),
         )
         self._others: dict[str, tuple[Allocation, list[str]]] = {}  # other users' jobs, with their nodes
+        self._others_seen_at = 0.0
 
     def place(self, output: str | None, default: str) -> Place:
         """A path is one of the cluster. Over SSH, a relative one starts from `output_root`."""
@@ -123,6 +124,8 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         return Handle(job=launch.plan.id, attempt=launch.attempt, ids=dict.fromkeys(launch.plan.node_names(), ""))
 
     def poll(self, handle: Handle) -> dict[str, NodeState]:
+        if handle.job in self._others and time.monotonic() > self._others_seen_at + 2:
+            self.everyones_jobs()
         if other := self._others.get(handle.job):
             return dict.fromkeys(other[1], NodeState("queued" if other[0].state == "PENDING" else "running"))
         history = self._history(handle.job)
@@ -231,6 +234,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
     def everyones_jobs(self) -> dict[str, dict[str, str]]:
         """Other users' are known from the queue alone."""
         ours, theirs, self._others = self.jobs(), {}, {}
+        self._others_seen_at = time.monotonic()
         for allocation in (Allocation(**each) for each in self._host.call("slurm.everyones")):
             job, _, attempt = allocation.name.rpartition(".")
             if allocation.comment.startswith(orders.COMMENT) and job not in ours and attempt.isdecimal():
