@@ -105,3 +105,10 @@ with tf.summary.create_file_writer("logs").as_default():
 """
     result = site.run(script="a.py", files={"a.py": script}, code=False, instrument=True, **frameworks.fields(site))
     assert (result.metrics, result.step) == ({"loss": 0.5}, 2)
+
+
+@slow
+@pytest.mark.on("process")
+def test_lightning_resumes_exactly_whatever_its_limit_schedule_and_place_in_the_epoch(site):
+    result = site.run(**fields(site, "many_fits.py") | {"nodes": 1, "timeout": 900})
+    assert site.lines(result.id, regex="^(differs|compared)") == ["compared 72"]

@@ -1,6 +1,7 @@
-"""What Lightning's checkpoints lack: each rank's random generators, and its place in the epoch's data.
+"""What Lightning's checkpoints lack: each rank's random generators, its metrics, and its place in the epoch's data.
 
-Lightning would start a resumed epoch's data from the top. Moving it on needs its private `_data_fetcher`.
+Lightning would start a resumed epoch's data from the top, skip that epoch's step of a plateau scheduler, and with
+`max_steps` pass through an empty epoch. Mending that needs its private `fit_loop`.
 """
 
 from __future__ import annotations
@@ -24,13 +25,16 @@ class Position:
     def save(self, trainer: Any, folder: Path, is_epochs_end: bool) -> None:
         batches = 0 if is_epochs_end else trainer.fit_loop.epoch_loop.batch_progress.current.ready
         state = {"batches": batches, "at_epochs_start": self._at_epochs_start, "now": _generators()}
+        state["metrics"] = {name: value.cpu() for name, value in trainer.callback_metrics.items()}
         _file(trainer, folder).write_bytes(pickle.dumps(state))
 
     def resume(self, trainer: Any, folder: Path) -> None:
         if not _file(trainer, folder).exists():  # there were fewer ranks
             return
         state = pickle.loads(_file(trainer, folder).read_bytes())
+        trainer.callback_metrics.update(state["metrics"])  # a scheduler may look for one that is not logged again
         if not state["batches"]:
+            end_restart(trainer)
             self._for_next_epoch = state["now"]
             return
         self._at_epochs_start = state["at_epochs_start"]
@@ -41,12 +45,18 @@ class Position:
             fetcher.fetched -= state["batches"]  # Lightning adds them itself
         _restore(state["now"])
 
-    def begin_epoch(self, trainer: Any) -> None:
-        if resumed := self._for_next_epoch:
-            _restore(resumed)
+    def begin_epoch(self) -> None:
+        if self._for_next_epoch:
+            _restore(self._for_next_epoch)
         self._at_epochs_start, self._for_next_epoch = _generators(), None
-        if resumed and getattr(trainer.fit_loop, "is_resuming", trainer.fit_loop.restarting):
-            _start_data(trainer)
+
+
+def end_restart(trainer: Any) -> None:
+    """From here on Lightning does what it does in a run that was never resumed."""
+    trainer.fit_loop._restarting = trainer.fit_loop.epoch_loop.restarting = False
+    for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop):
+        if hasattr(loop, "on_iteration_done"):  # since 2.5
+            loop.on_iteration_done()
 
 
 def _start_data(trainer: Any) -> Any:

@@ -7,11 +7,12 @@ import inspect
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from prefect_trainer import node
 from prefect_trainer.node.inject import stages
-from prefect_trainer.node.inject.lightning_position import Position
+from prefect_trainer.node.inject.lightning_position import Position, end_restart
 from prefect_trainer.node.inject.tensorboard_scalars import trainers_at_work
 from prefect_trainer.node.lightning_reports import FILE, Reporting
 
@@ -42,6 +43,7 @@ def instrument(package: Any) -> None:
             return real(*call.args, **call.kwargs)
         finally:
             trainers_at_work.pop()
+            vars(self.fit_loop).pop("on_advance_end", None)
             self.callbacks[:] = [each for each in self.callbacks if each is not callback]
 
     package.Trainer.fit = fit
@@ -78,9 +80,10 @@ class _Saving(Reporting):
             node.should_stop()
         if self._resumed:
             self._position.resume(trainer, self._resumed)
+        trainer.fit_loop.on_advance_end = functools.partial(self._end_epoch, trainer, trainer.fit_loop.on_advance_end)
 
-    def on_train_epoch_start(self, trainer: Any, *_: Any) -> None:
-        self._position.begin_epoch(trainer)
+    def on_train_epoch_start(self, *_: Any) -> None:
+        self._position.begin_epoch()
 
     def on_save_checkpoint(self, *_: Any) -> None:
         self._is_due = True
@@ -100,8 +103,10 @@ class _Saving(Reporting):
         if (self._is_due or self._is_stopping) and not trainer.is_last_batch:
             self._save(trainer, is_epochs_end=False)
 
-    def on_train_epoch_end(self, trainer: Any, *_: Any) -> None:
-        super().on_train_epoch_end(trainer)
+    def _end_epoch(self, trainer: Any, lightnings_own: Callable[[], None]) -> None:
+        """`on_train_epoch_end` is too early to save: the epoch is not counted yet, and plateau schedulers step later."""
+        end_restart(trainer)
+        lightnings_own()
         self._save(trainer, is_epochs_end=True)
 
     def _save(self, trainer: Any, is_epochs_end: bool) -> None:
