@@ -158,3 +158,23 @@ def test_a_machine_with_a_hardware_error_is_left_out_of_the_next_attempt(site):
     bad = result.attempts[0].nodes[1].host
     assert bad not in [each.host for each in result.attempts[1].nodes]
     assert [warning.partition(",")[0] for warning in result.warnings] == [f"{bad} is left out for an hour"]
+
+
+@pytest.mark.on("process")
+@pytest.mark.parametrize(
+    ("before", "after"), [("pass", "True False"), ("gc.disable()", "False False"), ("gc.freeze()", "True True")]
+)
+def test_the_collector_rests_while_torch_is_imported_and_is_then_as_the_script_left_it(site, before, after):
+    script = f"""
+import gc, weakref
+class Model: pass
+model = Model()
+model.itself, seen = model, weakref.ref(model)
+{before}
+import torch
+del model
+gc.collect()
+print(gc.isenabled(), bool(seen()))
+"""
+    result = site.run(script="a.py", files={"a.py": script, "torch.py": "import gc; print(gc.isenabled())"})
+    assert site.lines(result.id) == ["False", after]

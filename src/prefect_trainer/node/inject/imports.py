@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 
+from prefect_trainer.node.inject import garbage
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -55,7 +57,7 @@ class Finder:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         spec: Any = _finders[name](name) if name in _finders else None
-        if name not in _actions:
+        if name not in _actions and name not in garbage.SLOW_IMPORTS:
             return spec  # type: ignore[no-any-return]
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = spec or (hasattr(finder, "find_spec") and finder.find_spec(name, path, target))
@@ -75,6 +77,10 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._real
-        self._real.exec_module(module)
+        if self._name in garbage.SLOW_IMPORTS:
+            with garbage.Pause():
+                self._real.exec_module(module)
+        else:
+            self._real.exec_module(module)
         for action in _actions.pop(self._name, []):
             _act(action, sys.modules.get(self._name, module))

@@ -15,6 +15,7 @@ import sys
 
 from prefect_trainer.node import channel
 from prefect_trainer.node.errors import SetupError
+from prefect_trainer.node.inject import garbage
 from prefect_trainer.node.inject.torch_groups import wait_for_store
 from prefect_trainer.node.launchers import Start
 from prefect_trainer.node.launchers.torch_direct import TorchDirect, torchrun_flags
@@ -52,11 +53,9 @@ LAUNCHER = Torchrun()
 
 
 def main() -> None:
-    gc.disable()  # looking for garbage is a tenth of the time that torch takes to import
-    from torch.distributed import run
-
+    with garbage.Pause():
+        from torch.distributed import run
     gc.freeze()
-    gc.enable()
     if os.environ["PET_NODE_RANK"] != "0":
         wait_for_store(os.environ["PET_MASTER_ADDR"], int(os.environ["PET_MASTER_PORT"]))
     stand_in = [sys.executable, "-I", "-S", "-c", _STAND_IN, json.dumps(channel.address(os.environ[channel.FOLDER]))]

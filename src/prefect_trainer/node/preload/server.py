@@ -16,6 +16,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from prefect_trainer.node.inject import garbage
 from prefect_trainer.node.preload import forked
 
 _NO_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"  # or `torch.cuda.is_available()` would start CUDA
@@ -68,17 +69,16 @@ def _import(modules: list[str]) -> tuple[dict[str, set[str]], str]:
         return get(self, name)
 
     environ.__getitem__ = noting
-    gc.disable()  # looking for garbage is a tenth of the time that torch takes to import
     try:
-        for module in modules:
-            names = read.setdefault(module.partition(".")[0], set())
-            importlib.import_module(module)
+        with garbage.Pause():
+            for module in modules:
+                names = read.setdefault(module.partition(".")[0], set())
+                importlib.import_module(module)
     except BaseException as error:
         return read, f"importing {module} raised {type(error).__name__}: {error}"
     finally:
         environ.__getitem__ = get
-        gc.freeze()
-        gc.enable()
+        gc.freeze()  # or a rank's collector would copy every page
     return {package: {name for name in names if isinstance(name, str)} for package, names in read.items()}, ""
 
 
