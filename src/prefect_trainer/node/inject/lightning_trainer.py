@@ -104,7 +104,7 @@ class _Saving(Reporting):
             self._save(trainer, is_epochs_end=False)
 
     def _end_epoch(self, trainer: Any, lightnings_own: Callable[[], None]) -> None:
-        """`on_train_epoch_end` is too early to save: the epoch is not counted yet, and plateau schedulers step later."""
+        """`on_train_epoch_end` is too early: the epoch is not counted yet, and plateau schedulers step later."""
         end_restart(trainer)
         lightnings_own()
         self._save(trainer, is_epochs_end=True)
