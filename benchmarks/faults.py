@@ -26,6 +26,7 @@ import psutil
 NODES = 2
 FAULTS_PER_JOB = 12
 ONE_PART = "process=22,docker=24,podman=12,rootless=12,kubernetes=10,ssh=10,slurm=10"  # each seed gives another
+STARTS = ({"runtime": "torch-direct"}, {"runtime": "torch-distributed"}, {"preload": ["torch"]})  # jobs take turns
 LASTS = 3  # seconds, of a fault that passes
 KINDS = (
     *("kill_rank", "kill_node", "remove_node", "kill_flow", "cancel"),
@@ -44,6 +45,8 @@ dist.init_process_group("gloo")
 rank, weights, momentum, done = dist.get_rank(), torch.zeros(64), torch.zeros(64), 0
 if folder := node.latest_checkpoint():
     weights, momentum, done = torch.load(folder / f"{rank}.pt")
+with open("/proc/self/comm", "w") as name:  # a forked rank shows the arguments and variables of its parent
+    name.write(f"{os.environ['TRAINER_JOB_ID'][-8:]}-{rank}-{os.environ['TRAINER_ATTEMPT']}")
 print("training")
 for step in range(done + 1, 501):
     batch = torch.randn(16, 64, generator=torch.Generator().manual_seed(step * 10 + rank))
@@ -71,7 +74,7 @@ dist.destroy_process_group()
 class Victim:
     """One job, and the process of its flow run."""
 
-    def __init__(self, site: Any, runtime: str, dice: random.Random, restart: list[str], stack: ExitStack) -> None:
+    def __init__(self, site: Any, start: dict, dice: random.Random, restart: list[str], stack: ExitStack) -> None:
         from prefect.client.orchestration import get_client
 
         from prefect_trainer.storage import records
@@ -82,7 +85,7 @@ class Victim:
         self.is_remote = "full_disk" not in kinds_for(site.name)  # its nodes can be harmed only once they are placed
         self.api = stack.enter_context(get_client(sync_client=True))
         self.relay = stack.enter_context(servers.Relay(urlsplit(os.environ["PREFECT_API_URL"]).port))
-        job = make_job(site, runtime).model_dump(mode="json", exclude_unset=True)
+        job = make_job(site, start).model_dump(mode="json", exclude_unset=True)
         if not self.is_remote:
             self.disk = stack.enter_context(disks.small(Path(tempfile.mkdtemp(dir=".")).absolute(), "64m"))
             job["output"] = f"{self.disk}/out"
@@ -241,37 +244,36 @@ def kinds_for(engine: str, can_restart: bool = False) -> list[str]:
     return [kind for kind in KINDS if kind not in left_out]
 
 
-def make_job(site: Any, runtime: str, **files: str) -> Any:
+def make_job(site: Any, start: dict, **files: str) -> Any:
     budgets = {"retries": 100, "interruption_retries": 100, "retry_delay": 0, "grace_period": 8}
     budgets |= {"node_timeout": 10} if "power_off" in kinds_for(site.name) else {}
     files |= {"fit.py": SCRIPT}
-    return site.job(script="fit.py", files=files, torch=True, runtime=runtime, nodes=NODES, **budgets)
+    return site.job(script="fit.py", files=files, torch=True, nodes=NODES, **start, **budgets)
 
 
 def job_processes(job_id: str) -> list[psutil.Process]:
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.environ().get("TRAINER_JOB_ID") == job_id:
+            if process.environ().get("TRAINER_JOB_ID") == job_id or process.name().startswith(job_id[-8:]):
                 found.append(process)
     return found
 
 
 def rank_process(job_id: str, attempt: int, rank: int) -> psutil.Process:
-    wanted = {"RANK": str(rank), "TRAINER_ATTEMPT": str(attempt)}
-    return next(p for p in job_processes(job_id) if "fit.py" in p.cmdline() and wanted.items() <= p.environ().items())
+    return next(process for process in job_processes(job_id) if process.name() == f"{job_id[-8:]}-{rank}-{attempt}")
 
 
 def campaign(site: Any, kinds: list[str], seed: int, restart: list[str]) -> list[str]:
     """Inject these faults in a shuffled order. Gives what went wrong."""
     dice = random.Random(seed)
     kinds = dice.sample(kinds, len(kinds))
-    expected = site.lines(site.client().run(make_job(site, "torch-direct", go="")).id, regex="^weights")
+    expected = site.lines(site.client().run(make_job(site, STARTS[0], go="")).id, regex="^weights")
     assert len(expected) == NODES
     wrong = []
     for number, first in enumerate(range(0, len(kinds), FAULTS_PER_JOB)):
         with ExitStack() as stack:
-            victim = Victim(site, ("torch-direct", "torch-distributed")[number % 2], dice, restart, stack)
+            victim = Victim(site, STARTS[number % len(STARTS)], dice, restart, stack)
             wrong += [fault for kind in kinds[first : first + FAULTS_PER_JOB] if (fault := victim.suffer(kind))]
             wrong += victim.finish(expected)
     return wrong

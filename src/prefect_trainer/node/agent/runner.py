@@ -233,7 +233,8 @@ class Runner:
 
     def _rest(self) -> None:
         self._frames.flush()
-        if time.monotonic() - self._rested < BATCH:  # after a lone message, a rest would only be one more wake-up
+        is_busy = time.monotonic() - self._rested < BATCH  # after a lone message, a rest would only be one more wake-up
+        if is_busy and not self._writers:  # who wait for an answer
             time.sleep(BATCH)
         self._rested = time.monotonic()
 
