@@ -14,7 +14,7 @@ install() {
 }
 
 install kubeflow "kubeflow[docker]==0.5.*"
-install torchx "torchx==0.7.*" "setuptools<80"
-if [ "${1:-}" = all ]; then # only the benchmarks use it
+if [ "${1:-}" = all ]; then # only the benchmarks use them
+    install torchx "torchx==0.7.*" "setuptools<80"
     install ray "ray[train]==2.*"
 fi

@@ -15,8 +15,8 @@ from support.waiting import missing
 @pytest.mark.on("docker")
 @pytest.mark.parametrize("row", [row for row in ROWS if row != "power_loss"])
 def test_a_row_gives_its_table(site, row):
-    if row == "launch" and not (ROOT / ".cache" / "peers").exists():
-        missing("the other launchers are not installed: run `make tools`")
+    if row == "launch" and not (ROOT / ".cache/peers/torchx").exists():
+        missing("the other launchers are not installed: run .ci/tools/peers.sh all")
     if row in ("ssh", "slurm"):
         sites.open_site(row)  # which skips without the machines
     argv = [sys.executable, "-m", "benchmarks", "--small", "--only", row]

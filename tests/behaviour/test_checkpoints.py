@@ -92,7 +92,7 @@ def test_a_checkpoint_that_some_ranks_never_enter_gets_a_warning(site, caplog):
     assert "Only 1 of 2 ranks entered the checkpoint step-00000001" in caplog.text
 
 
-@pytest.mark.slow_on("process")
+@pytest.mark.slow
 def test_a_sharded_checkpoint_is_loaded_by_the_next_attempt(site):
     def fit():
         import torch

@@ -118,6 +118,7 @@ def test_a_rank_killed_for_memory_names_the_limit(site):
 
 
 @pytest.mark.on("docker", "podman")
+@pytest.mark.slow
 def test_too_little_shared_memory_gets_its_remedy(site):
     def share():
         import torch

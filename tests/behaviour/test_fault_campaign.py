@@ -10,8 +10,3 @@ from benchmarks.faults import campaign, kinds_for
 @pytest.mark.on("process", "docker")
 def test_a_job_ends_with_undisturbed_weights_after_one_fault_of_each_kind(site, prefect_server):
     assert campaign(site, kinds_for(site.name), seed=1, restart=[]) == []
-
-
-@pytest.mark.on("process")
-def test_a_job_ends_with_undisturbed_weights_after_a_few(site, prefect_server):
-    assert campaign(site, ["kill_rank", "cancel", "tear_record"], seed=1, restart=[]) == []

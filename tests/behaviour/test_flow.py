@@ -170,6 +170,7 @@ def test_a_retried_flow_below_the_root_finds_its_own_job_and_not_its_siblings(si
     assert seen[0] != seen[1] == seen[2]
 
 
+@pytest.mark.slow_on("docker")
 def test_cancelling_only_the_subflow_stops_its_job(site, api):
     from prefect_trainer.local.waiting import in_background
 

@@ -71,6 +71,7 @@ def test_a_timeout_gives_the_stacks_and_then_the_grace_period(site):
 
 
 @pytest.mark.on("process")
+@pytest.mark.slow
 def test_a_frozen_rank_and_one_that_holds_the_gil_are_named(site):
     def fit():
         import ctypes

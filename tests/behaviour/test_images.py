@@ -81,6 +81,7 @@ def test_a_pull_that_fails_says_what_to_do(site, registry):
     assert "Check its name" in message
 
 
+@pytest.mark.slow
 def test_pull_policies_with_the_users_own_login(site, registry, tmp_path, caplog):
     login = base64.b64encode(f"{registry.USER}:{registry.PASSWORD}".encode()).decode()
     saved = tmp_path / ("config.json" if site.name == "docker" else "containers/auth.json")

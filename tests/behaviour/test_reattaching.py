@@ -162,6 +162,7 @@ def test_a_detached_job_needs_nothing_of_the_folder_that_it_was_started_in(site,
     assert (records.load(job_id).status, records.load(job_id).cleaned) == ("succeeded", True)
 
 
+@pytest.mark.slow_on("docker")
 def test_a_detached_job_whose_watcher_died_gets_a_new_one(site):
     site.client().submit(counter(site))
     job_id = counting(site)

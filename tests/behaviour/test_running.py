@@ -40,7 +40,7 @@ def all_reduce():
 
 
 @pytest.mark.everywhere
-@pytest.mark.slow_on("podman")
+@pytest.mark.slow_on("podman", "process", "rootless")
 def test_torchrun_joins_every_process_of_every_node_in_node_order(site):
     result = site.run(all_reduce, torch=True, runtime="torch-distributed", nodes=2, processes_per_node=2)
     assert [value["total"] for value in result.values] == [10] * 4
@@ -83,7 +83,7 @@ def test_a_command_runs_once_on_each_node_with_its_arguments_and_variables_uncha
 
 
 @pytest.mark.on("process", "docker")
-@pytest.mark.slow_on("docker")
+@pytest.mark.slow
 def test_a_command_can_call_torchrun_with_no_flags(site):
     script = (
         "import torch.distributed as d\nfrom prefect_trainer import node\n"

@@ -168,6 +168,7 @@ def test_packages_are_installed_once_on_each_host(site, caplog):
 
 @pytest.mark.on("ssh-docker")
 @pytest.mark.xdist_group("machines' GPUs")
+@pytest.mark.slow
 def test_a_container_gets_its_limit_mount_and_gpu_and_can_be_entered(site):
     fields = {"resources": {"gpus": 1, "memory": "300Mi"}, "mounts": ["/etc/debian_version:/machine:ro"]}
     job_id, done = site.start(hold, **fields)

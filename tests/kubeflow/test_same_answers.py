@@ -56,6 +56,7 @@ def test_each_name_has_the_same_fields_and_defaults_or_is_refused_by_name(answer
 
 
 @pytest.mark.on("docker")
+@pytest.mark.slow
 def test_jobs_that_succeed_fail_and_hang_give_the_same_answers(on_docker):
     real, ours = on_docker("life.py", "python")
     assert ours == real

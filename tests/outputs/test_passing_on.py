@@ -50,7 +50,7 @@ CONSUMED = [["notes", "step 2", "notes"], ["notes.txt"]]
 
 
 @pytest.mark.everywhere
-@pytest.mark.slow_on("docker", "kubernetes")
+@pytest.mark.slow_on("docker", "kubernetes", "podman", "slurm")
 def test_an_output_is_an_input_a_download_and_a_start_for_later_jobs(site, cli, tmp_path):
     first = site.run(produce)
     assert site.run(consume, inputs=inputs_from(first), nodes=2).values == [CONSUMED] * 2

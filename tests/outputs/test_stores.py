@@ -256,6 +256,7 @@ def test_a_job_whose_work_the_store_refuses_does_not_succeed_and_keeps_its_files
 
 
 @pytest.mark.on("process")
+@pytest.mark.slow
 def test_a_retry_gets_back_every_nodes_files_and_passes_over_what_is_torn_or_damaged(site, in_store):
     def work():
         rank, output = os.environ["RANK"], node.output_dir()
@@ -302,6 +303,7 @@ def test_a_scripts_own_checkpoints_travel_with_every_nodes_shard(site, in_store)
 
 
 @pytest.mark.on("docker")
+@pytest.mark.slow
 def test_containers_get_the_login_of_our_aws_profile(site, in_store, monkeypatch, tmp_path):
     (tmp_path / "keys").write_text(f"[team]\naws_access_key_id={stores.KEY}\naws_secret_access_key={stores.SECRET}")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))

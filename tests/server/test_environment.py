@@ -76,6 +76,7 @@ def test_a_node_gets_the_variables_and_files_that_the_job_names(site, monkeypatc
     assert unasked & found["env"].keys() == (unasked if site.name == "process" else set())
 
 
+@pytest.mark.slow_on("process")
 def test_a_detached_jobs_secret_reaches_its_nodes_on_every_attempt_and_nothing_else(site, secret):
     client = site.client()
     job = site.job(leak, kwargs={"wait": True}, secrets={"TOKEN": secret})

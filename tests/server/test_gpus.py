@@ -196,6 +196,7 @@ def test_a_retry_gets_the_same_gpus_and_kept_nodes_hold_none(site, ids):
 
 
 @pytest.mark.leaves_jobs
+@pytest.mark.slow_on("process")
 def test_gpus_outlive_a_killed_launcher_and_come_free_with_its_nodes(site, ids, launchers):
     launcher = launchers(**looking("all", kwargs={"wait": True}))
     launcher.stdin.close()

@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import subprocess
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def installs(caplog):
 @pytest.mark.slow_on("docker")
 def test_a_lock_gives_its_versions_on_every_node_and_a_stale_one_is_refused(site, project):
     project(dependencies=True)
-    subprocess.check_call(["uv", "lock", "--quiet"])
+    subprocess.check_call([sys.executable, "-m", "uv", "lock", "--quiet"])
     (old,) = Path("wheels").iterdir()
     assert site.run(lambda: __import__("greeting").TEXT, packages=["uv.lock"], nodes=2).values == ["hello"] * 2
     assert (

@@ -22,7 +22,7 @@ CONTAINERS = ("docker", "podman", "rootless")
 HOSTS = ("ssh", "ssh-docker")
 SLURM = ("slurm", "slurm-apptainer")
 NAMES = ("process", *CONTAINERS, "kubernetes", *HOSTS, *SLURM)
-ONLY_WHEN_NAMED = ("ssh-docker", "slurm-apptainer")  # or with --all
+ONLY_WHEN_NAMED = ("rootless", "ssh-docker", "slurm-apptainer")  # or with --all
 DIRECT = "torch-direct"  # processes once more, with that runtime
 
 

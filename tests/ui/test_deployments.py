@@ -69,6 +69,7 @@ def meet(folder, name):
     return name
 
 
+@pytest.mark.slow
 def test_a_process_worker_runs_a_scheduled_job_whose_output_outlasts_the_run(site, api, pool, background):
     script = "import os; open('model.txt', 'w').write(os.environ['TRAINER_JOB_ID'])"
     job = Job(runtime="plain", script="train.py", files={"train.py": script}, code=False, retries=1)
@@ -165,6 +166,7 @@ def test_the_example_automation_tells_of_a_failed_job(site, prefect_server):
     assert "exited with code 3" in text
 
 
+@pytest.mark.slow
 def test_an_async_flow_calls_train_and_runs_several_at_once(site, prefect_server, tmp_path):
     (folder := tmp_path / "meeting").mkdir()
     jobs = [site.job(meet, kwargs={"folder": folder, "name": name}, timeout="3m") for name in "abc"]

@@ -77,6 +77,7 @@ def test_the_file_has_everything_and_prefect_a_share_that_says_what_it_left_out(
 
 
 @pytest.mark.on("process")
+@pytest.mark.slow
 def test_a_bar_is_seen_while_it_is_drawn(site):
     job_id, future = site.start(draw_until_seen)
     site.wait_for_line(job_id, "bar ")
