@@ -8,16 +8,20 @@ SLOW_IMPORTS = ("torch", "torch._dynamo")  # the first optimizer imports the sec
 
 
 class Pause:
-    """A block in which the collector rests. Afterwards it is set as it was, and all that it could free it still can."""
+    """A block in which the collector rests. With `freeze`, what exists at its end is never looked at again."""
+
+    def __init__(self, freeze: bool = False) -> None:
+        self._freeze = freeze
 
     def __enter__(self) -> None:
         self._was_enabled = gc.isenabled()
         gc.disable()
 
     def __exit__(self, *_: object) -> None:
-        if not self._was_enabled:
-            return
-        if not gc.get_freeze_count():  # what the script has frozen must stay so
+        if self._freeze:
+            gc.freeze()
+        elif self._was_enabled and not gc.get_freeze_count():  # what the script has frozen must stay so
             gc.freeze()
             gc.unfreeze()  # everything is now in the oldest generation, without having been looked at
-        gc.enable()
+        if self._was_enabled:
+            gc.enable()

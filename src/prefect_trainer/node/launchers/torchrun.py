@@ -7,7 +7,6 @@ its grace period short.
 
 from __future__ import annotations
 
-import gc
 import importlib.util
 import json
 import os
@@ -53,9 +52,8 @@ LAUNCHER = Torchrun()
 
 
 def main() -> None:
-    with garbage.Pause():
+    with garbage.Pause(freeze=True):
         from torch.distributed import run
-    gc.freeze()
     if os.environ["PET_NODE_RANK"] != "0":
         wait_for_store(os.environ["PET_MASTER_ADDR"], int(os.environ["PET_MASTER_PORT"]))
     stand_in = [sys.executable, "-I", "-S", "-c", _STAND_IN, json.dumps(channel.address(os.environ[channel.FOLDER]))]

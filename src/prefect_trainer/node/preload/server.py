@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import json
 import os
@@ -20,11 +19,14 @@ from prefect_trainer.node.inject import garbage
 from prefect_trainer.node.preload import forked
 
 _NO_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"  # or `torch.cuda.is_available()` would start CUDA
+_OURS = ("inject.exceptions", "inject.paths", "inject.settings", "inject.torch_groups", "launchers.torch_direct")
 
 
 def serve() -> CodeType:
     agent, (modules, sys.path[0]) = socket.socket(fileno=int(sys.argv[1])), json.loads(sys.argv[2])
     signal.signal(signal.SIGINT, signal.default_int_handler)  # as for a cold rank, though our launcher may ignore it
+    for name in _OURS:  # each forked process would import them
+        importlib.import_module(f"prefect_trainer.node.{name}")
     before, was_given = dict(os.environ), _NO_CUDA in os.environ
     os.environ.setdefault(_NO_CUDA, "1")
     read, obstacle = _import(modules)
@@ -70,7 +72,7 @@ def _import(modules: list[str]) -> tuple[dict[str, set[str]], str]:
 
     environ.__getitem__ = noting
     try:
-        with garbage.Pause():
+        with garbage.Pause(freeze=True):  # or a rank's collector would copy every page
             for module in modules:
                 names = read.setdefault(module.partition(".")[0], set())
                 importlib.import_module(module)
@@ -78,7 +80,6 @@ def _import(modules: list[str]) -> tuple[dict[str, set[str]], str]:
         return read, f"importing {module} raised {type(error).__name__}: {error}"
     finally:
         environ.__getitem__ = get
-        gc.freeze()  # or a rank's collector would copy every page
     return {package: {name for name in names if isinstance(name, str)} for package, names in read.items()}, ""
 
 
