@@ -12,6 +12,7 @@ import yaml
 
 from prefect_trainer import EngineUnavailable, InvalidJob
 from prefect_trainer.local.home import write_whole
+from prefect_trainer.node.bootstrap.order import START
 from prefect_trainer.spec.kubernetes import KubernetesSettings
 from prefect_trainer.storage import records
 from prefect_trainer.transports.kubernetes import Refused, log_in
@@ -161,7 +162,8 @@ class ClusterSite(Site):
         hostname = self.pod(job_id, node)["spec"]["hostname"]
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if "/trainer/shipped/entry.py" in process.cmdline() and process.environ()["HOSTNAME"] == hostname:
+                is_agent = any(word.endswith(("/shipped/entry.py", f"/{START}")) for word in process.cmdline())
+                if is_agent and process.environ().get("HOSTNAME") == hostname:
                     return process.kill()
         raise AssertionError(f"{hostname} does not run on this machine")
 
