@@ -112,3 +112,27 @@ with tf.summary.create_file_writer("logs").as_default():
 def test_lightning_resumes_exactly_whatever_its_limit_schedule_and_place_in_the_epoch(site):
     result = site.run(**fields(site, "many_fits.py") | {"nodes": 1, "timeout": 900})
     assert site.lines(result.id, regex="^(differs|compared)") == ["compared 72"]
+
+
+def plateau(site, *args, **more):
+    job = fields(site, "plateau.py") | {"args": args, "nodes": 1, "retries": 0, "timeout": 150}
+    return [line[line.index("ended at") :] for line in site.lines(site.run(**job | more).id, regex="ended at")]
+
+
+@slow
+@pytest.mark.on("process")
+def test_a_plain_number_among_lightnings_metrics_fails_no_save(site):
+    assert plateau(site, "6", "number") == ["ended at 6 3 0.25"]
+
+
+@slow
+@pytest.mark.on("process")
+def test_lightning_resumes_from_a_scripts_own_checkpoint_as_it_does_without_us(site):
+    assert plateau(site, "2", "own") == plateau(site, "2", "own", instrument=False)
+
+
+@slow
+@pytest.mark.on("process")
+def test_ranks_that_are_new_since_lightnings_checkpoint_go_on_in_step_with_the_others(site, tmp_path):
+    plateau(site, "2", output=str(tmp_path / "out"))
+    assert plateau(site, "6", output=str(tmp_path / "out"), resume=True, nodes=2) == ["ended at 6 3 0.25"] * 2

@@ -25,16 +25,19 @@ class Position:
     def save(self, trainer: Any, folder: Path, is_epochs_end: bool) -> None:
         batches = 0 if is_epochs_end else trainer.fit_loop.epoch_loop.batch_progress.current.ready
         state = {"batches": batches, "at_epochs_start": self._at_epochs_start, "now": _generators()}
-        state["metrics"] = {name: value.cpu() for name, value in trainer.callback_metrics.items()}
-        _file(trainer, folder).write_bytes(pickle.dumps(state))
+        metrics = trainer.callback_metrics.items()  # a script may add plain numbers
+        state["metrics"] = {name: value.cpu() if torch.is_tensor(value) else value for name, value in metrics}
+        _file(folder, trainer.global_rank).write_bytes(pickle.dumps(state))
 
     def resume(self, trainer: Any, folder: Path) -> None:
-        if not _file(trainer, folder).exists():  # there were fewer ranks
-            return
-        state = pickle.loads(_file(trainer, folder).read_bytes())
+        is_new = not _file(folder, trainer.global_rank).exists()  # there were fewer ranks
+        state = pickle.loads(_file(folder, 0 if is_new else trainer.global_rank).read_bytes())
         trainer.callback_metrics.update(state["metrics"])  # a scheduler may look for one that is not logged again
         if not state["batches"]:
             end_restart(trainer)
+        if is_new:  # it keeps in step with the others, but has generators of its own
+            return
+        if not state["batches"]:
             self._for_next_epoch = state["now"]
             return
         self._at_epochs_start = state["at_epochs_start"]
@@ -81,8 +84,8 @@ def _start_data(trainer: Any) -> Any:
     return fetcher
 
 
-def _file(trainer: Any, folder: Path) -> Path:
-    return folder / f"position-{trainer.global_rank}.pickle"
+def _file(folder: Path, rank: int) -> Path:
+    return folder / f"position-{rank}.pickle"
 
 
 def _generators() -> dict[str, Any]:

@@ -105,7 +105,8 @@ class _Saving(Reporting):
 
     def _end_epoch(self, trainer: Any, lightnings_own: Callable[[], None]) -> None:
         """`on_train_epoch_end` is too early: the epoch is not counted yet, and plateau schedulers step later."""
-        end_restart(trainer)
+        if self._resumed:  # and not from a checkpoint that the script has chosen
+            end_restart(trainer)
         lightnings_own()
         self._save(trainer, is_epochs_end=True)
 
