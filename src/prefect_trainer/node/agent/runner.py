@@ -234,7 +234,7 @@ class Runner:
     def _rest(self) -> None:
         self._frames.flush()
         is_busy = time.monotonic() - self._rested < BATCH  # after a lone message, a rest would only be one more wake-up
-        if is_busy and not self._writers:  # who wait for an answer
+        if is_busy and not self._writers:  # a rank that saves is waiting for its answer
             time.sleep(BATCH)
         self._rested = time.monotonic()
 
