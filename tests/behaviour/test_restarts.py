@@ -63,6 +63,21 @@ def test_a_retry_keeps_the_nodes_with_fresh_variables_and_nothing_of_the_old_ran
 
 
 @pytest.mark.on("process")
+def test_an_agent_keeps_no_files_or_threads_of_earlier_attempts(site):
+    def fit():
+        attempt, own = int(os.environ["TRAINER_ATTEMPT"]), Path(f"/proc/{os.getppid()}")
+        with node.checkpoint(attempt):
+            pass
+        print(os.getppid(), *(len(os.listdir(own / folder)) for folder in ("fd", "task")))
+        sys.exit(attempt < 8)
+
+    result = site.run(fit, retries=7, retry_delay=0)
+    agents, files, threads = zip(*(map(int, line.split()) for line in site.lines(result.id)), strict=True)
+    assert (len(agents), len(set(agents))) == (8, 1)
+    assert max(files) - min(files) <= 2 and len(set(threads)) == 1  # the checkpoint's socket may still be open
+
+
+@pytest.mark.on("process")
 def test_restarts_that_make_no_progress_get_new_nodes(site):
     result = site.fail(lambda: print(agent()) or sys.exit(3), retries=2, retry_delay=0)
     first, second, third = site.lines(result.id)

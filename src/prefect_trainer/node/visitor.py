@@ -9,8 +9,6 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import shutil
-import signal
 import socket
 import sys
 
@@ -53,6 +51,9 @@ def _ask(question: str) -> str:
 
 
 def _run(argv: list[str]) -> None:
+    import shutil  # a restart would wait for these imports
+    import signal
+
     answer = json.loads(_ask("surroundings"))
     env = {**answer["env"], **{name: os.environ[name] for name in ["TERM"] if name in os.environ}}
     argv = argv or [shutil.which("bash", path=env.get("PATH")) or "sh"]

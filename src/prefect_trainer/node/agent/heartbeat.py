@@ -36,8 +36,7 @@ class Heartbeat:
         return connection.silent_for >= self._timeout
 
     def _beat(self) -> None:
-        while True:
-            time.sleep(self._interval)
+        while not self._loop.has_ended.wait(self._interval):
             for connection in self._connections.copy():
                 connection.send(_BEAT)
 

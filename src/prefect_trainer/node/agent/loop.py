@@ -23,7 +23,9 @@ class Loop:
     """An event loop. It is lighter to import than asyncio, which every node's start would pay for."""
 
     def __init__(self) -> None:
+        self.has_ended = threading.Event()
         self._selector = selectors.DefaultSelector()
+        self._signals: list[int] = []
         self._timers: dict[Callable[[], None], float] = {}
         self._soon: deque[Callable[[], None]] = deque()
         self._wakeup, self._waker = socket.socketpair()
@@ -38,6 +40,7 @@ class Loop:
         self._selector.unregister(source)
 
     def on_signal(self, number: int, action: Callable[[], None]) -> None:
+        self._signals.append(number)
         signal.signal(number, lambda *_: self._soon.append(action))
 
     def soon(self, action: Callable[[], None]) -> None:
@@ -67,6 +70,16 @@ class Loop:
             if when <= time.monotonic():
                 del self._timers[action]
                 action()
+
+    def close(self) -> None:
+        """Close all that it watches, and give its signals back. No other thread may still use it."""
+        signal.set_wakeup_fd(-1)
+        for number in self._signals:
+            signal.signal(number, signal.SIG_DFL)
+        watched: list[Any] = [key.fileobj for key in self._selector.get_map().values()]
+        self._selector.close()
+        for source in [self._waker, *watched]:
+            source.close()
 
 
 def encode(fields: Fields) -> bytes:

@@ -12,10 +12,11 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from prefect_trainer.node import files, visitor
 from prefect_trainer.node.agent import usage
@@ -62,8 +63,15 @@ def listen() -> int:
     return listener.detach()
 
 
-def become_fresh(leftover: Leftover, env: dict[str, str]) -> NoReturn:
-    """`env` is what this agent started with."""
+def become_fresh(leftover: Leftover, env: dict[str, str], close: Callable[[], bool]) -> None:
+    """`env` is what this agent started with. If `close` cannot end all of it, it is executed anew, which is slower."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # a container's first process would never see it
+    env = {**env, visitor.NAME: visitor.name()}
+    env |= {LINK_FD: str(leftover.head_socket)} if leftover.head_socket else {}
+    if close():
+        os.environ.clear()
+        os.environ.update(env)
+        return
     for descriptor in (
         leftover.orders_socket,
         leftover.head_socket,
@@ -71,9 +79,7 @@ def become_fresh(leftover: Leftover, env: dict[str, str]) -> NoReturn:
     ):
         if descriptor:
             os.set_inheritable(descriptor, True)
-    env = {**env, VARIABLE: json.dumps(asdict(leftover)), visitor.NAME: visitor.name()}
-    env |= {LINK_FD: str(leftover.head_socket)} if leftover.head_socket else {}
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # a container's first process would never see it
+    env[VARIABLE] = json.dumps(asdict(leftover))
     os.execve(sys.executable, [sys.executable, str(Path(__file__).parents[3] / START)], env)
 
 

@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
 from collections import deque
 from functools import partial
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
 KEEPER_DIED = signal.SIGHUP
 BATCH = 0.01  # output gathers for this long, so that a chatty rank costs few frames
 RECONNECT_AFTER = 0.2
+TIME_FOR_THREAD = 0.1  # to end, once it was told to
 ALIVE_EVERY = 5  # while uploads are waited for
 
 
@@ -94,6 +96,18 @@ class Runner:
                 self._events.append(Happened.PROGRESS)
             self._events.append(Happened.TIME)
         self._exit()
+
+    def close(self) -> bool:
+        """Let go of what this attempt has used. False if a thread or a store's client is left, which only exec ends."""
+        self._loop.has_ended.set()
+        if self._uploader:
+            return False
+        for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            thread.join(TIME_FOR_THREAD)
+            if thread.is_alive():
+                return False
+        self._loop.close()
+        return True
 
     def _new_uploader(self, own: OwnFolder) -> Uploader:
         from prefect_trainer.node.agent.uploader import Uploader  # few jobs need its imports
@@ -256,7 +270,7 @@ class Runner:
         self.exit_code = report.own_exit_code()
         has_failed = report.outcome in ("failed", "aborted", "stalled") and self._has_started and not report.signalled
         if has_failed and is_clean and self._spec.lingers and sys.platform == "linux" and os.getppid() == self._parent:
-            report.lingers, head = True, self._head.socket if self._head else None
+            report.lingers, head = True, os.dup(self._head.socket) if self._head else None
             frames, preloader = self._frames.count + 1, self._ranks.forker.preloader
             self.leftover = restart.Leftover(
                 self.exit_code,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import gc
 import os
 import shutil
 import sys
@@ -24,16 +25,25 @@ def main() -> None:
     leftover = restart.Leftover.take()
     files, folder = (leftover.files, Path(leftover.folder)) if leftover else _begin()
     status = leftover.exit_code if leftover else 0
-    if not leftover or restart.wait_for_order(leftover):
-        env = dict(os.environ)
-        output = Spool(Path(f"{files}.out")) if files else open(sys.stdout.fileno(), "wb", closefd=False)  # noqa: SIM115
-        runner = _run(NodeSpec.parse(os.environ[SPEC]), folder, output, leftover)
-        output.close()
-        if runner.leftover:
-            restart.become_fresh(replace(runner.leftover, folder=str(folder), files=files), env)
-        status = runner.exit_code
+    gc.freeze()  # so that collecting after an attempt looks at that attempt's objects alone
+    while not leftover or restart.wait_for_order(leftover):
+        status, leftover = _attempt(files, folder, leftover)
+        if not leftover:
+            break
+        gc.collect()  # it closes the attempt's remaining files
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(status)
+
+
+def _attempt(files: str | None, folder: Path, earlier: restart.Leftover | None) -> tuple[int, restart.Leftover | None]:
+    """Gives its exit code, and what it leaves if another may follow."""
+    env = dict(os.environ)
+    output = Spool(Path(f"{files}.out")) if files else open(sys.stdout.fileno(), "wb", closefd=False)  # noqa: SIM115
+    runner = _run(NodeSpec.parse(os.environ[SPEC]), folder, output, earlier)
+    output.close()
+    if leftover := runner.leftover and replace(runner.leftover, folder=str(folder), files=files):
+        restart.become_fresh(leftover, env, runner.close)
+    return runner.exit_code, leftover
 
 
 def _begin() -> tuple[str | None, Path]:

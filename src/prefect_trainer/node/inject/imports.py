@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _actions: dict[str, list[Action]] = {}
 _finders: dict[str, Callable[[str], ModuleSpec | None]] = {}
+_holders: dict[tuple[str, str], list[dict[str, Any]]] = {}
 is_forked = False  # from a process that has preloaded modules
 
 
@@ -34,9 +35,18 @@ def _act_late(module: ModuleType, action: Action) -> None:
     before, package = dict(vars(module)), module.__name__.partition(".")[0]
     _act(action, module)
     changed = {name: old for name, old in before.items() if callable(old) and vars(module).get(name, old) is not old}
-    for other in [each for name, each in sys.modules.items() if changed and name.partition(".")[0] == package]:
-        names = getattr(other, "__dict__", {})
-        names.update({name: vars(module)[name] for name, old in changed.items() if names.get(name) is old})
+    for name, old in changed.items():
+        for names in holders(package, name):
+            if names.get(name) is old:
+                names[name] = vars(module)[name]
+
+
+def holders(package: str, name: str) -> list[dict[str, Any]]:
+    """The globals of a package's modules that have this name. After a fork, looking for them copies many pages."""
+    if (package, name) not in _holders:
+        modules = [each for full_name, each in sys.modules.items() if full_name.partition(".")[0] == package]
+        _holders[package, name] = [vars(each) for each in modules if name in getattr(each, "__dict__", ())]
+    return _holders[package, name]
 
 
 def _act(action: Action, module: ModuleType) -> None:

@@ -12,6 +12,7 @@ from urllib.parse import parse_qs, urlsplit
 from prefect_trainer.node import channel
 from prefect_trainer.node.inject import gil_probe
 
+WRAPPED = ("rendezvous", "init_process_group")
 _AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 _PATIENCE = 10  # after this, torch's own retries and time-out take over
 

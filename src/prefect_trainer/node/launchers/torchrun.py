@@ -33,7 +33,7 @@ class Torchrun(TorchDirect):
     kubeflow_policy = "torch"
 
     def helper_imports(self) -> list[str]:
-        return ["torch.distributed.run"] if importlib.util.find_spec("torch") else []
+        return ["torch.distributed.run", "encodings.idna"] if importlib.util.find_spec("torch") else []
 
     def start(self, world: World) -> Start:
         if not world.me.group.per_process:

@@ -15,11 +15,11 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from prefect_trainer.node.inject import garbage
+from prefect_trainer.node.inject import garbage, imports, torch_groups
 from prefect_trainer.node.preload import forked
 
 _NO_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"  # or `torch.cuda.is_available()` would start CUDA
-_OURS = ("inject.exceptions", "inject.paths", "inject.settings", "inject.torch_groups", "launchers.torch_direct")
+_OURS = ("inject.exceptions", "inject.paths", "inject.settings", "launchers.torch_direct")
 
 
 def serve() -> CodeType:
@@ -30,6 +30,8 @@ def serve() -> CodeType:
     before, was_given = dict(os.environ), _NO_CUDA in os.environ
     os.environ.setdefault(_NO_CUDA, "1")
     read, obstacle = _import(modules)
+    for name in torch_groups.WRAPPED if "torch" in sys.modules else ():
+        imports.holders("torch", name)
     if not was_given:
         del os.environ[_NO_CUDA]
     added = {name: value for name, value in os.environ.items() if before.get(name) != value}
