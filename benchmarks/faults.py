@@ -13,10 +13,13 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -81,7 +84,8 @@ class Victim:
         from support import disks, launchers, servers
         from support.waiting import until
 
-        self.site, self.dice, self.restart, self.stack, self.until = site, dice, restart, stack, until
+        self.site, self.dice, self.restart, self.stack = site, dice, restart, stack
+        self.until = partial(until, timeout=300, pause=0.3)  # looking more often would starve the jobs
         self.is_remote = "full_disk" not in kinds_for(site.name)  # its nodes can be harmed only once they are placed
         self.api = stack.enter_context(get_client(sync_client=True))
         self.relay = stack.enter_context(servers.Relay(urlsplit(os.environ["PREFECT_API_URL"]).port))
@@ -93,7 +97,7 @@ class Victim:
         self.run_id = launchers.deploy("train", "prefect_trainer.flows:train", job=job, backend=backend)
         self.start_flow()
         ours = str(self.run_id)
-        self.id = until(lambda: [r.id for r in records.all_records() if r.origin and r.origin.root == ours], 240)[0]
+        self.id = self.until(lambda: [r.id for r in records.all_records() if r.origin and r.origin.root == ours])[0]
         self.record = lambda: records.load(self.id)
 
     def start_flow(self) -> None:
@@ -113,7 +117,7 @@ class Victim:
             record = self.record()
             return bool(record.is_running and record.is_watched())
 
-        self.until(is_live, 240, "a live attempt")
+        self.until(is_live, what="a live attempt")
         attempt = len(self.record().attempts)
         if training:
             self.until(lambda: self.is_training(attempt) or not is_live() or len(self.record().attempts) > attempt)
@@ -151,7 +155,7 @@ class Victim:
         if expected is None:
             now = self.wait_for_moment(training=False)
             return None if now == attempt else f"{kind}: a healthy attempt was replaced"
-        self.until(lambda: self.record().attempts[attempt - 1].ended_at, 240, "the attempt's end")
+        self.until(lambda: self.record().attempts[attempt - 1].ended_at, what="the attempt's end")
         failure = self.record().attempts[attempt - 1].failure
         found = failure and failure.model_dump(include=set(expected))
         return None if found == expected else f"{kind}: expected {expected}, found {failure!r}"
@@ -164,7 +168,7 @@ class Victim:
             f"lab-{self.site.host_of(self.id, f'node-{node}').removeprefix('lab-')}",
             "off" if kind == "power_off" else "cut",
         ):
-            self.until(lambda: self.record().attempts[attempt - 1].ended_at, 240, "the attempt's end")
+            self.until(lambda: self.record().attempts[attempt - 1].ended_at, what="the attempt's end")
             self.wait_for_moment(training=True)
 
     def kill_flow(self) -> None:
@@ -219,7 +223,7 @@ class Victim:
         self.api.set_flow_run_state(self.run_id, Cancelling(), force=True)
         self.flow.send_signal(signal.SIGTERM)
         self.flow.wait()
-        self.until(lambda: self.record().cleaned, 240, "the clean-up")
+        self.until(lambda: self.record().cleaned, what="the clean-up")
         status, left = self.record().status, self.site.leftovers(self.id)
         self.start_flow()
         return None if (status, left) == ("cancelled", []) else f"cancel: {status}, and left {left}"
@@ -271,11 +275,30 @@ def campaign(site: Any, kinds: list[str], seed: int, restart: list[str]) -> list
     expected = site.lines(site.client().run(make_job(site, STARTS[0], go="")).id, regex="^weights")
     assert len(expected) == NODES
     wrong = []
-    for number, first in enumerate(range(0, len(kinds), FAULTS_PER_JOB)):
+    for number, first in enumerate(range(0, len(kinds), FAULTS_PER_JOB), seed):
+        share = kinds[first : first + FAULTS_PER_JOB]
         with ExitStack() as stack:
             victim = Victim(site, STARTS[number % len(STARTS)], dice, restart, stack)
-            wrong += [fault for kind in kinds[first : first + FAULTS_PER_JOB] if (fault := victim.suffer(kind))]
-            wrong += victim.finish(expected)
+            found = [fault for kind in share if (fault := victim.suffer(kind))] + victim.finish(expected)
+        print(f"{site.name}: {victim.id} took {', '.join(share)}. Wrong: {found or 'nothing'}", file=sys.stderr)
+        wrong += found
+    return wrong
+
+
+def run_engine(name: str, count: int, seed: int, restart: str) -> list[str]:
+    """In a process and a folder of its own. Prints the engine's row, and gives what went wrong."""
+    from prefect_trainer.local.locks import locked
+    from support import sites
+
+    shared = Path(os.environ["PREFECT_TRAINER_TEST_RUN"])
+    os.chdir(folder := tempfile.mkdtemp(prefix=f"{name}-", dir=shared))
+    os.environ["PREFECT_TRAINER_HOME"] = folder
+    usable = kinds_for(name, bool(restart))
+    kinds = [usable[n % len(usable)] for n in range(count)]
+    with locked(shared / f"{'machines' if 'power_off' in usable else name}.turn"):  # a fault hits all who use them
+        wrong = campaign(sites.open_site(name), kinds, seed, [*shlex.split(restart), name])
+    cells = [name, *(Counter(kinds)[kind] for kind in KINDS), -(-count // FAULTS_PER_JOB), len(wrong)]
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
     return wrong
 
 
@@ -284,26 +307,22 @@ def main() -> None:
     parser.add_argument("--engines", default=ONE_PART, help="faults for each")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--restart", default="", help="a command that restarts the engine named after it")
+    parser.add_argument("--at-once", type=int, default=4, help="engines")
     options = parser.parse_args()
     folder = tempfile.mkdtemp(prefix="faults-")
     os.environ.pop("PREFECT_API_URL", None)
-    os.environ.update(PREFECT_HOME=f"{folder}/prefect", PREFECT_TRAINER_HOME=folder, PREFECT_TRAINER_TEST_RUN=folder)
-    from support import servers, sites
+    os.environ.update(PREFECT_HOME=f"{folder}/prefect", PREFECT_TRAINER_TEST_RUN=folder)
+    from support import servers
 
-    wrong: list[str] = []
     try:
         os.environ["PREFECT_API_URL"] = servers.shared(folder)
-        os.chdir(folder)
-        print(f"| engine | {' | '.join(KINDS)} | jobs | wrong |\n" + "| --- " * (len(KINDS) + 3) + "|")
-        for name, count in (item.split("=") for item in options.engines.split(",")):
-            usable = kinds_for(name, bool(options.restart))
-            kinds = [usable[n % len(usable)] for n in range(int(count))]
-            found = campaign(sites.open_site(name), kinds, options.seed, [*shlex.split(options.restart), name])
-            cells = [name, *(Counter(kinds)[kind] for kind in KINDS), -(-len(kinds) // FAULTS_PER_JOB), len(found)]
-            print(f"| {' | '.join(map(str, cells))} |", flush=True)
-            wrong += found
+        print(f"| engine | {' | '.join(KINDS)} | jobs | wrong |\n" + "| --- " * (len(KINDS) + 3) + "|", flush=True)
+        with ProcessPoolExecutor(options.at_once) as pool:
+            counts = (item.split("=") for item in options.engines.split(","))
+            parts = [pool.submit(run_engine, name, int(count), options.seed, options.restart) for name, count in counts]
     finally:
         servers.stop_shared(folder)
+    wrong = [fault for part in parts for fault in part.result()]
     print(*wrong, sep="\n")
     raise SystemExit(bool(wrong))
 

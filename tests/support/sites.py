@@ -177,7 +177,7 @@ class ProcessSite(Site):
         return psutil.Process(owners.pid_of(next(home("processes").glob(f"{job_id}/*/{node}.owner")).read_text()))
 
     def kill_node(self, job_id, node):
-        self.keeper(job_id, node).children()[0].kill()
+        until(self.keeper(job_id, node).children, what="the agent")[0].kill()
 
     def remove_node(self, job_id, node):
         self.keeper(job_id, node).kill()

@@ -4,12 +4,12 @@ import time
 import pytest
 
 
-def until(condition, timeout=120, what=None):
+def until(condition, timeout=120, what=None, pause=0.05):
     """The first true value of `condition`."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what or condition}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 
