@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import re
 import time
 from dataclasses import replace
 
@@ -24,8 +25,7 @@ _CHANGES = ("attempt", "token", "time_left", "passed_over", "may_resume", "secre
 
 
 def is_worth_trying(record: Record) -> bool:
-    reports = [node.end and node.end.exit_report for node in record.watch.nodes.values()]
-    if not record.handle or not all(report and report.lingers for report in reports):
+    if not record.handle or not all(_addresses(record).values()):
         return False
     avoided = bad_hosts.avoided(record.hosts, time.time())
     is_soon = (record.retry_at or 0) - time.time() < PATIENCE / 2
@@ -41,7 +41,7 @@ def restart(session: Session, variables: Variables) -> bool:
     record, engine, handle = session.record, session.engine, session.record.handle
     assert handle
     before = {name: getattr(record, name) for name in ("status", "handle", "retry_at", "watch")}
-    last, deadline = record.attempts[-1], record.watch.deadline
+    last, deadline, addresses = record.attempts[-1], record.watch.deadline, _addresses(record)
     launch = new_launch(record, engine, last.number + 1, variables)
     launch = replace(launch, time_left=deadline - time.time() if deadline else None)
     launch.workspace.renew_bundle()
@@ -59,7 +59,9 @@ def restart(session: Session, variables: Variables) -> bool:
         reader, writer = os.pipe()  # and no file, since it holds secrets
         in_background(lambda: _write_and_close(writer, orders[node]))
         try:
-            engine.visit(handle, node, ["again"], Console(reader, answer := io.BytesIO(), io.BytesIO()))
+            engine.visit(
+                handle, node, ["again", addresses[node]], Console(reader, answer := io.BytesIO(), io.BytesIO())
+            )
         except (EngineError, OSError):
             return False
         finally:
@@ -81,6 +83,13 @@ def restart(session: Session, variables: Variables) -> bool:
     record.handle, record.watch.watched_at = handle, time.time()
     session.commit()
     return True
+
+
+def _addresses(record: Record) -> dict[str, str]:
+    """Where each node waits. One that does not, or that tells us nonsense, has none."""
+    reports = {name: node.end and node.end.exit_report for name, node in record.watch.nodes.items()}
+    told = {name: report.waits_at if report else "" for name, report in reports.items()}
+    return {name: address if re.fullmatch(r"[a-z0-9-]{1,100}", address) else "" for name, address in told.items()}
 
 
 def _write_and_close(descriptor: int, data: bytes) -> None:

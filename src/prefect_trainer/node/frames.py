@@ -184,7 +184,7 @@ class Exit:
     stacks: str = ""  # only from a node of format 1
     dumps: list[Dump] = field(default_factory=list)  # at a stall, or at the deadline
     stalled_by: str = "stall_timeout"
-    lingers: bool = False  # the node waits a while for the order of another attempt
+    waits_at: str = ""  # the socket at which the node waits a while for the order of another attempt, if it does
     has_met: bool | None = None  # a rank here has joined another's group. None if none imported torch.
 
     def own_exit_code(self) -> int:

@@ -1,5 +1,4 @@
-"""The program that `exec` and `stack` start in a running node: `stacks`, or `run COMMAND...`. With `again`, it hands
-over the order for the next attempt, which is one line of its input.
+"""The program that `exec` and `stack` start in a running node: `stacks`, or `run COMMAND...`.
 
 It is sent as text, and so imports nothing of ours. It asks the node's agent through a Unix socket.
 """
@@ -9,6 +8,8 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import shutil
+import signal
 import socket
 import sys
 
@@ -28,14 +29,6 @@ def address() -> str:
     return f"\0{name()}"
 
 
-def _hand_over(order: bytes) -> None:
-    with socket.socket(socket.AF_UNIX) as agent:
-        agent.settimeout(PATIENCE)
-        agent.connect(f"{address()}-again")
-        agent.sendall(order)
-        print(agent.makefile().readline(), end="")
-
-
 def _ask(question: str) -> str:
     try:
         with socket.socket(socket.AF_UNIX) as agent:
@@ -51,9 +44,6 @@ def _ask(question: str) -> str:
 
 
 def _run(argv: list[str]) -> None:
-    import shutil  # a restart would wait for these imports
-    import signal
-
     answer = json.loads(_ask("surroundings"))
     env = {**answer["env"], **{name: os.environ[name] for name in ["TERM"] if name in os.environ}}
     argv = argv or [shutil.which("bash", path=env.get("PATH")) or "sh"]
@@ -69,7 +59,5 @@ def _run(argv: list[str]) -> None:
 if __name__ == "__main__":
     if sys.argv[1] == "stacks":
         print(_ask("stacks"), end="")
-    elif sys.argv[1] == "again":
-        _hand_over(sys.stdin.buffer.readline())
     else:
         _run(sys.argv[2:])

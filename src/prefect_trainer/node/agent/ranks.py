@@ -239,7 +239,8 @@ class Ranks:
 
     def _hear(self, connection: Connection, kind: str, fields: Fields) -> None:
         if kind == "stand-in":
-            self._start_rank(fields["env"])
+            variables = os.fsdecode(bytes.fromhex(fields["variables"])).split("\0")
+            self._start_rank(dict(variable.split("=", 1) for variable in variables))
         elif kind == "place" and fields["rank"] in self._held:
             self._start_rank(self._held.pop(fields["rank"]) | fields["env"])
         elif kind == "placed":

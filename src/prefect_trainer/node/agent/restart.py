@@ -55,10 +55,14 @@ class Leftover:
         return cls(**{**fields, "preloader": fields["preloader"] and Preloader(**fields["preloader"])})
 
 
+def address() -> str:
+    return f"{visitor.name()}-again"
+
+
 def listen() -> int:
     """Before the last frame, so that an order which follows it finds someone."""
     listener = socket.socket(socket.AF_UNIX)
-    listener.bind(f"{visitor.address()}-again")
+    listener.bind(f"\0{address()}")
     listener.listen()
     return listener.detach()
 

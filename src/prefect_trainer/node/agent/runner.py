@@ -270,7 +270,8 @@ class Runner:
         self.exit_code = report.own_exit_code()
         has_failed = report.outcome in ("failed", "aborted", "stalled") and self._has_started and not report.signalled
         if has_failed and is_clean and self._spec.lingers and sys.platform == "linux" and os.getppid() == self._parent:
-            report.lingers, head = True, os.dup(self._head.socket) if self._head else None
+            report.waits_at = restart.address()
+            head = os.dup(self._head.socket) if self._head else None
             frames, preloader = self._frames.count + 1, self._ranks.forker.preloader
             self.leftover = restart.Leftover(
                 self.exit_code,

@@ -19,13 +19,13 @@ _PATIENCE = 10  # after this, torch's own retries and time-out take over
 
 def wait_for_store(host: str, port: int, patience: float = float("inf")) -> None:
     """torch backs off for half a second or more when it finds none."""
-    deadline = time.monotonic() + patience
-    while time.monotonic() < deadline:
+    began = time.monotonic()
+    while time.monotonic() < began + patience:
         try:
             socket.create_connection((host, port), 3).close()
             return
         except OSError:
-            time.sleep(0.02)
+            time.sleep(min(0.002 + (time.monotonic() - began) / 10, 0.02))
 
 
 def wrap_rendezvous(module: Any, launchers_port: str | None) -> None:

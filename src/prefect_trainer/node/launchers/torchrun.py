@@ -8,7 +8,6 @@ its grace period short.
 from __future__ import annotations
 
 import importlib.util
-import json
 import os
 import sys
 
@@ -20,12 +19,14 @@ from prefect_trainer.node.launchers import Start
 from prefect_trainer.node.launchers.torch_direct import TorchDirect, torchrun_flags
 from prefect_trainer.node.topology import World
 
+# Its address and variables are in hex: importing `json` and `socket` would take longer than Python takes to start.
 _STAND_IN = """
-import json, os, socket, sys
-with socket.socket(socket.AF_UNIX) as agent:
-    agent.connect(json.loads(sys.argv[1]))
-    agent.sendall(json.dumps({"kind": "stand-in", "env": dict(os.environ)}).encode() + b"\\n")
-    agent.recv(1)
+import _socket, os, sys
+agent = _socket.socket(_socket.AF_UNIX)
+agent.connect(bytes.fromhex(sys.argv[1]))
+variables = b"\\0".join(name + b"=" + value for name, value in os.environb.items())
+agent.sendall(b'{"kind": "stand-in", "variables": "%s"}\\n' % variables.hex().encode())
+agent.recv(1)
 """
 
 
@@ -56,7 +57,8 @@ def main() -> None:
         from torch.distributed import run
     if os.environ["PET_NODE_RANK"] != "0":
         wait_for_store(os.environ["PET_MASTER_ADDR"], int(os.environ["PET_MASTER_PORT"]))
-    stand_in = [sys.executable, "-I", "-S", "-c", _STAND_IN, json.dumps(channel.address(os.environ[channel.FOLDER]))]
+    address = os.fsencode(channel.address(os.environ[channel.FOLDER])).hex()
+    stand_in = [sys.executable, "-I", "-S", "-c", _STAND_IN, address]
     run.main([f"--rdzv_id={os.environ['TRAINER_JOB_ID']}", "--no_python", *stand_in])
 
 
