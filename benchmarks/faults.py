@@ -85,7 +85,7 @@ class Victim:
         from support.waiting import until
 
         self.site, self.dice, self.restart, self.stack = site, dice, restart, stack
-        self.until = partial(until, timeout=300, pause=0.3)  # looking more often would starve the jobs
+        self.until = partial(until, timeout=300)
         self.is_remote = "full_disk" not in kinds_for(site.name)  # its nodes can be harmed only once they are placed
         self.api = stack.enter_context(get_client(sync_client=True))
         self.relay = stack.enter_context(servers.Relay(urlsplit(os.environ["PREFECT_API_URL"]).port))

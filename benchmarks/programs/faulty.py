@@ -27,6 +27,8 @@ if folder := node.latest_checkpoint():
 attempt, rank, saved_at = int(os.environ["TRAINER_ATTEMPT"]), dist.get_rank(), time.time()
 fault_at = float("inf")
 is_over = False
+if rank == 0 and attempt > 1:
+    print(f"back={time.time()};", flush=True)
 while not is_over:
     started = time.time()
     optimizer.zero_grad()
@@ -39,12 +41,14 @@ while not is_over:
     state["step"] += 1
     state["kept"] += time.time() - started
     if rank == 0 and started > saved_at + 1:
-        saved_at = started
+        saved_at, saving_since = started, time.time()
         with node.checkpoint(state["step"], writers=1) as folder:
             torch.save(state | {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, folder / "state.pt")
+        print(f"saving={time.time() - saving_since};", flush=True)
         if started > state["began"] + attempt * interval - 2 and attempt <= faults:
             fault_at = min(fault_at, time.time() + (attempt - 0.5) / faults)
     if rank == 1 and is_fault_due:
+        print(f"killed={time.time()};", flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
 if rank == 0:
     print(f"goodput={state['kept'] / (time.time() - state['began'])};", flush=True)

@@ -4,12 +4,13 @@ import time
 import pytest
 
 
-def until(condition, timeout=120, what=None, pause=0.05):
-    """The first true value of `condition`."""
-    deadline = time.monotonic() + timeout
+def until(condition, timeout=120, what=None):
+    """The first true value of `condition`. It is asked less often as time passes, or it would starve the jobs."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what or condition}"
-        time.sleep(pause)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"timed out waiting for {what or condition}"
+        time.sleep(min(0.03 + waited / 10, 0.3))
     return value
 
 
