@@ -1,3 +1,5 @@
+from statistics import mean
+
 from benchmarks.bench import Bench, expect, printed
 from benchmarks.figures import table, verdict
 from prefect_trainer import Client
@@ -14,9 +16,13 @@ def run(bench: Bench) -> None:
     for name, (client, job) in contenders.items():
         *failed, _ = (result := client.run(job)).attempts
         expect("the ranks that failed", [each.failure.rank for each in failed], [1] * (seconds // interval))
-        (share,) = printed("goodput", bench.output(result.id))
-        rows.append((name, len(failed), f"{share:.1%}", "at least 95%", verdict(share >= 0.95)))
+        output = bench.output(result.id)
+        (share,) = printed("goodput", output)
+        restarts = zip(printed("killed", output), printed("back", output), strict=True)
+        costs = f"{mean(back - killed for killed, back in restarts):.2f}", f"{mean(printed('saving', output)):.4f}"
+        rows.append((name, len(failed), *costs, f"{share:.1%}", "at least 95%", verdict(share >= 0.95)))
     note = (
         f"2 nodes with `preload`, for {seconds} s from the first step. A save each second, which counts as lost time."
     )
-    table("Goodput", 1, ("on", "faults", "goodput", "target", "result"), rows, note)
+    columns = ("on", "faults", "seconds a restart", "seconds a save", "goodput", "target", "result")
+    table("Goodput", 1, columns, rows, note)
