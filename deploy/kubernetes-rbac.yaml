@@ -23,6 +23,9 @@ rules:
     resources: [pods/exec] # for `exec` and `stack`, and to reach a claim's files from outside
     verbs: [create, get]
   - apiGroups: [""]
+    resources: [persistentvolumeclaims] # only for `doctor`
+    verbs: [get]
+  - apiGroups: [""]
     resources: [events]
     verbs: [list]
   - apiGroups: [""]

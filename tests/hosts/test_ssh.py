@@ -202,6 +202,7 @@ def test_the_command_line_takes_hosts_by_name_for_doctor_and_a_dry_run(site, cli
     name = f"ssh:{','.join(hosts.names())}"
     findings = {each["check"]: each for each in json.loads(cli("doctor", "-b", name, "--json")[1])}
     assert "4 GPUs" in findings[hosts.names()[0]]["found"]
+    assert not {"GPUs", "shared memory"} & set(findings)  # the launching machine's
     assert findings["network"]["found"].count("(eth0)") == 3
     plan = Client(name).dry_run(site.job(command=["true"], nodes=3))
     assert sorted(each["host"] for each in plan["requests"]) == hosts.names()

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from prefect_trainer import InvalidJob, JobFailed, node, resolve
+from prefect_trainer import InvalidJob, JobFailed, engines, node, resolve
 from support import cluster, stores
 from support.launchers import counter, counting, release
 from support.waiting import missing, until
@@ -35,6 +35,15 @@ def test_code_of_several_secrets_arrives_whole_and_a_retry_keeps_what_the_job_ch
     result = site.run(command=["./run.sh"], code=".", retries=1, retry_delay=0.1)
     digest = f"{hashlib.sha256(noise).hexdigest()}  big.bin"
     assert site.lines(result.id) == [digest, "as shipped", digest, "changed"]
+
+
+@pytest.mark.parametrize(
+    ("claim", "status", "found"),
+    [(cluster.CLAIM, "ok", "Bound, ReadWriteMany"), ("absent", "failed", "no claim absent"), (None, "warning", "none")],
+)
+def test_doctor_looks_at_the_claim(site, claim, status, found):
+    *_, finding = engines.connect(site.backend.model_copy(update={"storage_claim": claim})).examine(has_gpus=False)
+    assert (finding.check, finding.status, found in finding.found) == ("storage_claim", status, True)
 
 
 def test_without_a_claim_the_job_runs_is_warned_and_cannot_checkpoint(site, caplog):

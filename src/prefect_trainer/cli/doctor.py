@@ -56,10 +56,11 @@ def _findings(backend: BackendSettings | None, image: str | None) -> Iterator[Fi
     gpus = _gpus()
     for settings in [backend] if backend else usual:
         yield from _engine(settings, needed=backend is not None, has_gpus=gpus.status == "ok")
-    yield gpus
-    if gpus.status == "ok":
-        yield _driver()
-    yield _shared_memory()
+    if not backend or registry.of_kind(backend.kind).local_nodes:
+        yield gpus
+        if gpus.status == "ok":
+            yield _driver()
+        yield _shared_memory()
     yield _output(backend)
     yield _prefect()
     if image:

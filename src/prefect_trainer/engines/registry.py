@@ -34,6 +34,7 @@ class Registration:
     local_output: bool = True  # outputs are folders of the launching machine
     usual: tuple[str, ...] = ()  # the names that `doctor` tries when it is given none
     order: int = 100  # in lists and forms. A job with no backend gets the first engine that suits it.
+    local_nodes: bool = True  # so the launching machine's GPUs and shared memory matter
 
 
 def registrations() -> Iterator[Registration]:

@@ -10,5 +10,6 @@ ENGINE = Registration(
     block="prefect_trainer.blocks:KubernetesBackend",
     runs_images=True,
     local_output=False,
+    local_nodes=False,
     order=3,
 )

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from prefect_trainer.engines import remote_inputs
-from prefect_trainer.engines.base import Engine, NodeState, ProvisionAgain
+from prefect_trainer.engines.base import Engine, Finding, NodeState, ProvisionAgain
 from prefect_trainer.engines.container import building
-from prefect_trainer.engines.kubernetes import checks, manifests, records, states
+from prefect_trainer.engines.kubernetes import checks, health, manifests, records, states
 from prefect_trainer.engines.kubernetes.carrier import carrier
 from prefect_trainer.engines.kubernetes.manifests import PodLaunch, PodProvision
 from prefect_trainer.engines.kubernetes.view import View, selector
@@ -221,6 +221,10 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
 
     def stored_record(self, job_id: str) -> Record | None:
         return records.load(self.api, job_id)
+
+    def examine(self, has_gpus: bool) -> Iterator[Finding]:
+        yield from super().examine(has_gpus)
+        yield health.examine_claim(self.api, self.settings)
 
     def _log(self, handle: Handle, node: str, **query: str) -> Iterator[bytes]:
         found = self._view(handle.job).last.get((handle.attempt or 0, node))

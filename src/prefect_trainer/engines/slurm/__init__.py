@@ -12,5 +12,6 @@ ENGINE = Registration(
     runs_images=True,
     runs_bare=True,
     local_output=False,
+    local_nodes=False,
     order=5,
 )
