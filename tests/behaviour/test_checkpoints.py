@@ -210,7 +210,7 @@ def test_resuming_keeps_the_scripts_own_snapshot_and_drops_the_source_files_that
     script = (
         "import os; print(open('snapshot.pt').read(), os.path.exists('old')); open('snapshot.pt', 'w').write('new')"
     )
-    output = "kept" if site.backend.kind in ("kubernetes", "slurm") else Path("../out").absolute()
+    output = os.urandom(4).hex() if site.backend.kind in ("kubernetes", "slurm") else Path("../out").absolute()
     first = {"fit.py": script, "old/gone.py": "", "snapshot.pt": "stale"}
     site.run(script="fit.py", files=first, output=output)
     result = site.run(script="fit.py", files={"fit.py": script, "snapshot.pt": "staler"}, output=output, resume=True)

@@ -14,6 +14,7 @@ from support.waiting import missing
 
 # Its processes' variables hold the job's folder, or its id.
 _MARKED = 'grep -lsa -e "TRAINER_JOB_ID=$0" -e "TRAINER_NODE_FILES=.*/$0/" /proc/[0-9]*/environ; :'
+UNCOMPRESSED = "export APPTAINER_MKSQUASHFS_ARGS='-noI -noD -noF'"  # compressing torch takes minutes
 
 
 def login():
@@ -44,7 +45,7 @@ def queue(job_id):
 class SlurmSite(hosts.HostSite):
     def __init__(self, name):
         self.name, self.has_images = name, name == "slurm-apptainer"
-        setup = [] if self.has_images else hosts.SETUP
+        setup = [UNCOMPRESSED] if self.has_images else hosts.SETUP
         self.backend = SlurmSettings(login=login(), setup=setup, output_root=f"{hosts.SHARED}/cluster")
 
     def image(self, stage):

@@ -166,17 +166,7 @@ class Host:
 
     def dial(self, path: str) -> socket.socket:
         """A Unix socket there."""
-        stream = self.connection().wire.call({"call": "commands.dial", "path": path})
-        ours, theirs = socket.socketpair()
-
-        def relay() -> None:
-            with theirs:
-                commands.join(theirs, stream)
-                stream.has_ended.wait(None if _is_open(theirs) else 0)
-                stream.end()
-
-        in_background(relay)
-        return ours
+        return as_socket(self.connection().wire.call({"call": "commands.dial", "path": path}))
 
     def _open(self) -> Connection:
         try:
@@ -212,6 +202,20 @@ class Host:
             process.wait(1)
         process.kill()
         process.wait()
+
+
+def as_socket(stream: Stream) -> socket.socket:
+    ours, theirs = socket.socketpair()
+
+    def relay() -> None:
+        with theirs:
+            inward = commands.join(theirs, stream)
+            stream.has_ended.wait(None if _is_open(theirs) else 0)
+            stream.end()
+            inward.join()  # the last of the answer may still be on its way to us
+
+    in_background(relay)
+    return ours
 
 
 def _is_open(link: socket.socket) -> bool:

@@ -8,7 +8,8 @@ import os
 import shutil
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from prefect_trainer.node import files
@@ -75,11 +76,8 @@ class Caches:
     ) -> None:
         """Make an environment over that of the command `python`, unless it is there. pip's lines go to the stream."""
         ready = Path(folder)
-        ready.parent.mkdir(exist_ok=True)
         progress = _Progress(self, stream)
-        with open(f"{folder}.lock", "w") as lock:
-            with suppress(OSError):  # a network disk may have no locks. Then two may install, each apart.
-                fcntl.flock(lock, fcntl.LOCK_EX)
+        with _turn_to_make(ready, progress):
             if _renew(ready):
                 return
             progress.note("Installing packages, once for this host, Python and list")
@@ -97,10 +95,7 @@ class Caches:
 
     def make_image(self, path: str, argv: list[str], stream: Stream) -> None:
         """Unless it is there. `argv` has `{}` for the file that it writes."""
-        if _renew(Path(path)):
-            return
         progress = _Progress(self, stream)
-        progress.note("Converting the image, once for this name")
 
         def build(partial: Path) -> None:
             words = [str(partial) if word == "{}" else word for word in argv]
@@ -108,8 +103,11 @@ class Caches:
             if exit_code:
                 raise SetupError("\n".join([f"image: {argv[0]} could not convert it:", *lines[-10:]]))
 
-        self._installs.add(threading.current_thread())
-        files.write_whole(Path(path), build)
+        with _turn_to_make(Path(path), progress):
+            if not _renew(Path(path)):
+                progress.note("Converting the image, once for this name")
+                self._installs.add(threading.current_thread())
+                files.write_whole(Path(path), build)
 
     def stop_installing(self) -> None:
         self._is_ending = True
@@ -153,6 +151,16 @@ class _Progress:
     def check(self) -> None:
         if self._stream.has_ended.is_set() or self._caches._is_ending:
             raise SetupError("packages: the install was cut short", transient=True)
+
+
+@contextmanager
+def _turn_to_make(path: Path, progress: _Progress) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{path}.lock", "w") as lock:
+        with suppress(OSError):  # a network disk may have no locks. Then two may make it, each apart.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        progress.check()  # the job may have been cancelled while it waited
+        yield
 
 
 def _renew(path: Path) -> bool:

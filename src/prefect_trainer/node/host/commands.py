@@ -63,8 +63,8 @@ class Commands:
             join(peer, stream)
 
 
-def join(peer: socket.socket, stream: Stream) -> None:
-    """Copy both ways, until both have no more to say."""
+def join(peer: socket.socket, stream: Stream) -> threading.Thread:
+    """Copy both ways. Returns once `peer` has no more to say, with the thread that still copies to it."""
 
     def inward() -> None:
         with suppress(OSError):
@@ -75,11 +75,13 @@ def join(peer: socket.socket, stream: Stream) -> None:
         with suppress(OSError):
             peer.shutdown(socket.SHUT_RDWR)
 
-    threading.Thread(target=inward, daemon=True).start()
+    copier = threading.Thread(target=inward, daemon=True)
+    copier.start()
     with suppress(OSError):
         while chunk := peer.recv(1 << 16):
             stream.write(chunk)
     stream.send_no_more()
+    return copier
 
 
 def _feed(stream: Stream, sink: int, process: subprocess.Popen[bytes]) -> None:
