@@ -56,7 +56,7 @@ class ShippedWorkspace(Workspace):
         try:
             with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
                 self._fill(archive, in_place)
-        except (OSError, UnicodeError) as error:
+        except (FileNotFoundError, PermissionError, UnicodeError) as error:  # a disk's other faults are tried again
             raise SetupError(f"code: it could not be packed: {error}") from None
         return buffer.getvalue()
 
