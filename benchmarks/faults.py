@@ -141,7 +141,10 @@ class Victim:
         elif kind in ("kill_node", "remove_node"):
             getattr(self.site, kind)(self.id, f"node-{node}")
         elif kind in _OF_MACHINES:
-            self.lose_machine(kind, node, attempt)
+            lost = self.lose_machine(kind, node, attempt)
+            failure = self.record().attempts[attempt - 1].failure
+            is_right = failure and failure.kind == "interrupted" and failure.node in lost
+            return None if is_right else f"{kind}: expected the loss of one of the nodes {lost}, found {failure!r}"
         elif kind == "restart_engine":
             subprocess.run(self.restart, check=True, stderr=subprocess.DEVNULL)
             expected = {"kind": "interrupted"} if self.site.name == "docker" else None
@@ -160,16 +163,15 @@ class Victim:
         found = failure and failure.model_dump(include=set(expected))
         return None if found == expected else f"{kind}: expected {expected}, found {failure!r}"
 
-    def lose_machine(self, kind: str, node: int, attempt: int) -> None:
-        """It comes back once the job trains elsewhere."""
+    def lose_machine(self, kind: str, node: int, attempt: int) -> list[int]:
+        """It comes back once the job trains elsewhere. Gives the nodes that were on it: containers can share one."""
         from support import hosts
 
-        with hosts.harmed(
-            f"lab-{self.site.host_of(self.id, f'node-{node}').removeprefix('lab-')}",
-            "off" if kind == "power_off" else "cut",
-        ):
+        placed = [self.site.host_of(self.id, f"node-{each}") for each in range(NODES)]
+        with hosts.harmed(f"lab-{placed[node].removeprefix('lab-')}", "off" if kind == "power_off" else "cut"):
             self.until(lambda: self.record().attempts[attempt - 1].ended_at, what="the attempt's end")
             self.wait_for_moment(training=True)
+        return [each for each in range(NODES) if placed[each] == placed[node]]
 
     def kill_flow(self) -> None:
         self.flow.kill()
