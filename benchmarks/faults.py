@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, suppress
@@ -210,8 +211,8 @@ class Victim:
         """It must stay in sight and stoppable. A retried run then trains from the start, to the same weights."""
         from prefect_trainer import Client
 
-        (self.disk / "out").rename(self.disk / "deleted")
-        shutil.rmtree(self.disk / "deleted", ignore_errors=True)
+        deleted = (self.disk / "out").rename(tempfile.mkdtemp(dir=self.disk))
+        shutil.rmtree(deleted, ignore_errors=True)  # the job may still be writing there
         is_listed = self.id in [job.id for job in Client().list()]
         Client().stop(self.id)
         self.flow.wait()
@@ -298,7 +299,11 @@ def run_engine(name: str, count: int, seed: int, restart: str) -> list[str]:
     usable = kinds_for(name, bool(restart))
     kinds = [usable[n % len(usable)] for n in range(count)]
     with locked(shared / f"{'machines' if 'power_off' in usable else name}.turn"):  # a fault hits all who use them
-        wrong = campaign(sites.open_site(name), kinds, seed, [*shlex.split(restart), name])
+        try:
+            wrong = campaign(sites.open_site(name), kinds, seed, [*shlex.split(restart), name])
+        except Exception:
+            traceback.print_exc()  # now, since the other engines may go on for an hour
+            return [f"{name}: its faults were not all injected"]
     cells = [name, *(Counter(kinds)[kind] for kind in KINDS), -(-count // FAULTS_PER_JOB), len(wrong)]
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
     return wrong
