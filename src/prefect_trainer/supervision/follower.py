@@ -25,7 +25,7 @@ from prefect_trainer.supervision.monitor import (
     Unreadable,
 )
 from prefect_trainer.supervision.observer import Observer
-from prefect_trainer.supervision.reader import Lookout, News, Poller, Reader
+from prefect_trainer.supervision.reader import Lookout, News, Poller, Reader, gathered
 from prefect_trainer.supervision.stream import Cursor
 
 TICK = 0.25
@@ -50,7 +50,7 @@ class Follower:
         )
         self._news: News = queue.Queue(32)  # bounded, so that a flood of output waits in the engine
         self._poller = Poller(engine, handle)
-        self._unsaved = self._has_warned = False
+        self._unsaved = self._has_warned = self._was_full = False
         self._copied_at = time.monotonic()
 
     def run(self, patience: float | None = None) -> bool:
@@ -75,7 +75,7 @@ class Follower:
                     next_tick = time.monotonic() + TICK
                     continue
                 with suppress(queue.Empty):
-                    self._take(self._news.get(timeout=max(next_tick - time.monotonic(), 0)))
+                    self._take_waiting(max(next_tick - time.monotonic(), 0))
         finally:
             for reader in readers:
                 reader.closed.set()
@@ -84,6 +84,14 @@ class Follower:
                 self._poller.states()
         self._note_hosts()
         return True
+
+    def _take_waiting(self, timeout: float) -> None:
+        self._was_full = self._news.full()
+        batch = [self._news.get(timeout=timeout)]
+        batch += [self._news.get_nowait() for _ in range(self._news.qsize())]
+        for news in gathered(batch):
+            if self._monitor.phase is not Phase.OVER:
+                self._take(news)
 
     def _take(self, news: Event | BaseException) -> None:
         if isinstance(news, BaseException):
@@ -103,7 +111,7 @@ class Follower:
     def _tick(self) -> None:
         self._observer.tick()
         was_queued = self._record.watch.queued
-        self._take(Tick(self._stop_requested(), backlog=self._news.full()))
+        self._take(Tick(self._stop_requested(), backlog=self._was_full or self._news.full()))
         self._journal.scribe.catch_up()
         self._note_hosts()
         self._unsaved |= was_queued != self._record.watch.queued

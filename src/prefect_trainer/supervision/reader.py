@@ -6,13 +6,14 @@ import queue
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from contextlib import suppress
 
 from prefect_trainer.engines.base import AnyEngine, NodeState
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable
 from prefect_trainer.storage.records import Handle
 from prefect_trainer.supervision.monitor import EngineAway, Event, Heard, Polled, Unreachable, Unreadable
-from prefect_trainer.supervision.stream import Cursor
+from prefect_trainer.supervision.stream import Cursor, Item, joined
 
 _CLOCK_SLACK = 2  # the engine stamps a line a little after the node does, and `since` is in whole seconds
 
@@ -20,6 +21,19 @@ LOOK_EVERY = 3
 PATIENCE_WITH_REFUSAL = 2  # before an output is called unreadable
 PATIENCE_WITH_OUTAGE = 60
 News = queue.Queue[Event | BaseException]
+
+
+def gathered(batch: list[Event | BaseException]) -> Iterator[Event | BaseException]:
+    """The same news in fewer events. An engine hands a log over line by line, and each event costs a write to disk."""
+    heard: dict[str, list[Item]] = {}
+    for news in [*batch, None]:
+        if isinstance(news, Heard):
+            heard.setdefault(news.node, []).extend(news.items)
+            continue
+        yield from (Heard(node, joined(items)) for node, items in heard.items())
+        heard = {}
+        if news is not None:
+            yield news
 
 
 class Poller:

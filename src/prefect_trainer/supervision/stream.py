@@ -80,6 +80,20 @@ def _showable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def joined(items: list[Item]) -> list[Item]:
+    """A node's items, with the pieces of each frame in one."""
+    whole: list[Item] = []
+    for item in items:
+        match whole[-1:], item:
+            case [Framed(number, _, frames.Log() as start)], Framed(frame=frames.Log() as rest) if (
+                item.number == number
+            ):
+                whole[-1] = replace(item, frame=replace(rest, text=f"{start.text}\n{rest.text}"))
+            case _:
+                whole.append(item)
+    return whole
+
+
 class Cursor:
     """How far a node's output has been read."""
 
