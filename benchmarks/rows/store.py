@@ -24,7 +24,7 @@ def run(bench: Bench) -> None:
     size, rounds = 20 if bench.small else 500, bench.rounds(5)
     (folder := bench.folder / "s3").mkdir()
     with stores.s3_server(folder) as (port, api), patch.dict(os.environ, stores.s3_variables(port)):
-        source = bench.folder / "source"
+        source = bench.folder / "checkpoint"
         source.write_bytes(os.urandom(10**6) * size)
         contenders = {"local": lambda: _save(size, False), "store": lambda: _save(size, True)}
         found = interleaved(contenders | {"copy": lambda: {"upload": _plain_copy(api, source)}}, rounds)
