@@ -230,3 +230,18 @@ def test_a_gang_that_was_all_on_the_lost_machine_is_given_up_once_the_engine_say
     job = Simulation(nodes=1, script=Script(9), faults=[Fault("power_off", at=3)]).run()
     assert (job.status, job.failures[0].message) == ("succeeded", "it stopped answering, and so did its machine")
     assert 60 < job.attempts[0].ended_at - 3 < 72
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        [Fault("power_off_before_start", 1)],
+        [Fault("power_off_before_start", 1), Fault("never_start", 0)],
+        [Fault("power_off", 1, at=3), Fault("never_start", 0), Fault("lose_engine", at=0, lasts=5)],
+    ],
+    ids=["starting", "both starting", "unread"],
+)
+def test_a_node_whose_machine_is_lost_before_its_first_word_is_named(faults):
+    job = Simulation(faults=faults, start_timeout=600).run()
+    assert (job.status, job.failures[0].node) == ("succeeded", 1)
+    assert job.failures[0].message == "it stopped answering, and so did its machine"

@@ -81,7 +81,7 @@ def diagnose(plan: Plan, state: WatchState, output: str = "the output") -> Failu
             suspects += _from_exit_code(plan.job, number, node, node.end)
         elif not node.killed:
             suspects.append(_without_report(group, number, node, node.end or NodeEnd()))
-        elif (state.started or node.frame) and not node.leaving:
+        elif (state.started or node.frame or (node.end and node.end.unanswered)) and not node.leaving:
             failure = Failure(kind="interrupted", node=number, message=_silence(plan.job, state, number, node))
             suspects.append(
                 _Suspect(_Evidence.VANISHED if number in lost else _Evidence.SILENT, node.time or 0, failure)

@@ -283,4 +283,4 @@ class Monitor:
         for name in list(self._live):
             if name in self._waiting or waited > (TIME_TO_ANSWER if name in silent else TIME_TO_DIE):
                 self._state.nodes[name].killed = True
-                self._end(name, NodeEnd(unanswered=name not in self._waiting))
+                self._end(name, NodeEnd(unanswered=name not in self._waiting or name in self._unreachable))

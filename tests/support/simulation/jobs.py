@@ -135,6 +135,10 @@ class Simulation:
         node.boot = lambda: None
         return True
 
+    def power_off_before_start(self, node, fault):
+        node.is_off, node.off_since = True, self.world.now
+        return self.never_start(node, fault)
+
     def stop(self, node, fault):
         self.stop_requested = True
         return True
