@@ -280,7 +280,7 @@ OWN_CHECKPOINTS = """
 import os, pathlib, sys, time
 rank, attempt = os.environ["RANK"], os.environ["TRAINER_ATTEMPT"]
 if sys.argv[1:]:
-    print("resumed", sys.argv[1].rpartition("/work/")[2], sorted(os.listdir(sys.argv[1])), os.listdir("out"))
+    print("resumed", os.path.relpath(sys.argv[1]), sorted(os.listdir(sys.argv[1])), os.listdir("out"))
     sys.exit()
 pathlib.Path("out/ckpt-5").mkdir(parents=True)
 pathlib.Path(f"out/ckpt-5/shard-{rank}").write_text("weights")
