@@ -1,5 +1,6 @@
 """The background process that finishes a cancelled run's job, and then tells Prefect how it has ended."""
 
+import os
 import time
 
 from prefect_trainer.lifecycle import watcher
@@ -20,6 +21,8 @@ def main(what: str, job_id: str) -> None:
 
     from prefect_trainer.reporting import artifacts, events, runs
 
+    # Inherited from a deployment's run. With it we would pass for that run's process, which knows its own artifacts.
+    os.environ.pop("PREFECT__FLOW_RUN_ID", None)
     announcer = events.Announcer(record.job_handle(), record.origin.lineage[-1][0])
     for event in history.events(record.files)[told:]:
         announcer.announce(event)
