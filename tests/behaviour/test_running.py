@@ -287,3 +287,9 @@ def test_kept_nodes_stay_until_the_job_is_deleted_and_its_output_stays_for_good(
     assert (site.output(result) / "work/note").exists()
     with pytest.raises(JobNotFound):
         site.client().get(result.id)
+
+
+@pytest.mark.on("podman", "rootless")
+def test_a_node_that_ends_long_before_its_output_is_read_loses_no_line_and_has_succeeded(site):
+    result = site.run(lambda: print(*range(30000), sep="\n"), interruption_retries=0)
+    assert site.lines(result.id) == [str(number) for number in range(30000)]

@@ -137,7 +137,7 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
         return {item.labels[Label.NODE]: state for item in found if (state := self._state(item))}
 
     def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
-        return self.api.logs(handle.ids[node], since=since)
+        return self.api.follow(handle.ids[node], since)
 
     def read(self, handle: Handle, node: str, tail: int | None) -> Iterator[bytes]:
         return self.api.logs(handle.ids[node], follow=False, tail=tail)

@@ -110,7 +110,8 @@ class Api(ABC):
         try:
             found: dict[str, Any] = self.call("GET", path).json()
         except Refused as error:
-            if error.status != 404:
+            # Podman answers 500 for a container that is removed while it looks.
+            if error.status != 404 and "no such container" not in str(error):
                 raise
             return None
         return found
@@ -220,6 +221,10 @@ class Api(ABC):
         response = self.call("GET", f"/containers/{container}/logs", params=params, timeout=timeout, stream=True)
         with closing(response), suppress(*[EngineUnavailable] if follow else []):  # a follower opens it again
             yield from _without_headers(self.chunks(response))
+
+    def follow(self, container: str, since: float | None) -> Iterator[bytes]:
+        """The log with no line left out, though it may end early. Once the container has exited, it is whole."""
+        return self.logs(container, since=since)
 
     def stream(self, method: str, path: str, **options: Any) -> Iterator[bytes]:
         with closing(self.call(method, path, stream=True, **options)) as response:

@@ -7,7 +7,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -32,6 +32,7 @@ from prefect_trainer.transports.containers.specs import (
 
 _CPU_PERIOD = 100_000
 _INFO_LIFE = 3600
+_TRUSTED_FOR = 0.2  # seconds for which a followed log is whole, after its container was seen to run
 _NO_LIMIT = 2**64 - 1
 # podman-py passes these on under names that Podman does not know.
 _IGNORED = re.compile("isolation|lxc_config|namespace|version|no_healthcheck|health_.*|use_image_hosts")
@@ -197,6 +198,26 @@ class PodmanApi(Api):
         params |= {"tlsVerify": "false"} if re.fullmatch(r"(localhost|127(\.\d+){3}):\d+", registry) else {}
         params |= dict(zip(("OS", "Arch", "Variant"), platform.split("/"), strict=False)) if platform else {}
         return self.call("POST", "/images/pull", params=params, headers=headers, stream=True, timeout=LONG)
+
+    def follow(self, container: str, since: float | None) -> Iterator[bytes]:
+        """From 0.25 s after a container's exit, Podman drops lines at random from a followed log that is behind.
+
+        So we follow only while it runs, and read an exited container's log without following.
+        """
+        seen_at = time.monotonic()
+        if not self._is_running(container):
+            yield from self.logs(container, since=since, follow=False)
+            return
+        for chunk in self.logs(container, since=since):
+            if time.monotonic() - seen_at > _TRUSTED_FOR:
+                seen_at = time.monotonic()
+                if not self._is_running(container):
+                    return
+            yield chunk
+
+    def _is_running(self, container: str) -> bool:
+        state = self.state(container)
+        return bool(state and state["Status"] == "running")
 
     def commit(self, container: str, repository: str, tag: str) -> None:
         self.call("POST", "/commit", params={"container": container, "repo": repository, "tag": tag}, timeout=LONG)
