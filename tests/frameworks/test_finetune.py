@@ -156,6 +156,7 @@ print(json.dumps({name: outcome(**case) for name, case in json.loads(sys.argv[1]
 """
 
 
+@pytest.mark.slow
 def test_each_format_and_shape_of_data_is_read_and_bad_data_is_explained(tmp_path):
     (tmp_path / "hub" / "data").mkdir(parents=True)
     (tmp_path / "codes.csv").write_text("body,id\n007,1\nNA,2\n")

@@ -33,18 +33,19 @@ def steps_with(metric, result, attempt):
     return [each.step for each in reports if each.attempt == attempt and metric in each.metrics]
 
 
+@slow
 @pytest.mark.on("process")
 @pytest.mark.parametrize(
     ("script", "fault", "resumed_at"),
     [
         ("two_trainers.py", "kill 2 7", 6),
-        pytest.param("two_trainers.py", "kill 1 7", 6, marks=slow),
-        pytest.param("two_trainers.py", "stop 2 7", None, marks=slow),
-        pytest.param("two_fits.py", "kill 2 7", 6, marks=slow),
-        pytest.param("two_fits.py", "kill 1 6", 5, marks=slow),
-        pytest.param("two_fits.py", "kill 1 4", 4, marks=slow),
-        pytest.param("two_fits.py", "stop 2 5", None, marks=slow),
-        pytest.param("plain_torch.py", "kill 1 7", 6, marks=slow),
+        ("two_trainers.py", "kill 1 7", 6),
+        ("two_trainers.py", "stop 2 7", None),
+        ("two_fits.py", "kill 2 7", 6),
+        ("two_fits.py", "kill 1 6", 5),
+        ("two_fits.py", "kill 1 4", 4),
+        ("two_fits.py", "stop 2 5", None),
+        ("plain_torch.py", "kill 1 7", 6),
     ],
 )
 def test_a_disturbed_run_ends_with_the_weights_of_an_undisturbed_one(site, script, fault, resumed_at):
@@ -125,7 +126,6 @@ def test_a_plain_number_among_lightnings_metrics_fails_no_save(site):
     assert plateau(site, "6", "number") == ["ended at 6 3 0.25"]
 
 
-@slow
 @pytest.mark.on("process")
 def test_lightning_resumes_from_a_scripts_own_checkpoint_as_it_does_without_us(site):
     assert plateau(site, "2", "own") == plateau(site, "2", "own", instrument=False)

@@ -97,7 +97,7 @@ def check(job):
     )
 
 
-@pytest.mark.parametrize("first", [0, 1000, *(pytest.param(n * 1000, marks=pytest.mark.slow) for n in range(2, 20))])
+@pytest.mark.parametrize("first", [0, *(pytest.param(n * 1000, marks=pytest.mark.slow) for n in range(1, 20))])
 def test_every_job_ends_with_its_real_cause_and_resumes_from_one_whole_checkpoint(first):
     seen = Counter()
     for seed in range(first, first + 1000):
