@@ -74,8 +74,8 @@ def test_an_agent_keeps_no_files_or_threads_of_earlier_attempts(site):
     result = site.run(fit, retries=7, retry_delay=0)
     agents, files, threads = zip(*(map(int, line.split()) for line in site.lines(result.id)), strict=True)
     assert (len(agents), len(set(agents))) == (8, 1)
-    for counts in (files, threads):  # some are open for a moment; a leak of one an attempt would add 4
-        assert min(counts[4:]) - min(counts[:4]) < 3
+    assert min(files[4:]) - min(files[:4]) < 3  # some are open for a moment; a leak of one an attempt would add 4
+    assert len(set(threads)) == 1
 
 
 @pytest.mark.on("process")
