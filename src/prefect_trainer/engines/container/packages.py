@@ -7,7 +7,6 @@ import inspect
 import io
 import tarfile
 import time
-from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -85,17 +84,17 @@ def _install(api: Api, container: str, launch: Launch[Any], env: dict[str, str],
             tar.add(launch.workspace.package_files, _FILES, filter=_as_root)
     api.upload(container, "/", archive, tar.offset)
     api.start(container)
-    lines: deque[str] = deque(maxlen=LAST_LINES)
 
     def follow() -> int:
         for chunk in api.logs(container, timeout=LONG):
             for line in chunk.decode(errors="replace").splitlines():
-                lines.append(line)
                 progress.note(f"pip: {line}")
         return api.wait(container)
 
     if exit_code := patiently(follow, progress):
-        raise packages.failure("packages", exit_code, list(lines))
+        # Read again, since Podman may drop the last lines of a followed log.
+        last = patiently(lambda: b"".join(api.logs(container, follow=False, tail=LAST_LINES)), progress)
+        raise packages.failure("packages", exit_code, last.decode(errors="replace").splitlines()[-LAST_LINES:])
 
 
 def _as_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:

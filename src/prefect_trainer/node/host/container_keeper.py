@@ -9,12 +9,18 @@ import signal
 import socket
 import struct
 import threading
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from prefect_trainer.node.spec import KILL_NODE
 from prefect_trainer.node.spool import Spool
+
+# From 0.25 s after a container's exit, Podman drops lines at random from a followed log that is behind.
+TRUSTED_FOR = 0.2  # seconds for which such a log is whole, after its container was seen to run
 
 
 class Container:
@@ -22,18 +28,56 @@ class Container:
 
     def __init__(self, engine: str, name: str) -> None:
         self._engine, self._name = engine, name
+        self.is_on_podman = False  # known from the first answer
 
     def ask(self, method: str, what: str) -> http.client.HTTPResponse:
         connection = http.client.HTTPConnection("engine")
         connection.sock = socket.socket(socket.AF_UNIX)
         connection.sock.connect(self._engine)
         connection.request(method, f"/containers/{self._name}{what}", headers={"Connection": "close"})
-        return connection.getresponse()
+        answer = connection.getresponse()
+        self.is_on_podman |= "Libpod-API-Version" in answer.headers
+        return answer
+
+    def state(self) -> dict[str, Any]:
+        with self.ask("GET", "/json") as answer:
+            return json.load(answer)["State"] if answer.status == 200 else {"Running": False}
+
+    def log(self, follow: bool) -> Iterator[bytes]:
+        """From its start, with no line left out. If it is followed, it may end early."""
+        seen_at = -TRUSTED_FOR
+        with self.ask("GET", f"/logs?follow={str(follow).lower()}&stdout=true&stderr=true") as log:
+            while log.status == 200 and len(header := log.read(8)) == 8:
+                chunk = log.read(struct.unpack("!4xI", header)[0])
+                if follow and self.is_on_podman and time.monotonic() - seen_at > TRUSTED_FOR:
+                    seen_at = time.monotonic()
+                    if not self.state()["Running"]:
+                        return
+                yield chunk
 
     def remove(self) -> None:
         with self.ask("DELETE", "?force=true&v=true") as answer:
             if answer.status >= 500:
                 raise OSError(f"the container {self._name} could not be removed: {answer.read().decode()}")
+
+
+class LogCopy:
+    """A log comes from its start each time that it is opened. What the spool has had is passed over."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool, self._start, self._size = spool, b"", 0
+
+    def add(self, log: Iterator[bytes]) -> None:
+        position = 0
+        for chunk in log:
+            if not position and chunk != self._start:
+                # The engine has cut a long log, so its start has moved. The watcher passes over frames that it has had.
+                self._start, self._size = chunk, 0
+            if new := chunk[max(self._size - position, 0) :]:
+                self._size += len(new)
+                self._spool.write(new)
+                self._spool.flush()
+            position += len(chunk)
 
 
 def remove_helpers(engine: str, job: str) -> None:
@@ -53,16 +97,14 @@ def main(base: str) -> None:
 
     for number, name in ((signal.SIGTERM, "SIGTERM"), (KILL_NODE, "SIGKILL")):
         signal.signal(number, lambda *_, name=name: threading.Thread(target=send, args=(name,)).start())
-    state = {"ExitCode": 128 + signal.SIGKILL, "Running": True}
-    # The log comes again from its start if the engine drops it. The watcher passes over frames that it has had.
+    state, copy = {"ExitCode": 128 + signal.SIGKILL, "Running": True}, LogCopy(spool)
     while state["Running"]:
         try:
-            with container.ask("GET", "/logs?follow=true&stdout=true&stderr=true") as log:
-                while log.status == 200 and len(header := log.read(8)) == 8:
-                    spool.write(log.read(struct.unpack("!4xI", header)[0]))
-                    spool.flush()
-            with container.ask("GET", "/json") as answer:
-                state = json.load(answer)["State"] if answer.status == 200 else {**state, "Running": False}
+            copy.add(container.log(follow=True))
+            now = container.state()
+            if container.is_on_podman and not now["Running"]:
+                copy.add(container.log(follow=False))
+            state.update(now)
         except (OSError, ValueError, http.client.HTTPException):  # the engine is away
             threading.Event().wait(1)
         threading.Event().wait(0.05 if state["Running"] else 0)

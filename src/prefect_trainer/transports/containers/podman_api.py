@@ -16,6 +16,7 @@ from podman.api import APIClient
 
 from prefect_trainer.local import private_apis
 from prefect_trainer.local.home import home, read_notes, write_notes
+from prefect_trainer.node.host.container_keeper import TRUSTED_FOR
 from prefect_trainer.spec.errors import InvalidJob, SetupError
 from prefect_trainer.spec.mounts import Mount
 from prefect_trainer.transports import ssh
@@ -32,7 +33,6 @@ from prefect_trainer.transports.containers.specs import (
 
 _CPU_PERIOD = 100_000
 _INFO_LIFE = 3600
-_TRUSTED_FOR = 0.2  # seconds for which a followed log is whole, after its container was seen to run
 _NO_LIMIT = 2**64 - 1
 # podman-py passes these on under names that Podman does not know.
 _IGNORED = re.compile("isolation|lxc_config|namespace|version|no_healthcheck|health_.*|use_image_hosts")
@@ -200,16 +200,13 @@ class PodmanApi(Api):
         return self.call("POST", "/images/pull", params=params, headers=headers, stream=True, timeout=LONG)
 
     def follow(self, container: str, since: float | None) -> Iterator[bytes]:
-        """From 0.25 s after a container's exit, Podman drops lines at random from a followed log that is behind.
-
-        So we follow only while it runs, and read an exited container's log without following.
-        """
+        """Podman drops lines from a log that is followed past the exit, so an exited container's is read plainly."""
         seen_at = time.monotonic()
         if not self._is_running(container):
             yield from self.logs(container, since=since, follow=False)
             return
         for chunk in self.logs(container, since=since):
-            if time.monotonic() - seen_at > _TRUSTED_FOR:
+            if time.monotonic() - seen_at > TRUSTED_FOR:
                 seen_at = time.monotonic()
                 if not self._is_running(container):
                     return
