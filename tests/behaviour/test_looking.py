@@ -59,7 +59,8 @@ def test_a_running_job_gives_its_reports_stacks_and_usage(site, job_id, cli):
     assert cli("metrics", job_id, "--rank", "0", "-n", "1")[1].endswith("\t1\t0\t2\t0.5\n")
 
     sentence = "ranks 0-1 are in train (train.py:5); rank 2 is in load_shard (train.py:8)\n"
-    text = until(lambda: (text := client.stacks(job_id)).startswith(sentence) and text)
+    # A rank that is caught inside should_stop() has a stack of its own.
+    text = until(lambda: (text := client.stacks(job_id)).startswith(f"{sentence}\nranks 0-1 (") and text)
     assert text.count("line 5, in train") == 1
     assert "in load_shard" in cli("stack", job_id)[1]
 
