@@ -1,4 +1,6 @@
+import faulthandler
 import os
+import sys
 import time
 
 import pytest
@@ -9,7 +11,9 @@ def until(condition, timeout=120, what=None):
     began = time.monotonic()
     while not (value := condition()):
         waited = time.monotonic() - began
-        assert waited < timeout, f"timed out waiting for {what or condition}"
+        if waited >= timeout:
+            faulthandler.dump_traceback(sys.__stderr__)  # what we wait for is often another thread's work
+            raise AssertionError(f"timed out waiting for {what or condition}")
         time.sleep(min(0.03 + waited / 10, 0.3))
     return value
 
