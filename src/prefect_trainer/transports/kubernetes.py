@@ -30,12 +30,15 @@ _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 class Refused(EngineError):
     def __init__(self, status: int, message: str) -> None:
-        super().__init__(f"Kubernetes refused: {message}")
-        self.status = status
+        super().__init__(status, message)
+        self.status, self.message = status, message
+
+    def __str__(self) -> str:
+        return f"Kubernetes refused: {self.message}"
 
 
 class _Busy(EngineUnavailable):
-    def __init__(self, message: str, retry_after: int) -> None:
+    def __init__(self, message: str, retry_after: int = 0) -> None:
         super().__init__(message)
         self.retry_after = retry_after
 

@@ -27,8 +27,11 @@ REFUSALS = 6  # of a removal that is not under way
 
 class Refused(EngineError):
     def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
+        super().__init__(status, message)
+        self.status, self.message = status, message
+
+    def __str__(self) -> str:
+        return self.message
 
     @property
     def name_taken(self) -> bool:
