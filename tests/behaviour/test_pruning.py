@@ -17,7 +17,10 @@ from prefect_trainer.reporting import runs
 from prefect_trainer.spec.runtime import CatalogSettings
 from prefect_trainer.storage import records
 from prefect_trainer.storage.records import Origin
-from support.launchers import counter, counting, program, running
+from prefect_trainer.transports.containers import helpers
+from prefect_trainer.transports.containers.specs import ContainerSpec
+from support.launchers import counter, counting, program, release, running
+from support.sites import CONTAINERS
 from support.waiting import until
 
 
@@ -63,6 +66,24 @@ def test_only_jobs_whose_run_has_ended_are_pruned_and_a_crashed_runs_only_later(
     assert not site.leftovers(crashed)
     assert all(site.running(job_id) for job_id in spared)
     assert site.nodes(kept)
+
+
+@pytest.mark.on(*CONTAINERS)
+def test_a_network_that_is_still_in_use_costs_no_result_and_is_pruned_once_it_is_free(site, workspace):
+    job_id, future = site.start(**counter(site, nodes=1).model_dump(exclude_unset=True))
+    site.wait_for_line(job_id, "count 0")
+    theirs = ContainerSpec(f"theirs-{job_id}", site.image("python"), ["sleep", "600"], {}, network=job_id)
+    with helpers.created(site.api, theirs) as container:
+        site.api.start(container)
+        release(site, job_id)
+        result = future.result(120)
+        assert result.status == "succeeded"
+        assert [text for text in result.warnings if f"network {job_id} is left" in text and "prune" in text]
+        assert site.leftovers(job_id) == [job_id]
+        assert prune_jobs(site.backend) == []
+        assert site.api.state(container)["Running"]
+    assert prune_jobs(site.backend) == [job_id]
+    assert not site.leftovers(job_id)
 
 
 @pytest.mark.on("docker", "podman", "kubernetes")

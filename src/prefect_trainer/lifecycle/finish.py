@@ -11,7 +11,7 @@ from prefect_trainer.lifecycle.attempts import adopt_successor, announce_end, cl
 from prefect_trainer.lifecycle.persistence import run_step
 from prefect_trainer.lifecycle.session import Context, Session, engine_of
 from prefect_trainer.local.home import home
-from prefect_trainer.spec.errors import EngineError, EngineUnavailable, TrainerError
+from prefect_trainer.spec.errors import EngineError, EngineUnavailable, NetworkInUse, TrainerError
 from prefect_trainer.storage import records
 from prefect_trainer.storage.places import Sharing
 from prefect_trainer.storage.records import Handle, Record
@@ -100,7 +100,10 @@ def _remove(session: Session) -> None:
         session.warn_once(f"The files of job {record.id} are left on the engine; `prune` tries again.")
         session.engine.remove(record.id, keep_output=True)
         raise
-    session.engine.remove(record.id, keep_nodes=keep_nodes)
+    try:
+        session.engine.remove(record.id, keep_nodes=keep_nodes)
+    except NetworkInUse as error:
+        session.warn_once(str(error))
     if keep_nodes:
         session.observer.note(
             logging.INFO, f"The nodes are kept. Remove them with `prefect-trainer delete {record.id}`."

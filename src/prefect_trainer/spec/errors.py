@@ -42,6 +42,10 @@ class EngineUnavailable(EngineError):
     """The engine does not answer."""
 
 
+class NetworkInUse(EngineError):
+    """All else of a job is removed, but the engine holds on to its network."""
+
+
 class JobFailed(TrainerError):
     """A job ended without succeeding. `result` says how."""
 

@@ -177,13 +177,13 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
         in_parallel(self.api.remove, [item.id for item in found if Label.NODE in item.labels and not keep_nodes])
         in_parallel(self.api.remove, [item.id for item in found if Label.NODE not in item.labels])
         label = f"{Label.JOB}={job_id}"
-        subnets = {} if keep_nodes else self.api.networks(label)
         volumes = [
             name for name in self.api.volumes(label) if name == _mark_name(job_id) or not (keep_nodes or keep_output)
         ]
-        in_parallel(
-            self.api.delete, [*(f"/networks/{name}" for name in subnets), *(f"/volumes/{name}" for name in volumes)]
-        )
+        in_parallel(self.api.delete, [f"/volumes/{name}" for name in volumes])
+        if not keep_nodes:
+            for name in self.api.networks(label):
+                networks.remove(self.api, name, job_id)
 
     def jobs(self) -> dict[str, dict[str, str]]:
         labelled = [*(item.labels for item in self.api.containers(Label.JOB)), *self.api.networks(Label.JOB).values()]

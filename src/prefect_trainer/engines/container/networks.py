@@ -9,11 +9,13 @@ from ipaddress import IPv4Network, ip_network
 from itertools import islice
 from typing import Any
 
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
+
 from prefect_trainer.local.home import home
 from prefect_trainer.local.locks import locked
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.backends import ContainerSettings
-from prefect_trainer.spec.errors import SetupError
+from prefect_trainer.spec.errors import NetworkInUse, SetupError
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.transports.containers.api import Api, Refused
 from prefect_trainer.transports.containers.specs import BUILT_IN_NETWORKS
@@ -22,6 +24,7 @@ _SHARED_SIZE = 250  # addresses in a named network that we have to create
 _RESERVED = 4  # network, gateway, broadcast, and one for a helper
 _TRIES = 64
 _TAKEN = re.compile("overlap|already used|conflicts with|in use", re.IGNORECASE)
+_IN_USE = re.compile("has active endpoints|network is being used")
 
 
 def create(api: Api, settings: ContainerSettings, plan: Plan, labels: dict[str, str]) -> None:
@@ -30,6 +33,21 @@ def create(api: Api, settings: ContainerSettings, plan: Plan, labels: dict[str, 
     elif settings.network not in BUILT_IN_NETWORKS:
         with locked(home() / "networks.lock"):  # Docker before 25 lets two that race share a name
             _create(api, settings.subnet_pool, *_wanted(settings, plan, labels))
+
+
+@retry(retry=retry_if_exception_type(NetworkInUse), stop=stop_after_delay(2), wait=wait_fixed(0.2), reraise=True)
+def remove(api: Api, name: str, job_id: str) -> None:
+    """Docker can miscount containers that join or leave at once, and then refuses until it is restarted."""
+    try:
+        api.delete(f"/networks/{name}")
+    except Refused as error:
+        if not _IN_USE.search(str(error)) or api.containers(f"{Label.JOB}={job_id}"):
+            raise
+        remedy = ", or, if there is none, after Docker's next restart" if api.name == "docker" else ""
+        raise NetworkInUse(
+            f"The network {name} is left, since {api.name} says that it is in use. The job's nodes are gone. "
+            f"`prefect-trainer prune --backend {api.name}` removes it when other containers have left it{remedy}."
+        ) from None
 
 
 def render(api: Api, settings: ContainerSettings, plan: Plan, labels: dict[str, str]) -> list[dict[str, Any]]:
