@@ -20,7 +20,7 @@ rules:
     resources: [pods/log]
     verbs: [get]
   - apiGroups: [""]
-    resources: [pods/exec] # for `exec` and `stack`, and to reach a claim's files from outside
+    resources: [pods/exec] # for `exec` and `stack`, and to fetch files from a pod or a claim
     verbs: [create, get]
   - apiGroups: [""]
     resources: [persistentvolumeclaims] # only for `doctor`
@@ -31,6 +31,9 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [create, get, list, patch, delete, deletecollection] # delete: OpenShift asks it of who sets an owner
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies] # each goes with its job's Service
+    verbs: [create]
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create, get, patch, delete, deletecollection]

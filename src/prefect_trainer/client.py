@@ -63,9 +63,7 @@ class Client:
         """Start a job under a background process, which retries it and cleans up, and give its id."""
         if early_stop.conditions.get():
             raise InvalidJob("stop_when: a submitted job is watched by another process. Use `run`, or `train`.")
-        job_id = prepare(as_job(job), self._catalog, self._context, detached=True).id
-        background.detach(records.load(job_id), self._context, adopted=False)
-        return job_id
+        return prepare(as_job(job), self._catalog, self._context, detached=True).id
 
     def dry_run(self, job: JobLike) -> dict[str, Any]:
         """Check a job, and give what would be sent to the engine. Nothing is started or written."""
@@ -245,13 +243,13 @@ class Client:
             if dry_run:
                 return record.result()
             result = self.stop(record.id)
-            refuse_unless_removable(record, output)
-            delete_output(records.load(record.id), output, self._context)
+            refuse_unless_removable(record := records.load(record.id), output)
+            delete_output(record, output, self._context)
         return result
 
     def _result(self, record: Record) -> JobResult:
         result = unwatched.result_of(record)
-        if record.ended:
+        if result.status in ENDED:
             self._seen_ended.append(result)
         return result
 

@@ -6,6 +6,7 @@ import uuid
 
 from prefect import flow
 from prefect.blocks.core import Block
+from prefect.context import FlowRunContext
 
 from prefect_trainer.blocks import ProcessBackend
 from prefect_trainer.local import private_apis
@@ -35,7 +36,19 @@ def test_a_block_is_loaded_at_once_inside_an_async_flow_and_knows_its_name(prefe
 
 def test_no_other_module_names_them():
     names = re.compile(
-        r'_create_container_args|_render_payload|\b_sync=|_block_document_name|_data_fetcher|threading._shutdown|"hash_objects"'
+        r'_create_container_args|_render_payload|\b_sync=|_block_document_name|context\._token|_data_fetcher|threading._shutdown|"hash_objects"'
     )
     found = {path.name for path in (ROOT / "src").rglob("*.py") if names.search(path.read_text())}
     assert found == {"private_apis.py", "lightning_position.py", "exceptions.py", "caching.py"}
+
+
+def test_a_subflow_sees_the_flows_that_it_runs_within(prefect_server):
+    @flow
+    def inner():
+        return list(dict.fromkeys(each.flow.name for each in private_apis.enclosing_contexts(FlowRunContext.get())))
+
+    @flow
+    def outer():
+        return inner()
+
+    assert outer() == ["inner", "outer"]

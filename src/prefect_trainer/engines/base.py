@@ -126,7 +126,7 @@ class Launch(Generic[W]):
     gpus: Gpus = field(default_factory=dict)
     time_left: float | None = None
     neighbours: int | None = None  # how many of the job's nodes share a machine, if neither one nor all
-    token: str = field(default_factory=lambda: secrets.token_hex(8))
+    token: str = field(default_factory=lambda: secrets.token_hex(16))
 
     def env(self, group: Group) -> dict[str, str]:
         return self.variables.copied | group.env | self.variables.secrets
@@ -168,6 +168,8 @@ class Launch(Generic[W]):
             passed_over=self.passed_over,
             checks_gpus=job.gpu_check,
             may_resume=bool(job.resume) or self.has_run,
+            only_checkpoints_of=None if job.resume else self.plan.id,
+            holds_files=self.workspace.goes_with_nodes,
             store=self.workspace.store,
             on_network_disk=self.workspace.is_on_network_disk,
             copies_log=not self.workspace.is_seen_by_watcher,

@@ -11,7 +11,7 @@ from prefect_trainer.engines.base import AnyEngine
 from prefect_trainer.node.store.addresses import is_store
 from prefect_trainer.storage import claim
 from prefect_trainer.storage.outputs import FolderOutput, Output
-from prefect_trainer.storage.remote_output import Carriers, ClaimOutput, HostOutput, RemoteOutput, is_remote
+from prefect_trainer.storage.remote_output import Carriers, HostOutput, RemoteOutput, is_remote
 from prefect_trainer.storage.store_output import StoreOutput
 
 
@@ -36,4 +36,4 @@ class Opener(ExitStack):
             return HostOutput(address, engine.python_on(address.split("/")[2]))
         cluster = repr([getattr(engine.settings, name) for name in engine.settings.address_fields])
         carriers = cache(lambda claims: self.enter_context(engine.carrier(claims, image)))
-        return ClaimOutput(address, self._clusters.setdefault(cluster, carriers))
+        return claim.ClaimOutput(address, self._clusters.setdefault(cluster, carriers))

@@ -5,6 +5,7 @@ from typing import cast
 
 import httpx
 from prefect.exceptions import Pause
+from prefect.logging import get_run_logger
 from prefect.runtime import flow_run
 from prefect.states import Cancelled
 
@@ -12,6 +13,7 @@ from prefect_trainer import resolve, tasks
 from prefect_trainer.flows.installed import installed_flow
 from prefect_trainer.flows.parameters import BackendParameter, CatalogParameter, JobParameter
 from prefect_trainer.lifecycle.loop import run_attempts
+from prefect_trainer.lifecycle.persistence import is_under_way
 from prefect_trainer.reporting import artifacts, runs
 from prefect_trainer.spec.errors import JobFailed, TrainerError
 from prefect_trainer.spec.job import as_job
@@ -45,6 +47,10 @@ def train(job: JobParameter, backend: BackendParameter = None, catalog: CatalogP
         result = run_attempts(handle.id, steps_of(handle, where))
         tasks.record_artifacts(result)
     except BaseException as error:
+        if not isinstance(error, Exception) and is_under_way(records.load(handle.id)):
+            get_run_logger().warning(
+                "No one has asked to stop job %s, so it is left running for the next try.", handle.id
+            )
         with suppress(httpx.HTTPError, OSError, ValueError, artifacts.TooSlow, TrainerError):
             is_suspended = isinstance(error, Pause)
             artifacts.record(records.load(handle.id).result(), None if is_suspended else LAST_WORDS)

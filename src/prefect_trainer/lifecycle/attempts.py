@@ -12,6 +12,7 @@ from prefect_trainer.lifecycle.persistence import run_step
 from prefect_trainer.lifecycle.resizing import Growth
 from prefect_trainer.lifecycle.session import Context, Session
 from prefect_trainer.node.retries import FREE, Retry
+from prefect_trainer.spec.errors import FilesLost
 from prefect_trainer.spec.result import Attempt, Failure, JobResult, NodeResult
 from prefect_trainer.spec.units import format_duration
 from prefect_trainer.storage.records import Record, now
@@ -128,6 +129,8 @@ def close_attempt(session: Session, ending: Ending) -> None:
             if end := progress.end:
                 node.outcome, node.exit_code = end.outcome, (end.exit_report or end).exit_code
                 lost += [node.host] if end.unanswered and node.host else []
+        reports = {name: node.end.exit_report for name, node in record.watch.nodes.items() if node.end}
+        record.place.sharing.holding_nodes = [name for name, report in reports.items() if report and report.holds_files]
         for warning in bad_hosts.judge(record.hosts, attempt, lost, time.time()):
             session.warn_once(warning)
         goodput.add_attempt(record.time_spent, record.watch, ending.status == "succeeded")
@@ -157,7 +160,7 @@ def close_attempt(session: Session, ending: Ending) -> None:
     if failure and retry:
         message = f"Attempt {number} failed ({failure.kind}), and is retried in {format_duration(retry.delay)}"
         session.announce("retried", f"{message}: {failure.describe()}", {"kind": failure.kind, "retry_in": retry.delay})
-    else:
+    elif not record.is_delivering:
         announce_end(session)
 
 
@@ -178,14 +181,38 @@ def announce_end(session: Session) -> None:
 
 
 def fetch_files(session: Session) -> None:
-    """Bring an ended job's files home."""
-    if not session.record.cleaned:
-        for warning in session.engine.workspace(session.record).fetch():
+    """Bring an ended job's files home. Only then has it succeeded."""
+    record, was_delivering = session.record, session.record.is_delivering
+    if record.cleaned:
+        return
+    try:
+        for warning in session.engine.workspace(record).fetch():
             session.observer.note(logging.WARNING, warning)
-        session.record.save()
-        if session.record.place.store:
-            stores.merge(session)
-            session.record.save()
+    except FilesLost as error:
+        session.warn_once(str(error))
+        if record.status == "succeeded":
+            record.status, record.attempts[-1].failure = "failed", Failure(kind="setup", message=f"output: {error}")
+    record.save()
+    if record.place.store:
+        stores.merge(session)
+        record.save()
+    if was_delivering:
+        session.commit()
+        announce_end(session)
+
+
+def remove_nodes(session: Session) -> None:
+    """Those of an attempt that has ended, once they hold no files."""
+    record = session.record
+    if record.place.sharing.holding_nodes:
+        try:
+            warnings = session.engine.workspace(record).fetch()
+        except FilesLost as error:
+            warnings = [str(error)]
+        for warning in warnings:
+            session.warn_once(warning)
+        record.save()
+    session.engine.remove_nodes(record.id)
 
 
 def _take_values(record: Record) -> list[object]:

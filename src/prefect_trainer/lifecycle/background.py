@@ -11,6 +11,7 @@ import threading
 from pydantic import SecretStr
 
 from prefect_trainer.engines import registry
+from prefect_trainer.lifecycle import variables
 from prefect_trainer.lifecycle.session import Context, Watcher
 from prefect_trainer.local.locks import locked_for_a_child
 from prefect_trainer.node.bootstrap.programs import python_argv
@@ -19,26 +20,36 @@ from prefect_trainer.storage.records import Record
 _FINISHING = "PREFECT_TRAINER_FINISHING"
 
 
-def detach(record: Record, context: Context, *, adopted: bool = True) -> None:
-    """Let a background process drive the job, unless it has a watcher already.
-
-    The lock is taken here and inherited, so that the job is never seen unwatched. Secrets go by a pipe.
-    """
+def detach(record: Record, context: Context) -> None:
+    """Let a background process take the job over, unless it has a watcher already."""
     with locked_for_a_child(record.watcher_lock) as lock:
-        if lock is None:
-            return
-        hidden = registry.settings_of(record, context.backend).hidden()
-        order = {"backend": hidden, "secrets": context.secrets(record.plan.job.secrets), "adopted": adopted}
-        _spawn(record, "drive", json.dumps(order, default=SecretStr.get_secret_value), (lock,), Watcher())
+        if lock is not None:
+            start_watcher(record, context, lock, adopted=True)
+
+
+def start_watcher(record: Record, context: Context, lock: int, *, adopted: bool) -> None:
+    """It inherits the watcher's lock, so that the job is never seen unwatched."""
+    order = _order(record, context, context.secrets(record.plan.job.secrets), adopted)
+    _spawn(record, "drive", order, (lock,), Watcher(), variables.inherited(record) if adopted else dict(os.environ))
 
 
 def hand_over(record: Record, context: Context) -> None:
     """Let a background process finish the clean-up, once we have let go of the job."""
-    if os.environ.get(_FINISHING) != record.id:  # or one that cannot finish would hand over for ever
-        _spawn(record, "finish", "", (), context.finisher())
+    if os.environ.get(_FINISHING) == record.id:  # or one that cannot finish would hand over for ever
+        return
+    order, program = _order(record, context, variables.known_secrets(record, context.secrets), True), context.finisher()
+    _spawn(record, "finish", order, (), program, os.environ | program.env | {_FINISHING: record.id})
 
 
-def _spawn(record: Record, what: str, order: str, inherited: tuple[int, ...], program: Watcher) -> None:
+def _order(record: Record, context: Context, secrets: dict[str, str], adopted: bool) -> str:
+    """It holds secrets, and so goes by a pipe."""
+    order = {"backend": registry.settings_of(record, context.backend).hidden(), "secrets": secrets, "adopted": adopted}
+    return json.dumps(order, default=SecretStr.get_secret_value)
+
+
+def _spawn(
+    record: Record, what: str, order: str, inherited: tuple[int, ...], program: Watcher, env: dict[str, str]
+) -> None:
     try:
         output = (record.control / "watcher.txt").open("a")
     except OSError:  # a stop needs no free space
@@ -50,7 +61,7 @@ def _spawn(record: Record, what: str, order: str, inherited: tuple[int, ...], pr
             stdout=output,
             stderr=output,
             pass_fds=inherited,
-            env=os.environ | program.env | {_FINISHING: record.id} if what == "finish" else None,
+            env=env,
             start_new_session=True,
         )
     assert process.stdin

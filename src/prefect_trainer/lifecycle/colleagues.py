@@ -68,7 +68,7 @@ class ForeignJob:
     def until_ended(self) -> Iterator[JobResult]:
         """Its state again and again, and last how it ended. A failure counts once its watcher has let it stand."""
         last, changed_at = self.result(), time.monotonic()
-        while not ((record := self.record()) and record.ended):
+        while not ((record := self.record()) and record.ended and not record.is_delivering):
             if last.status in ENDED and (last.status != "failed" or time.monotonic() - changed_at > TIME_TO_NOTICE):
                 break
             if not record and self.id not in self.engine.everyones_jobs():
@@ -105,7 +105,8 @@ class ForeignJob:
             cause = conclude(record.plan, seen, False, result.output).failure if record and is_whole else None
             result.failure = cause or Failure(kind="error", message="its nodes have ended, and not all succeeded")
             if all(node.end and node.end.outcome == "succeeded" for node in seen.nodes.values()):
-                result.status, result.failure = "succeeded", None
+                is_complete = not record or record.place.is_complete
+                result.status, result.failure = "succeeded" if is_complete else "running", None
             elif self.engine.cancelled_by(self.id):
                 result.status, result.failure = "cancelled", None
             else:

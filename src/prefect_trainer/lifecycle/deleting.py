@@ -8,6 +8,7 @@ from prefect_trainer import engines
 from prefect_trainer.engines import registry
 from prefect_trainer.lifecycle.colleagues import stop_nodes
 from prefect_trainer.lifecycle.session import Context, engine_of
+from prefect_trainer.local import owners
 from prefect_trainer.node import files
 from prefect_trainer.spec.errors import InvalidJob, TrainerError
 from prefect_trainer.storage import records, removal
@@ -19,8 +20,7 @@ def delete_ended(job_id: str, context: Context) -> None:
     record = records.load(job_id)
     if record.kept:
         engine_of(record, context.backend).remove(job_id)
-    while record.is_watched():  # its watcher reads the record once more
-        time.sleep(0.05)
+    _wait_for_watcher(record)
     record.forgotten = True  # or its copies would show it as a colleague's
     record.renew_copy()
     with suppress(TrainerError):
@@ -29,6 +29,10 @@ def delete_ended(job_id: str, context: Context) -> None:
             if engine.stored_record(job_id):
                 engine.store_record(record)
     records.forget(job_id)
+    if record.place.unsaved:
+        context.observer.note(
+            logging.WARNING, f"What job {job_id} had not uploaded stays in {', '.join(record.place.unsaved)}."
+        )
 
 
 def refuse_unless_removable(record: Record, output: Output) -> None:
@@ -40,8 +44,12 @@ def delete_output(record: Record, output: Output, context: Context) -> None:
     """And its job, last: until then the record is the way to try again."""
     if record.kept:
         engine_of(record, context.backend).remove(record.id)
-    while record.is_watched():
-        time.sleep(0.05)
+    _wait_for_watcher(record)
+    if record.place.unsaved:
+        engine_of(record, context.backend).workspace(record).discard_unsaved()
+        record.place.unsaved = []
+        if records.find(record.id):
+            record.save()
     output.remove()
     if records.find(record.id):
         delete_ended(record.id, context)
@@ -65,3 +73,14 @@ def delete_damaged(job_id: str, context: Context) -> None:
             stop_nodes(engine, job_id, labels)
             engine.remove(job_id, keep_output=True)
     records.forget(job_id)
+
+
+def _wait_for_watcher(record: Record) -> None:
+    """It reads the record once more."""
+    while record.is_watched():
+        if owners.is_suspended(record.owner):
+            raise InvalidJob(
+                f"Job {record.id} is stopped, but not deleted: its launcher, process {owners.pid_of(record.owner)}, "
+                "is suspended. Let that go on with `fg` or `kill -CONT`, and delete the job again."
+            )
+        time.sleep(0.05)

@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import logging
+import time
 from contextlib import suppress
 from functools import partial
 
-from prefect_trainer.lifecycle import background, stores, variables
-from prefect_trainer.lifecycle.attempts import adopt_successor, announce_end, close_attempt, fetch_files, watch
-from prefect_trainer.lifecycle.persistence import run_step
+from prefect_trainer.lifecycle import background, read_checkpoints, stores, variables
+from prefect_trainer.lifecycle.attempts import (
+    adopt_successor,
+    announce_end,
+    close_attempt,
+    fetch_files,
+    remove_nodes,
+    watch,
+)
+from prefect_trainer.lifecycle.persistence import mark_left, run_step
 from prefect_trainer.lifecycle.session import Context, Session, engine_of
 from prefect_trainer.local.home import home
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable, NetworkInUse, TrainerError
@@ -25,6 +33,8 @@ def clean_up(job_id: str, context: Context, patience: float | None = None) -> No
     except BaseException as error:
         with suppress(OSError, TrainerError):
             record = records.load(job_id)
+            if not record.cleaned:
+                mark_left(record)
             if not record.cleaned and (not record.ended or isinstance(error, EngineUnavailable)):
                 background.hand_over(record, context)
         raise
@@ -84,7 +94,7 @@ def _stop(session: Session, patience: float | None) -> bool:
         session.commit()
         announce_end(session)
     else:
-        session.engine.remove_nodes(record.id)
+        remove_nodes(session)
         close_attempt(session, CANCELLED)
     return True
 
@@ -100,6 +110,12 @@ def _remove(session: Session) -> None:
         session.warn_once(f"The files of job {record.id} are left on the engine; `prune` tries again.")
         session.engine.remove(record.id, keep_output=True)
         raise
+    record.place.unsaved = session.engine.workspace(record).sweep()
+    if record.place.unsaved:
+        session.warn_once(
+            f"What the nodes had not uploaded is in {', '.join(record.place.unsaved[:8])}. "
+            f"`prefect-trainer cp {record.id} FOLDER` fetches it, and `delete --output` removes it."
+        )
     try:
         session.engine.remove(record.id, keep_nodes=keep_nodes)
     except NetworkInUse as error:
@@ -108,9 +124,10 @@ def _remove(session: Session) -> None:
         session.observer.note(
             logging.INFO, f"The nodes are kept. Remove them with `prefect-trainer delete {record.id}`."
         )
+    read_checkpoints.release(session)
     stores.close(session)
-    record.cleaned, record.kept, record.place.sharing = True, keep_nodes, Sharing()
+    record.cleaned, record.cleaned_at, record.kept, record.place.sharing = True, time.time(), keep_nodes, Sharing()
     record.commit()
-    variables.forget_secrets(record.id)
+    variables.forget(record)
     with suppress(OSError):
         (home("unfinished") / record.id).unlink()

@@ -12,7 +12,7 @@ from typing import Any
 
 from prefect_trainer.engines.base import Gpus, Launch, Provision, ProvisionAgain, Variables, Waiting
 from prefect_trainer.lifecycle import in_place, resizing
-from prefect_trainer.lifecycle.attempts import adopt_successor, close_attempt, open_attempt
+from prefect_trainer.lifecycle.attempts import adopt_successor, close_attempt, open_attempt, remove_nodes
 from prefect_trainer.lifecycle.persistence import run_step
 from prefect_trainer.lifecycle.session import Context, Session, new_launch
 from prefect_trainer.local import owners
@@ -108,7 +108,7 @@ def _launch_nodes(session: Session) -> None:
         record.retry_at = time.time() + min(2 ** (in_a_row - 1) - 1, 30)
     may_stay = not half and in_place.is_worth_trying(record)
     if record.attempts and not may_stay:
-        session.engine.remove_nodes(record.id)
+        remove_nodes(session)
     progress, began = _Progress(session), now()
     try:
         _wait_for_turn(session, progress)
@@ -117,7 +117,7 @@ def _launch_nodes(session: Session) -> None:
         if may_stay and in_place.restart(session, variables):
             return
         if may_stay:
-            session.engine.remove_nodes(record.id)
+            remove_nodes(session)
         resizing.resize(session)
         _launch(session, variables, progress)
         return

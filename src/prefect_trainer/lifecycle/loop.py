@@ -13,12 +13,13 @@ from typing import TypeVar
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from prefect_trainer.lifecycle import attempts, finish, launch
-from prefect_trainer.lifecycle.persistence import SHORT_PATIENCE, is_under_way, leave
+from prefect_trainer.lifecycle.persistence import SHORT_PATIENCE, is_under_way, leave, mark_left
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.local.locks import locked
 from prefect_trainer.spec.errors import LeftRunning
 from prefect_trainer.spec.result import ENDED, JobResult
 from prefect_trainer.storage import records
+from prefect_trainer.storage.records import Record
 
 T = TypeVar("T")
 
@@ -29,6 +30,8 @@ class Steps:
     launch_nodes: Callable[[], object]
     wait_for_job: Callable[[], JobResult]
     clean_up: Callable[[], object]
+    # Whether an interruption, which is no `Exception`, asks for a stop. With no flow, no one would come back.
+    means_stop: Callable[[BaseException, Record], bool] = lambda error, record: True
 
 
 def plain_steps(job_id: str, context: Context) -> Steps:
@@ -65,6 +68,9 @@ def drive(job_id: str, steps: Steps) -> JobResult:
         record = _briefly(partial(records.load, job_id))
         if isinstance(error, Exception) and is_under_way(record):  # no signal, so no one wants it stopped
             raise leave(record, error) from error
+        if is_under_way(record) and not steps.means_stop(error, record):
+            mark_left(record)
+            raise
         record.ask_for_stop()
         steps.clean_up()
         raise

@@ -68,11 +68,16 @@ def download(job: Record | ForeignJob, to: str | os.PathLike[str], pattern: str,
         raise InvalidJob(f"to: {os.fspath(to)} is not a folder on this machine")
     downloading.matcher(pattern)
     record = job if isinstance(job, Record) else job.record()
-    if record and (record.place.sharing.volumes == "filled" or record.place.sharing.replicas):
+    if record and record.place.sharing.is_away:
         raise TrainerError(f"The files of job {job.id} are on its engine, and come here when it has ended.")
     target, inputs = Path(os.path.abspath(os.path.expanduser(to))), [*record.plan.inputs] if record else []
     with opener(context) as opened, reaching(f"The output of job {job.id} could not be copied"):
-        return downloading.download(open_output(job, context, opened), target, pattern, inputs, context.observer.note)
+        layers = [output := open_output(job, context, opened)]
+        if isinstance(job, Record):
+            engine = partial(engine_of, job, context.backend)
+            unsaved = [opened.open(address, dict, engine, "") for address in job.place.unsaved]
+            layers = [output, *unsaved] if job.status == "succeeded" else [*unsaved, output]
+        return downloading.download(output, layers, target, pattern, inputs, context.observer.note)
 
 
 def sizes(jobs: list[Record | ForeignJob], context: Context) -> dict[str, int]:

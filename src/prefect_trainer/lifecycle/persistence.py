@@ -49,9 +49,14 @@ def is_under_way(record: Record) -> bool:
     return bool(record.handle or record.watch.has_run) and not record.ended and not record.stop_file.exists()
 
 
-def leave(record: Record, cause: Exception) -> LeftRunning:
+def mark_left(record: Record) -> None:
+    """Let others take the job over, though this process may live on."""
     with suppress(OSError):
         record.left_file.touch()
+
+
+def leave(record: Record, cause: Exception) -> LeftRunning:
+    mark_left(record)
     return LeftRunning(
         f"Job {record.id} can no longer be watched: {describe(cause)}\n"
         f"It is left running. Attach with `prefect-trainer status --wait {record.id}`, or by retrying its flow run. "

@@ -5,19 +5,20 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from prefect_trainer import engines
 from prefect_trainer.catalog.lookup import runtime_of
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine, Variables
-from prefect_trainer.lifecycle import identity, resuming, stores, variables
+from prefect_trainer.lifecycle import background, identity, read_checkpoints, resuming, stores, variables
 from prefect_trainer.lifecycle.finish import clean_up, finish_abandoned
 from prefect_trainer.lifecycle.session import Context, Session, engine_of, new_launch, open_session
 from prefect_trainer.local import owners
-from prefect_trainer.local.locks import locked
+from prefect_trainer.local.locks import locked, locked_for_a_child
 from prefect_trainer.node.modules import IMPORTING
+from prefect_trainer.node.store import lease
 from prefect_trainer.planning.planner import Blueprint, job_name, make_blueprint, with_defaults
 from prefect_trainer.spec.errors import EngineError, InvalidJob, located
 from prefect_trainer.spec.job import Job
@@ -30,6 +31,7 @@ from prefect_trainer.storage.records import Handle, Origin, Record
 def prepare(
     job: Job, catalog: CatalogSettings, context: Context, origin: Origin | None = None, detached: bool = False
 ) -> JobHandle:
+    """A `detached` job is handed to a background watcher."""
     if module := os.environ.get(IMPORTING):
         raise InvalidJob(f"A node had to import {module}, whose top level launches a job. Move that into a function.")
     backend = context.backend or registry.default_for(job)
@@ -113,7 +115,7 @@ def _begin(
         known.serial, known.forgotten = max(known.serial, (records.find(job_id) or known).serial), False
         for warning in record.warnings:
             known.warn(warning)
-        record.place.sharing = known.place.sharing
+        record.place.sharing, record.place.unsaved = known.place.sharing, known.place.unsaved
         record = known.model_copy(
             update={name: getattr(record, name) for name in ("plan", "place", "control", "backend", "user")}
         )
@@ -121,18 +123,25 @@ def _begin(
     if record.status in ("failed", "cancelled"):
         _reopen(record)
     workspace, session = engine.workspace(record), Session(record, context)
-    with (
-        resuming.checkpoint_to_copy(record, context) as copy_checkpoint,
-        stores.holding(session, _is_live),
-        workspace.reserving(_is_live),
-    ):
-        copy_checkpoint()
-        if not (record.live_attempt and workspace.is_staged()):
-            for warning in workspace.stage(blueprint):
-                session.warn_once(warning)
-        record.commit()
-    variables.remember(record)
-    session.announce("prepared", f"Job {job_id} runs on {engine.name}. Output: {record.place.output}")
+    with ExitStack() as stack:
+        with (
+            resuming.checkpoint_to_copy(record, context) as copy_checkpoint,
+            stores.holding(session, _is_live),
+            workspace.reserving(_is_live),
+        ):
+            copy_checkpoint()
+            if not (record.live_attempt and workspace.is_staged()):
+                for warning in workspace.stage(blueprint):
+                    session.warn_once(warning)
+            read_checkpoints.hold(session)
+            record.control.mkdir(exist_ok=True)
+            # Before the record shows, or a reader would take the job over with its own variables.
+            lock = stack.enter_context(locked_for_a_child(record.watcher_lock)) if detached else None
+            variables.remember(record)
+            record.commit()
+        session.announce("prepared", f"Job {job_id} runs on {engine.name}. Output: {record.place.output}")
+        if lock is not None:
+            background.start_watcher(record, context, lock, adopted=False)
     return record.job_handle()
 
 
@@ -143,7 +152,7 @@ def _reopen(record: Record) -> None:
             record.watch.deadline += time.time() - record.suspended_at
     else:
         record.spent, record.in_vain, record.watch.deadline, record.image_ids = {}, 0, None, {}
-    record.status, record.cleaned, record.queue_place = "queued", False, None
+    record.status, record.cleaned, record.cleaned_at, record.queue_place = "queued", False, None, None
     record.retry_at = record.suspended_at = record.stopped_by = None
     record.stop_file.unlink(missing_ok=True)
 
@@ -164,6 +173,7 @@ def _take_up(
                 record.origin, record.owner = origin, owners.identify()
                 record.commit()
             variables.remember(record)
+            record.left_file.unlink(missing_ok=True)
         return record.job_handle()
 
 
@@ -173,6 +183,8 @@ def _is_live(holder: Record) -> bool:
         return False
     if holder.is_watched() or (not holder.ended and owners.is_alive(holder.owner)) or holder.place.awaits_files:
         return True
+    if not holder.ended and owners.is_alive(holder.owner) is None and time.time() - holder.saved_at < lease.LASTS:
+        return True  # it is watched from another machine, whose processes we cannot see
     with suppress(EngineError):
         return any(node.phase != "exited" for node in engine_of(holder).poll(Handle(job=holder.id)).values())
     return True

@@ -33,10 +33,13 @@ class RunState:
 
 @dataclass(frozen=True)
 class Workspace:
-    """`run_state` gives None for a flow run that Prefect does not know."""
+    """`run_state` takes a run's id, and a time at which it existed. A run that was deleted has ended long ago.
+
+    It gives None if Prefect has lost its runs since then.
+    """
 
     id: str
-    run_state: Callable[[str], RunState | None]
+    run_state: Callable[[str, float], RunState | None]
 
 
 def prune(
@@ -79,9 +82,10 @@ def is_orphan(labels: dict[str, str], record: Record | None, workspace: Workspac
         return True
     if labels.get(Label.DETACHED) == "true" or (not record and labels.get(Label.KEEP, "never") != "never"):
         return False
-    state = workspace.run_state(root) if root else None
+    created = labels.get(Label.CREATED, "")
+    state = workspace.run_state(root, int(created) + 1 if created.isdecimal() else 0) if root else None
     if state is None and record and owners.is_alive(record.owner) is False:
-        # Started with no flow, or by a run that was deleted: its process has died, which is a crash.
+        # Started with no flow, or by a run that Prefect has lost: its process has died, which is a crash.
         state = RunState(record.saved_at, crashed=True)
     if state is None or state.ended_at is None:
         return False

@@ -16,6 +16,7 @@ from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine, Launch, Variables
 from prefect_trainer.lifecycle import early_stop, variables
 from prefect_trainer.lifecycle.variables import SecretLoader
+from prefect_trainer.local import owners
 from prefect_trainer.local.locks import locked
 from prefect_trainer.node.frames import Report
 from prefect_trainer.node.text import Masker
@@ -58,6 +59,7 @@ class Session:
         self.record, self.context = record, context
         self.observer = Guarded(context.observer, lambda text: self.record.warn(text))
         self.scribe = Scribe(record.files, self.warn_once)
+        self._has_published_stop = False
 
     @cached_property
     def engine(self) -> AnyEngine:
@@ -72,7 +74,19 @@ class Session:
             if self.context.observer.is_suspending() and not self.record.stop_file.exists():
                 self.record.suspended_at = time.time()
             self.record.ask_for_stop()
-        return self.record.stop_file.exists()
+        is_requested = self.record.stop_file.exists()
+        if is_requested and self.record.is_running and not self._has_published_stop:
+            self._has_published_stop = True
+            self._publish_stop()
+        return is_requested
+
+    def _publish_stop(self) -> None:
+        """Write the stop to the backend before the nodes hear of it, so that no other watcher takes it for a fault."""
+        with suppress(EngineError, OSError):  # it must be carried out all the same
+            if self.record.suspended_at:  # a mark would cancel the run that resumes it
+                self.commit()
+            elif not self.engine.cancelled_by(self.record.id):
+                self.engine.mark_cancelled(self.record.id, owners.person())
 
     def judge(self, reports: list[Report]) -> None:
         """For `stop_when`. A condition that raises stops nothing."""

@@ -7,6 +7,9 @@ from contextlib import contextmanager, suppress
 
 from prefect_trainer.lifecycle.outputs import login
 from prefect_trainer.lifecycle.session import Session
+from prefect_trainer.node import files
+from prefect_trainer.node.bootstrap import shipped_client
+from prefect_trainer.node.store import written
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable, InvalidJob, TrainerError
 from prefect_trainer.storage import store_output
 from prefect_trainer.storage.records import Record
@@ -46,8 +49,9 @@ def merge(session: Session) -> None:
     except OSError as error:
         message = f"The files of job {record.id} are not all in their places: {error}"
         if record.status == "succeeded":
+            message += f"\nNothing is lost. `prefect-trainer status --wait {record.id}` finishes it."
             raise (EngineUnavailable if store_output.is_transient(error) else EngineError)(message) from None
-        warnings = [message]
+        warnings = [f"{message}. Those of the nodes from 1 up are under {written.WAITING}/."]
     record.place.sharing.is_merged = True
     for warning in warnings:
         session.warn_once(warning)
@@ -58,8 +62,7 @@ def close(session: Session) -> None:
     record = session.record
     if not record.place.store:
         return
-    for warning in store_output.tidy_staging(record):
-        session.warn_once(warning)
+    files.discard(record.folder / "node" / shipped_client.NAME)
     try:
         session.scribe.finish(0)
         record.renew_copy(record.model_copy(update={"cleaned": True}).text())

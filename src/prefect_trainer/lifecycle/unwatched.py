@@ -54,8 +54,11 @@ def current(record: Record, context: Context, listen_for: float = 0) -> Record:
 def result_of(record: Record) -> JobResult:
     """With no watcher, a job between two attempts is not running."""
     result = record.result()
-    if record.ended or not is_abandoned(record):
+    if (record.ended and not record.is_delivering) or not is_abandoned(record):
         return result
+    if record.is_delivering:
+        advice = f"Its files are not all in its output yet. Run `prefect-trainer status --wait {record.id}`."
+        return result.model_copy(update={"warnings": [*result.warnings, advice]})
     advice = f"No one watches this job, so no new attempt starts. Run `prefect-trainer status --wait {record.id}`."
     status = result.status if record.is_running else "queued"
     return result.model_copy(update={"status": status, "warnings": [*result.warnings, advice]})

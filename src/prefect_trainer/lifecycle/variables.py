@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from prefect_trainer.engines import registry
 from prefect_trainer.local.home import read_notes
+from prefect_trainer.node import secret_names
 from prefect_trainer.spec.errors import InvalidJob, SetupError
 from prefect_trainer.storage.records import Record
 
@@ -39,17 +40,53 @@ def load_secrets(record: Record, load: SecretLoader, warn: Callable[[str], None]
     return _last_secrets[record.id]
 
 
-def forget_secrets(job_id: str) -> None:
-    _last_secrets.pop(job_id, None)
+def known_secrets(record: Record, load: SecretLoader) -> dict[str, str]:
+    """For a clean-up, which must not wait for Prefect, nor fail for it."""
+    with suppress(Exception):  # the loader is the caller's
+        return _last_secrets.get(record.id) or load_secrets(record, load, lambda _: None)
+    return {}
+
+
+def forget(record: Record) -> None:
+    _last_secrets.pop(record.id, None)
+    with suppress(OSError):
+        (record.control / _DIGESTS).unlink()
 
 
 def remember(record: Record) -> None:
-    """Note salted digests of the variables that the job gets from us, so that another watcher can compare its own."""
+    """Note the variables that the job gets from us, for a watcher that takes it over.
+
+    Of those that `copy_env` names, or that may be secret, only salted digests are kept.
+    """
     given, salt = _given(record), secrets.token_hex(16)
-    notes = {"format": 1, "salt": salt, "digests": {name: _digest(salt, value) for name, value in given.items()}}
+    notes: dict[str, object] = {
+        "format": 1,
+        "salt": salt,
+        "digests": {name: _digest(salt, value) for name, value in given.items()},
+    }
+    asked_for = copied(record.plan.job.copy_env)
+    notes["values"] = {
+        name: value for name, value in given.items() if name not in asked_for and _may_store(name, value)
+    }
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
     with suppress(OSError), open(os.open(record.control / _DIGESTS, flags, 0o600), "w") as file:
         json.dump(notes, file)
+
+
+def inherited(record: Record) -> dict[str, str]:
+    """The variables of a watcher that we start for another's job: the launcher's, where the nodes inherit them."""
+    notes = read_notes(record.control / _DIGESTS)
+    if "values" not in notes or registry.of_kind(record.backend_kind).runs_images:
+        return dict(os.environ)
+    ours = {
+        name: value for name, value in os.environ.items() if name in notes["digests"] or name.startswith("PREFECT_")
+    }
+    return ours | dict(notes["values"])
+
+
+def _may_store(name: str, value: str) -> bool:
+    has_login = re.search(r"://[^/\s]*@", value)
+    return not (name.startswith("PREFECT_") or has_login or secret_names.may_be_secret(name))
 
 
 def as_at_launch(record: Record, warn: Callable[[str], None]) -> dict[str, str]:

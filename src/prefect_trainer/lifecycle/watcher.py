@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from dataclasses import replace
 
 from prefect_trainer.engines import registry
 from prefect_trainer.lifecycle.finish import clean_up
@@ -16,18 +17,14 @@ FINISHERS_PATIENCE = 24 * 3600  # no one waits for it, and the job holds its GPU
 
 
 def main(what: str, job_id: str) -> None:
-    record = records.load(job_id)
-    if what == "finish":
-        with locked(record.watcher_lock):
-            record = records.load(job_id)
-            if (
-                record.stop_file.exists() or record.ended
-            ):  # a retried flow run may have taken the job up again meanwhile
-                clean_up(job_id, Context(patience=FINISHERS_PATIENCE))
-        return
-    order = json.load(sys.stdin)
+    record, order = records.load(job_id), json.load(sys.stdin)
     backend = registry.of_kind(record.backend_kind).settings.restored(record.backend, order["backend"])
-    with exiting_on_sigterm():
-        drive(
-            job_id, plain_steps(job_id, Context(backend, secrets=lambda _: order["secrets"], adopted=order["adopted"]))
-        )
+    context = Context(backend, secrets=lambda _: order["secrets"], adopted=order["adopted"])
+    if what == "drive":
+        with exiting_on_sigterm():
+            drive(job_id, plain_steps(job_id, context))
+        return
+    with locked(record.watcher_lock):
+        record = records.load(job_id)
+        if record.stop_file.exists() or record.ended:  # a retried flow run may have taken the job up again meanwhile
+            clean_up(job_id, replace(context, patience=FINISHERS_PATIENCE))

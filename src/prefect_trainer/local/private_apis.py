@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextvars import Token
 from typing import Any
 
 
@@ -28,3 +30,10 @@ def saved_name(block: Any) -> str | None:
     """The name that a Prefect block was saved under, or loaded by."""
     name: str | None = block._block_document_name
     return name
+
+
+def enclosing_contexts(context: Any) -> Iterator[Any]:
+    """A run context of Prefect's, and each of its kind that it was entered within."""
+    while context and context is not Token.MISSING:
+        yield context
+        context = context._token and context._token.old_value

@@ -35,7 +35,7 @@ def should_stop() -> bool:
 def checkpoint(step: int, writers: int | None = None) -> Iterator[Path]:
     """A folder to save into. It counts once `writers` ranks, by default all, have left the block without error."""
     if os.environ.get("TRAINER_OUTPUT_KEPT") == "false":
-        raise RuntimeError("node.checkpoint: this job's output is not kept. Give the backend a `storage_claim`.")
+        raise RuntimeError("node.checkpoint: this job's nodes share no disk. Give the backend a `storage_claim`.")
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
     if writers is not None and not 1 <= writers <= ranks:
         raise ValueError(f"node.checkpoint: writers is {writers}, but must be from 1 to the {ranks} ranks")

@@ -6,10 +6,12 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from prefect_trainer.node import disks
 
 FORMAT = 1
 NAME = re.compile(r"step-(?P<step>-?\d+)-(?P<job>[0-9a-z]+)-attempt-(?P<attempt>\d+)(-\d+)?")
@@ -22,6 +24,8 @@ PASSED_OVER = (
 _MARKS = ".prefect-trainer"
 COMPLETE = f"{_MARKS}/complete.json"
 STAGES = f"{_MARKS}/stages.json"  # by `instrument`: the newest checkpoint of each of a script's trainings
+READERS = "prefect-trainer/readers"  # in the output. Its file NAME@JOB is not empty while that job reads NAME.
+FROM_HOME = "home"  # in place of a job's tag: a script's own checkpoint, from the output folder of an earlier run
 # One of a script's own is named by its path from the output folder, and the time when it was written.
 _SCRIPTS_OWN = re.compile(r"(?P<path>[^/\0][^\0]{0,1000})#\d{1,20}")
 _saves_alone: Counter[int] = Counter()
@@ -45,6 +49,15 @@ def step_of(name: str) -> int:
 def job_of(name: str) -> str:
     """The tag of the job that wrote it."""
     return parts["job"] if (parts := NAME.fullmatch(name)) else ""
+
+
+def is_of(name: str, job_id: str) -> bool:
+    return job_of(name) in (job_tag(job_id), FROM_HOME)
+
+
+def being_read(sizes: Mapping[str, int]) -> set[str]:
+    """The checkpoints that other jobs have as an input, from a listing of `READERS`."""
+    return {path.rpartition("/")[2].partition("@")[0] for path, size in sizes.items() if size}
 
 
 def is_name(name: str) -> bool:
@@ -88,9 +101,9 @@ def any_by_others(output: Path, job_id: str) -> bool:
     return any(job != job_tag(job_id) for job, _ in complete(output).values())
 
 
-def latest(output: Path, passed_over: Collection[str] = ()) -> Path | None:
+def latest(output: Path, passed_over: Collection[str] = (), only_of: str | None = None) -> Path | None:
     """The newest that is not passed over. If all are, the newest after all: starting over is the user's to choose."""
-    newest_first = [*reversed(complete(output))]
+    newest_first = [path for path in reversed(complete(output)) if not only_of or is_of(path.name, only_of)]
     return next((path for path in newest_first if path.name not in passed_over), next(iter(newest_first), None))
 
 
@@ -144,7 +157,14 @@ def prune(output: Path, job_id: str, keep: int, spare: str | None, passed_over: 
 
     ours = [path.name for path, run in complete(output).items() if run[0] == job_tag(job_id)]
     for name in surplus(ours, needs, keep, spare, passed_over):
-        _remove(path_of(output, name))
+        folder = path_of(output, name)
+        if _is_within_reach(folder) and not _is_read(output, name):
+            with suppress(OSError):  # what cannot be unmarked must stay whole
+                unmarked = (folder / COMPLETE).rename(folder / _MARKS / "pruned.json")
+                if _is_read(output, name):  # a reader has come meanwhile, and may have seen the mark
+                    unmarked.rename(folder / COMPLETE)
+                else:
+                    _remove(folder)
 
 
 def surplus(
@@ -166,12 +186,24 @@ def remove_torn(output: Path, job_id: str, attempt: int) -> None:
             _remove(path)
 
 
-def _remove(folder: Path) -> None:
-    import shutil  # slow to import, and few processes get here
+def _is_read(output: Path, name: str) -> bool:
+    disks.refresh(output / READERS)
+    return any(path.stat().st_size for path in (output / READERS).glob(f"{name}@*"))
 
-    with suppress(OSError):  # what cannot be unmarked must stay whole
-        (folder / COMPLETE).unlink(missing_ok=True)
-        shutil.rmtree(folder, ignore_errors=True)
+
+def _is_within_reach(folder: Path) -> bool:
+    """Whether it can be removed without going through a link, or into a mounted disk."""
+    from prefect_trainer.node import files  # slow to import, and few processes get here
+
+    has_link = any(path.is_symlink() for path in (folder.parent, folder, folder / _MARKS))
+    return not (has_link or os.path.realpath(folder.parent) in files.mount_points() or files.mount_in(folder))
+
+
+def _remove(folder: Path) -> None:
+    from prefect_trainer.node import files
+
+    if _is_within_reach(folder):
+        files.discard(folder)
 
 
 def _folders(output: Path) -> dict[Path, tuple[str, int]]:

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import stat
 import sys
 import tarfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 PARTIAL = ".prefect-trainer-partial"
 
@@ -82,14 +84,50 @@ def copy_from(content: IO[bytes], mode: int, path: Path, on_bytes: Callable[[int
             on_bytes(file.write(block))
 
 
+def mount_points() -> set[str]:
+    """Empty where there is no /proc. `os.path.ismount` misses a folder of the same disk."""
+    try:
+        lines = os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines()
+    except FileNotFoundError:
+        return set()
+    return {re.sub(r"\\(\d{3})", lambda digits: chr(int(digits[1], 8)), line.split()[4]) for line in lines}
+
+
+def mount_in(root: Path) -> str | None:
+    """A mount point at or below a folder."""
+    top = os.path.realpath(root)
+    points = mount_points() or {folder for folder, _, _ in os.walk(top) if os.path.ismount(folder)}
+    return min((point for point in points if f"{point}/".startswith(f"{top}/")), default=None)
+
+
 def remove_tree(root: Path) -> None:
-    """Also the folders in it that a job has made read-only."""
+    """Remove a folder, even if a job has made parts of it read-only. It follows no link, and refuses a mount."""
+    if os.path.islink(root):
+        raise OSError(f"{root} has been replaced by a link")
+    if point := mount_in(root):
+        raise OSError(f"a disk is mounted at {point}")
     for parent, folders, _ in os.walk(root):
         for folder in (Path(parent, name) for name in folders):
             if not folder.is_symlink() and not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
                 folder.chmod(0o700)
     if os.path.lexists(root):
         shutil.rmtree(root)
+
+
+def discard(root: Path) -> None:
+    """The same, for a folder that does no harm if it stays."""
+    with suppress(OSError):
+        remove_tree(root)
+
+
+def describe(root: Path) -> dict[str, Any]:
+    """What decides whether an output may be deleted. Times are ages, since clocks differ."""
+    if point := mount_in(root):
+        return {"exists": True, "mount": point, "ages": {}}
+    found, others = walk(root)
+    facts, now = [(name, os.lstat(root / name)) for name in (*found, *others)], time.time()
+    ages = {name: now - max(each.st_mtime, each.st_ctime) for name, each in facts}
+    return {"exists": os.path.lexists(root), "mount": None, "ages": ages}
 
 
 def main(command: str, folder: str, trusted: str = "/") -> None:
@@ -100,6 +138,8 @@ def main(command: str, folder: str, trusted: str = "/") -> None:
     if command == "list":
         files, others = walk(root, order)
         print(json.dumps([{name: [facts.st_size, facts.st_mtime_ns] for name, facts in files.items()}, others]))
+    elif command == "describe":
+        print(json.dumps(describe(root)))
     elif command == "send":
         send({name: root / name for name in order}, sys.stdout.buffer)
     elif command == "receive":

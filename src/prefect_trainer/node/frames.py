@@ -186,6 +186,7 @@ class Exit:
     stalled_by: str = "stall_timeout"
     waits_at: str = ""  # the socket at which the node waits a while for the order of another attempt, if it does
     has_met: bool | None = None  # a rank here has joined another's group. None if none imported torch.
+    holds_files: bool = False  # it stays until they were fetched. It comes last, as engines split long lines.
 
     def own_exit_code(self) -> int:
         """For the agent's process. A rank's code that would be mistaken for one of ours becomes 1."""

@@ -55,6 +55,8 @@ class NodeSpec:
     passed_over: list[str]  # checkpoints that attempts could not go on from
     checks_gpus: bool
     may_resume: bool = False  # checkpoints in the output are the job's to use
+    only_checkpoints_of: str | None = None  # the job itself, unless `resume` allows those of others
+    holds_files: bool = False  # its disk goes with it, so it stays until its files were fetched
     progress_timeout: float | None = None
     idle_timeout: float | None = None
     instrument: bool = False

@@ -1,4 +1,4 @@
-"""The program that `exec` and `stack` start in a running node: `stacks`, or `run COMMAND...`.
+"""The program that is started in a running node: `stacks`, `signal NAME`, or `run COMMAND...`.
 
 It is sent as text, and so imports nothing of ours. It asks the node's agent through a Unix socket.
 """
@@ -43,6 +43,15 @@ def _ask(question: str) -> str:
     sys.exit(NO_ANSWER)
 
 
+def _signal(name: str) -> None:
+    """The agent need not be the container's first process, so its socket tells its id."""
+    with socket.socket(socket.AF_UNIX) as agent:
+        if agent.connect_ex(address()):
+            sys.exit(NO_ANSWER)
+        pid = int.from_bytes(agent.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)[:4], sys.byteorder)
+    os.kill(pid, signal.Signals[name])
+
+
 def _run(argv: list[str]) -> None:
     answer = json.loads(_ask("surroundings"))
     env = {**answer["env"], **{name: os.environ[name] for name in ["TERM"] if name in os.environ}}
@@ -59,5 +68,7 @@ def _run(argv: list[str]) -> None:
 if __name__ == "__main__":
     if sys.argv[1] == "stacks":
         print(_ask("stacks"), end="")
+    elif sys.argv[1] == "signal":
+        _signal(sys.argv[2])
     else:
         _run(sys.argv[2:])

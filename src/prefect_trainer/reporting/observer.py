@@ -20,6 +20,7 @@ from prefect_trainer.reporting.events import Announcer
 from prefect_trainer.reporting.live import LiveArtifacts
 from prefect_trainer.reporting.log_share import LogShare, records_of
 from prefect_trainer.reporting.polling import Halt, watching_for_cancel
+from prefect_trainer.reporting.stop_requests import lineage_of
 from prefect_trainer.spec.result import ENDED, Event
 from prefect_trainer.storage.records import Record
 from prefect_trainer.supervision.observer import Observer
@@ -143,7 +144,7 @@ class FlowObserver(Observer):
 @contextmanager
 def observing(record: Record | None, is_suspending: bool = False) -> Iterator[Observer]:
     """For the length of one task. `record` is None while the job is being prepared."""
-    with watching_for_cancel(record.origin if record else None) as halt:
+    with watching_for_cancel(lineage_of(record) if record else None) as halt:
         observer = FlowObserver(record, halt)
         if is_suspending:
             halt.suspend()

@@ -13,18 +13,16 @@ from dataclasses import dataclass, field
 
 import httpx
 from prefect.client.orchestration import SyncPrefectClient, get_client
-from prefect.client.schemas.filters import FlowRunFilter
 
-from prefect_trainer.storage.records import Origin
+from prefect_trainer.reporting.stop_requests import Lineage, read_runs
 
 POLL_EVERY = 3
 SECONDS_A_JOB = 1  # between two updates of any job's progress
 LONGEST_BACK_OFF = 20  # times the usual pause
-PAGE = 200
 
 
 class Halt(threading.Event):
-    """Set when a job's flow run, or one above it, was cancelled or suspended."""
+    """Set when a job's flow run, or one above it, was cancelled, deleted or suspended."""
 
     is_suspension = False
 
@@ -36,7 +34,7 @@ class Halt(threading.Event):
 @dataclass(eq=False)
 class _Watch:
     client: SyncPrefectClient
-    runs: set[str]
+    lineage: Lineage
     halt: Halt = field(default_factory=Halt)
 
 
@@ -73,29 +71,25 @@ class _Poller:
                     self._poll(client, [watch for watch in watches if watch.client.api_url == client.api_url])
 
     def _poll(self, client: SyncPrefectClient, watches: list[_Watch]) -> None:
-        runs = sorted({run for watch in watches for run in watch.runs})
-        for first in range(0, len(runs), PAGE):
-            wanted = FlowRunFilter(id={"any_": runs[first : first + PAGE]}, state={"type": {"any_": _HALTED}})
-            states = {str(run.id): run.state for run in client.read_flow_runs(flow_run_filter=wanted)}
-            for watch in (watch for watch in watches if not watch.halt.is_set()):
-                found = [state for run in watch.runs if (state := states.get(run))]
-                if any(not state.is_paused() for state in found):
-                    watch.halt.set()
-                elif any(state.state_details.pause_reschedule for state in found):  # a plain pause keeps its process
-                    watch.halt.suspend()
+        found = read_runs(client, {run for watch in watches for run in watch.lineage.runs})
+        for watch in watches:
+            request = None if watch.halt.is_set() else watch.lineage.request(client, found)
+            if request == "cancel":
+                watch.halt.set()
+            elif request == "suspend":
+                watch.halt.suspend()
 
 
-_HALTED = ["CANCELLING", "CANCELLED", "PAUSED"]
 _poller = _Poller()
 os.register_at_fork(after_in_child=_poller.reset)
 
 
 @contextmanager
-def watching_for_cancel(origin: Origin | None) -> Iterator[Halt]:
-    if not origin:
+def watching_for_cancel(lineage: Lineage | None) -> Iterator[Halt]:
+    if not lineage:
         yield Halt()
         return
-    watch = _Watch(get_client(sync_client=True), set(dict(origin.lineage)))
+    watch = _Watch(get_client(sync_client=True), lineage)
     _poller.add(watch)
     try:
         yield watch.halt

@@ -20,6 +20,7 @@ from prefect.states import Cancelled
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from prefect_trainer.lifecycle.prune import RunState, Workspace
+from prefect_trainer.reporting.stop_requests import has_kept_its_runs
 from prefect_trainer.storage.records import Origin
 
 API_PATIENCE = 600
@@ -48,7 +49,8 @@ def current_origin() -> Origin | None:
             if parent is None:
                 break
             runs.insert(0, client.read_flow_run(parent))
-    return Origin(workspace=workspace_id(), lineage=[(str(run.id), _starts(run)) for run in runs])
+    lineage = [(str(run.id), _starts(run)) for run in runs]
+    return Origin(workspace=workspace_id(), lineage=lineage, is_deployed=any(run.deployment_id for run in runs))
 
 
 def _starts(run: FlowRun) -> int:
@@ -70,12 +72,12 @@ def end_as_suspended() -> None:
 
 
 def current_workspace() -> Workspace:
-    def run_state(run_id: str) -> RunState | None:
-        try:
-            with get_client(sync_client=True) as client:
+    def run_state(run_id: str, since: float) -> RunState | None:
+        with get_client(sync_client=True) as client:
+            try:
                 state = client.read_flow_run(UUID(run_id)).state
-        except ObjectNotFound:
-            return None
+            except ObjectNotFound:
+                return RunState(ended_at=0) if has_kept_its_runs(client, since) else None
         return (
             RunState(state.timestamp.timestamp(), state.is_crashed()) if state and state.is_final() else RunState(None)
         )

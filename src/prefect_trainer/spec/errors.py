@@ -68,3 +68,7 @@ def shown(path: object) -> str:
     """A path for a message. It is quoted if it holds what the eye would miss, such as a space at its end."""
     text = str(path)
     return text if text.isprintable() and all(part == part.strip() for part in text.split("/")) else repr(text)
+
+
+class FilesLost(TrainerError):
+    """Files of an ended job can no longer be brought to its output."""

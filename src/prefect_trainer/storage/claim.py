@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import posixpath
 import re
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -14,10 +16,13 @@ from prefect_trainer.packaging.versions import local_version
 from prefect_trainer.spec import job_paths
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.kubernetes import OBJECT_NAME, KubernetesSettings
+from prefect_trainer.storage import pod_files
 from prefect_trainer.storage.archive import MAX_LOCAL_INPUTS, ShippedWorkspace
 from prefect_trainer.storage.mounted import OUTPUT, WORK
+from prefect_trainer.storage.outputs import Output
 from prefect_trainer.storage.places import Place, local_place, store_place
 from prefect_trainer.storage.records import Record
+from prefect_trainer.storage.remote_output import Carriers, RemoteOutput, RunPython
 from prefect_trainer.transports.kubernetes import Api, Object
 
 SCRATCH = "/trainer/scratch"
@@ -51,13 +56,10 @@ def place(api: Api, settings: KubernetesSettings, output: str | None, default: s
         )
     elif claim:
         path = posixpath.join(settings.output_root or "runs", output or default)
-    elif output or settings.output_root:
-        field = "output" if output else "output_root"
-        raise InvalidJob(
-            f"{field}: the backend has no `storage_claim` to keep it in. Set one, or write pvc://CLAIM/PATH."
-        )
+    elif settings.output_root:
+        raise InvalidJob("output_root: the backend has no `storage_claim` to keep it in. Set one, or write s3://.")
     else:
-        return local_place(None, None, default)
+        return local_place(None, output, default)
     folders = [part for part in path.split("/") if part not in ("", ".")]
     if not claim or not OBJECT_NAME.fullmatch(claim) or not folders or ".." in folders:
         raise InvalidJob(f"output: {output} is not a folder inside a claim; write pvc://CLAIM/PATH")
@@ -68,15 +70,21 @@ def place(api: Api, settings: KubernetesSettings, output: str | None, default: s
 
 
 class ClaimWorkspace(ShippedWorkspace):
-    def __init__(self, record: Record, backends_claim: str | None) -> None:
+    def __init__(self, record: Record, backends_claim: str | None, in_pod: Callable[[str], RunPython | None]) -> None:
+        """`in_pod` gives the Python of a node, if its pod still runs."""
         super().__init__(record)
+        self._in_pod = in_pod
         address = _ADDRESS.fullmatch(record.place.output)
         self._claim = address[1] if address else None
         self._path = address[2] if address else "output"
         self._cache_claim = self._claim or backends_claim
         self.is_kept, self.has_own_disks = bool(self._claim or self.store), not self._claim
+        self.goes_with_nodes = self.has_own_disks
         self.output, self.work, self.bundle, self.cache = OUTPUT, WORK, f"{SCRATCH}/node", "/trainer/cache"
         self.read_only = {SCRATCH: "/trainer/read-only/scratch", self.cache: "/trainer/read-only/cache"}
+
+    def fetch(self) -> list[str]:
+        return pod_files.bring_home(self._record, self._in_pod) if self._place.sharing.holding_nodes else []
 
     def check_inputs(self) -> None:
         super().check_inputs()
@@ -133,3 +141,16 @@ class ClaimWorkspace(ShippedWorkspace):
         claims |= {self._cache_claim} if self._cache_claim and (plan.inputs or plan.requirements) else set()
         names = {claim: f"claim-{number}" for number, claim in enumerate(sorted(claims))}
         return names | ({self._claim: "output"} if self._claim else {})
+
+
+class ClaimOutput(RemoteOutput):
+    def __init__(self, address: str, carriers: Carriers) -> None:
+        self._carriers, self._claims = carriers, frozenset([claim_of(address)])
+        super().__init__(address, mounted_at(address), lambda *order: carriers(self._claims)(*order))
+
+    def copy_from(self, source: Output, names: Mapping[str, str]) -> None:
+        if isinstance(source, ClaimOutput) and source._carriers is self._carriers:
+            order = {ours: f"{source._folder}/{theirs}" for ours, theirs in names.items()}
+            self._run("copy", order, io.BytesIO(), python=self._carriers(self._claims | source._claims))
+        else:
+            super().copy_from(source, names)

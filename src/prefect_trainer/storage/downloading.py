@@ -13,13 +13,13 @@ import pathspec
 
 from prefect_trainer.node import checkpoints
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
-from prefect_trainer.spec.errors import InvalidJob, shown
-from prefect_trainer.storage.outputs import Output
+from prefect_trainer.spec.errors import EngineError, InvalidJob, shown
+from prefect_trainer.storage.outputs import Listing, Output
 
 TELL_EVERY = 2
 Note = Callable[[int, str], None]
-# Of our own folder, only what a person would read.
-_INTERNAL = re.compile(rf"{OUR_FOLDER}/(?![^/]+/(logs/.*|record\.json|\w+\.jsonl)$)")
+# Of our own folder, only what a person would read, and nodes' files that could not be merged.
+_INTERNAL = re.compile(rf"{OUR_FOLDER}/(?!nodes/|[^/]+/(logs/.*|record\.json|\w+\.jsonl)$)")
 
 
 def matcher(pattern: str) -> Callable[[str], bool]:
@@ -33,8 +33,9 @@ def matcher(pattern: str) -> Callable[[str], bool]:
         raise InvalidJob(f"pattern: {error}") from None
 
 
-def download(output: Output, to: Path, pattern: str, inputs: list[str], note: Note) -> list[Path]:
-    matches, listing = matcher(pattern), output.listing()
+def download(output: Output, layers: list[Output], to: Path, pattern: str, inputs: list[str], note: Note) -> list[Path]:
+    """`layers` are the output and the folders that hold what it lacks. The first of a name is in its place."""
+    matches, (listing, sources) = matcher(pattern), _combine(output, layers, note)
     names = sorted(name for name in listing.sizes if not _INTERNAL.match(name))
     wanted = [name for name in names if matches(name) or f"{name}/".startswith(f"{pattern.rstrip('/')}/")]
     skipped = [name for name in listing.others if matches(name) and name.removeprefix("work/") not in inputs]
@@ -54,10 +55,32 @@ def download(output: Output, to: Path, pattern: str, inputs: list[str], note: No
     meter = _Meter(sum(listing.sizes[name] for name in wanted), note)
     for are_marks in (False, True):  # a checkpoint must not look complete before it is
         part = [name for name in wanted if name.endswith(checkpoints.COMPLETE) == are_marks]
-        output.get({name: to / name for name in part}, meter.add)
+        for layer in layers:
+            layer.get({sources[name][1]: to / name for name in part if sources[name][0] is layer}, meter.add)
     count = f"{len(wanted)} files" if wanted[1:] else "1 file"
     note(logging.INFO, f"Copied {count}, {size_text(meter.total)}, from {output.address} to {to}")
     return [to / name for name in wanted]
+
+
+def _combine(output: Output, layers: list[Output], note: Note) -> tuple[Listing, dict[str, tuple[Output, str]]]:
+    """One listing of them all, and where each of its files comes from."""
+    listing, sources = Listing({}), dict[str, tuple[Output, str]]()
+    for layer in layers:
+        try:
+            found = layer.listing()
+        except (OSError, EngineError) as error:
+            if layers == [output]:
+                raise
+            note(logging.WARNING, f"{layer.address} is left out: {error}")
+            continue
+        listing.others += found.others
+        for name, size in found.sizes.items():
+            if layer is output and name in sources:
+                continue  # a node's is newer
+            place = f"nodes/{layer.address.rpartition('/')[2]}/{name}" if name in sources else name
+            if layer is output or not name.startswith(f"{OUR_FOLDER}/"):
+                listing.sizes[place], sources[place] = size, (layer, name)
+    return listing, sources
 
 
 def size_text(size: int) -> str:

@@ -11,18 +11,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
+from prefect_trainer.local import owners
 from prefect_trainer.local.home import home
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.node import files
 from prefect_trainer.node.bootstrap import workdir
-from prefect_trainer.node.store import addresses
-from prefect_trainer.spec.errors import EngineError, InvalidJob
+from prefect_trainer.node.store import addresses, disk_lease
+from prefect_trainer.spec.errors import EngineError, InvalidJob, SetupError
 from prefect_trainer.spec.ssh import HOST, LoginSettings, SSHSettings
+from prefect_trainer.storage import records
 from prefect_trainer.storage.host_cache import Parcel
 from prefect_trainer.storage.places import Place, local_place
 from prefect_trainer.storage.records import Record
 from prefect_trainer.storage.replicas import Replicas
 from prefect_trainer.storage.workspace import Workspace
+from prefect_trainer.transports.host_login import HostDown
 from prefect_trainer.transports.hosts import Host
 
 SHARED_INPUTS = ".prefect-trainer-inputs"
@@ -122,6 +125,55 @@ class HostWorkspace(Workspace):
             in_parallel(self._refresh, names)
         return self.replicas.bring_home() if self.replicas else []
 
+    def sweep(self) -> list[str]:
+        if not self.store:
+            return []
+        self.note_hosts(self._hosts_of_unsaved())  # those of an earlier run
+        has_succeeded = self._record.status == "succeeded"
+
+        def sweep_host(name: str) -> list[str]:
+            try:
+                folders = self._find_host(name).call("jobs.sweep", job=self._record.id, has_succeeded=has_succeeded)
+            except HostDown:  # it keeps them when it is back
+                return [each for each in self._place.unsaved if each.startswith(f"ssh://{name}/")]
+            return [self._address(name, folder) for folder in folders]
+
+        first = next((node.host for attempt in self._record.attempts[-1:] for node in attempt.nodes), None)
+        names = sorted(self._place.sharing.hosts, key=lambda name: name != first)
+        found = [address for addresses in in_parallel(sweep_host, names) for address in addresses]
+        return sorted(found, key=lambda address: ".attempt-" in posixpath.basename(address))
+
+    def discard_unsaved(self) -> None:
+        for name in self._hosts_of_unsaved():
+            self._find_host(name).call("jobs.discard", job=self._record.id)
+
+    def refuse_rival(self, host: Host, is_queued: Callable[[str], bool] = lambda job: False) -> str:
+        """Raise `SetupError` if another job has the shared folder. Gives the last that had it."""
+        if not self.shared_folder or not self._record.plan.job.output:  # a default output is one job's alone
+            return ""
+        job, is_held = host.call("outputs.holder", output=self.shared_folder)
+        if job == self._record.id or not records.ID.fullmatch(job):
+            return ""
+        if known := records.find(job):
+            is_held = not known.ended and (known.is_watched() or bool(owners.is_alive(known.owner)))
+        if is_held or is_queued(job):
+            raise SetupError(disk_lease.IN_USE.format(output=self._place.output, job=job))
+        return str(job)
+
+    def take_shared(self, host: Host, attempt: int, is_queued: Callable[[str], bool] = lambda job: False) -> str:
+        """Take the shared folder for an attempt. Gives a file there that the other hosts must come to see."""
+        order = {"job": self._record.id, "attempt": attempt, "resume": bool(self._record.plan.job.resume)}
+        after = self.refuse_rival(host, is_queued)
+        return str(
+            host.call("outputs.take_shared", output=self.shared_folder, shown=self._place.output, after=after, **order)
+        )
+
+    def _hosts_of_unsaved(self) -> list[str]:
+        return sorted({address.split("/")[2] for address in self._place.unsaved})
+
+    def _address(self, host: str, folder: str) -> str:
+        return f"ssh://{host}{folder}"
+
     def _refresh(self, name: str) -> None:
         """So that this host shows at once what the others have written."""
         with suppress(EngineError):
@@ -134,9 +186,16 @@ class ClusterWorkspace(HostWorkspace):
     def __init__(self, record: Record, settings: LoginSettings, login: Host) -> None:
         super().__init__(record, settings, lambda _: login)
         self.replicas, self.store, self.has_own_disks = None, record.place.store, False
+        self._login, self._is_local = login, not record.backend.get("login")
         self.is_on_network_disk = not self.store
         self.is_seen_by_watcher = not self.shared_folder and not self.store
         self.shared_folder = self.shared_folder or (None if self.store else record.place.output)
 
     def output_on(self, host: Host, node: str = "") -> str:
         return self.shared_folder or f"{job_folder(host, self._record.id)}/output"
+
+    def _hosts_of_unsaved(self) -> list[str]:
+        return [self._login.name] if self._place.unsaved else []
+
+    def _address(self, host: str, folder: str) -> str:
+        return folder if self._is_local else super()._address(host, folder)

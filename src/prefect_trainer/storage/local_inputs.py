@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from prefect_trainer.node import files
+from prefect_trainer.node import files, links
 from prefect_trainer.node.bootstrap.workdir import MANIFEST, OUR_FOLDER
 from prefect_trainer.storage.outputs import Output
 
@@ -21,10 +21,7 @@ def tree(root: Path) -> list[Path]:
         under = "" if root == output else str(root.relative_to(output))
         names = files.walk(output, under, leave_out=lambda name: name == OUR_FOLDER)[0]
         return [*([root] if root.is_dir() else []), *(output / name for name in sorted(names))]
-    found = [root]
-    for parent, folders, names_here in os.walk(root, followlinks=True):
-        found += (path for name in sorted(folders + names_here) if (path := Path(parent, name)).exists())
-    return found
+    return links.followed(root)
 
 
 def upload_once(root: Path, cache: Output) -> None:

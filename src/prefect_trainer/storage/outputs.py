@@ -23,6 +23,13 @@ class Listing:
     others: list[str] = field(default_factory=list)
 
 
+@dataclass
+class Description:
+    exists: bool
+    mount: str | None  # a mount point at or below it
+    ages: dict[str, float]  # the seconds since each file was written or moved there
+
+
 class Output(ABC):
     """Its calls raise `OSError`."""
 
@@ -31,6 +38,9 @@ class Output(ABC):
 
     @abstractmethod
     def listing(self, under: str = "") -> Listing: ...
+
+    @abstractmethod
+    def describe(self) -> Description: ...
 
     @abstractmethod
     def get(self, paths: Mapping[str, Path], on_bytes: OnBytes = lambda _: None) -> None:
@@ -76,6 +86,9 @@ class FolderOutput(Output):
         found, others = files.walk(self._root, under)
         return Listing({name: facts.st_size for name, facts in found.items()}, others)
 
+    def describe(self) -> Description:
+        return Description(**files.describe(self._root))
+
     def get(self, paths: Mapping[str, Path], on_bytes: OnBytes = lambda _: None) -> None:
         for name, path in paths.items():
             source = (self._root / name).resolve()
@@ -93,6 +106,4 @@ class FolderOutput(Output):
         checkpoints.sync_tree(self._root / "checkpoints")
 
     def remove(self) -> None:
-        if self._root.is_symlink():
-            raise OSError(f"{self._root} has been replaced by a link")
         files.remove_tree(self._root)

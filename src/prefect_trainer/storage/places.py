@@ -27,17 +27,29 @@ class Sharing(BaseModel):
     is_merged: bool = False  # an output in a store has every node's files in their places
     hosts: list[str] = []  # the machines that have anything of the job
     replicas: list[str] = []  # those of them that keep its files, until these have come home
+    holding_nodes: list[str] = []  # the nodes that stay until their files have come home
+
+    @property
+    def is_away(self) -> bool:
+        """Whether the job's files are on its engine, and have yet to come home."""
+        return self.volumes == "filled" or bool(self.replicas or self.holding_nodes)
 
 
 class Place(BaseModel):
     output: str  # as users are told it
     root: Path  # the same, or for an output elsewhere, the folder that stands for it on this machine
     sharing: Sharing = Sharing()
+    unsaved: list[str] = []  # the addresses of nodes' folders that hold what the output lacks, the newest first
 
     @property
     def awaits_files(self) -> bool:
         """Whether files may yet be copied into the folder, though no node runs."""
-        return self.sharing.volumes is not None or bool(self.sharing.replicas)
+        return self.sharing.volumes is not None or bool(self.sharing.replicas or self.sharing.holding_nodes)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing is left to bring home or to merge."""
+        return not self.sharing.is_away and (self.sharing.is_merged or not self.store)
 
     @property
     def store(self) -> str | None:

@@ -51,6 +51,7 @@ class Origin(BaseModel):
 
     workspace: str
     lineage: list[tuple[str, int]]
+    is_deployed: bool = False  # one of them is a deployment's, so another process may come back for the job
 
     @property
     def root(self) -> str:
@@ -83,6 +84,7 @@ class Record(BaseModel):
     attempts: list[Attempt] = []
     handle: Handle | None = None  # once every node of the last attempt was started
     cleaned: bool = False
+    cleaned_at: float | None = None
     stopped_by: str | None = None  # a colleague
     kept: bool = False  # its nodes were left for inspection
     forgotten: bool = False  # its owner has deleted it, and this is a copy
@@ -97,6 +99,7 @@ class Record(BaseModel):
     hosts: HostRecord = HostRecord()
     time_spent: TimeSpent = TimeSpent()
     watch: WatchState = WatchState()
+    read_checkpoints: dict[str, tuple[str, str]] = {}  # by input: its output, and our mark there against pruning
     values: list[Any] = []
     images: dict[str, str] = {}  # name to digest
     image_ids: dict[str, str] = {}  # name to the engine's id, which later attempts use even if the name has moved
@@ -108,6 +111,11 @@ class Record(BaseModel):
     @property
     def ended(self) -> bool:
         return self.status in ENDED
+
+    @property
+    def is_delivering(self) -> bool:
+        """Whether its ranks have succeeded, but their files are not all in the output yet."""
+        return self.status == "succeeded" and not self.cleaned and not self.place.is_complete
 
     @property
     def live_attempt(self) -> Attempt | None:
@@ -200,9 +208,10 @@ class Record(BaseModel):
 
     def result(self) -> JobResult:
         failure = self.attempts[-1].failure if self.attempts and (self.status == "failed" or self.retry_at) else None
+        status = "running" if self.is_delivering else self.status
         return JobResult(
             **self.job_handle().model_dump(),
-            status="queued" if self.watch.queued and not self.ended else self.status,
+            status="queued" if self.watch.queued and not self.ended else status,
             value=self.values[0] if self.values else None,
             values=self.values,
             metrics=self.watch.metrics,
@@ -323,6 +332,13 @@ def load(job_id: str) -> Record:
     if record is None:
         raise JobNotFound(f"There is no job {job_id!r}. See `prefect-trainer list`.")
     return record
+
+
+def has_succeeded(job_id: str) -> bool:
+    """False also if that is not known here."""
+    with suppress(DamagedRecord):
+        return bool((record := find(job_id)) and record.status == "succeeded")
+    return False
 
 
 def all_ids() -> list[str]:

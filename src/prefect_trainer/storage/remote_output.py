@@ -17,8 +17,7 @@ from typing import IO
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.waiting import in_background
 from prefect_trainer.node import files
-from prefect_trainer.storage import claim
-from prefect_trainer.storage.outputs import Listing, OnBytes, Output
+from prefect_trainer.storage.outputs import Description, Listing, OnBytes, Output
 
 RunPython = Callable[[list[str], Console], int]
 Carriers = Callable[[frozenset[str]], RunPython]  # of one cluster, by the claims that each mounts
@@ -37,6 +36,10 @@ class RemoteOutput(Output):
     def listing(self, under: str = "") -> Listing:
         found, others = self.states(under)
         return Listing({name: int(size) for name, (size, _) in found.items()}, others)
+
+    def describe(self) -> Description:
+        self._run("describe", None, answer := io.BytesIO())
+        return Description(**json.loads(answer.getvalue()))
 
     def version(self, under: str) -> str:
         return hashlib.sha256(repr(sorted(self.states(under)[0].items())).encode()).hexdigest()[:16]
@@ -99,19 +102,6 @@ class RemoteOutput(Output):
         if exit_code:
             cause = errors.getvalue().decode(errors="replace").strip().rpartition("\n")[2]
             raise OSError(f"{self.address}: {(fed.done() and fed.exception()) or cause or f'exit code {exit_code}'}")
-
-
-class ClaimOutput(RemoteOutput):
-    def __init__(self, address: str, carriers: Carriers) -> None:
-        self._carriers, self._claims = carriers, frozenset([claim.claim_of(address)])
-        super().__init__(address, claim.mounted_at(address), lambda *order: carriers(self._claims)(*order))
-
-    def copy_from(self, source: Output, names: Mapping[str, str]) -> None:
-        if isinstance(source, ClaimOutput) and source._carriers is self._carriers:
-            order = {ours: f"{source._folder}/{theirs}" for ours, theirs in names.items()}
-            self._run("copy", order, io.BytesIO(), python=self._carriers(self._claims | source._claims))
-        else:
-            super().copy_from(source, names)
 
 
 class HostOutput(RemoteOutput):

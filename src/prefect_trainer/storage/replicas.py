@@ -19,7 +19,7 @@ from prefect_trainer.node.host.nodes import REPLICA
 from prefect_trainer.node.spec import NodeSpec
 from prefect_trainer.node.store import manifests, written
 from prefect_trainer.node.store.manifests import Manifest
-from prefect_trainer.spec.errors import EngineUnavailable
+from prefect_trainer.spec.errors import EngineUnavailable, FilesLost
 from prefect_trainer.spec.units import seconds
 from prefect_trainer.storage import seeding
 from prefect_trainer.storage.outputs import FolderOutput
@@ -58,11 +58,11 @@ class Replicas:
         if not spec.may_resume:
             return []
         source, target, warnings = FolderOutput(self._root), self._open(host), list[str]()
-        chosen, matches = source.checkpoints().newest(spec.passed_over), set[str]()
+        chosen, matches = source.checkpoints().newest(spec.passed_over, spec.only_checkpoints_of), set[str]()
         if spec.checkpoint_glob:
             choice = ScriptCheckpoints(replace(spec, output=str(self._root), work=str(self._root / "work"))).choose()
             path, warnings = choice.checkpoint and checkpoints.relative_path(choice.checkpoint), choice.warnings
-            chosen = seeding.scripts_own(source, "home", path) if path else []
+            chosen = seeding.scripts_own(source, checkpoints.FROM_HOME, path) if path else []
             matches = {str(each.relative_to(self._root)) for each in self._root.glob(spec.checkpoint_glob)}
         for manifest in chosen:
             folder = self._root / manifest.folder_on_disk
@@ -98,7 +98,7 @@ class Replicas:
         """Returns warnings. Raises `EngineUnavailable` if no host that has the files answers."""
         if not self.hosts:
             return []
-        host, warnings = self._choose()
+        host, lacking, warnings = self._choose()
         index, clashes = host.call("outputs.merge_replica", folder=self._folder(host))
         source = self._open(host)
         states = source.states("")[0]
@@ -118,20 +118,24 @@ class Replicas:
                 checkpoints.sync_file(self._root / to)
         self._rename_checkpoints(whole)
         self._record.place.sharing.replicas = []
+        if lacking:
+            raise FilesLost(f"The last files of node {lacking[0]} are missing from the copy on {host.name}.")
         return warnings + clash_warnings(clashes)
 
-    def _choose(self) -> tuple[Host, list[str]]:
+    def _choose(self) -> tuple[Host, list[int], list[str]]:
+        """The best host, the nodes whose last files it lacks, and warnings."""
         record, found = self._record, self._examine()
         is_enough = found and (record.status != "succeeded" or not self._unfinished(found[0][1]))
         if not is_enough and len(found) < len(self.hosts) and (absent := self._absent(found)):
             raise EngineUnavailable(f"The files of job {record.id} are on {' and '.join(absent)}, which is away")
         if not found:
-            raise OSError(f"The files of job {record.id} were removed from {' and '.join(self.hosts)}")
+            names, record.place.sharing.replicas = self.hosts, []
+            raise FilesLost(f"The files of job {record.id} were removed from {' and '.join(names)}.")
         (host, state), newest = found[0], record.watch.checkpoint
-        warnings = [] if is_enough else [f"The last files of node {self._unfinished(state)[0]} are missing."]
+        warnings = []
         if newest and newest not in state.names:
             warnings.append(f"The checkpoint {newest} is lost: {host.name}, which has the job's files, lacks it.")
-        return host, warnings
+        return host, [] if is_enough else self._unfinished(state), warnings
 
     def _absent(self, found: list[tuple[Host, _State]]) -> list[str]:
         answered = {host.name for host, _ in found}
@@ -157,7 +161,7 @@ class Replicas:
         names = [f"{manifest.folder}/{file}" for file in manifest.sizes]
         if not manifest.own:
             return {} if (self._root / manifest.mark).exists() else {name: name for name in (*names, manifest.mark)}
-        if self._record.status == "succeeded" or checkpoints.job_of(manifest.name) == "home":
+        if self._record.status == "succeeded" or checkpoints.job_of(manifest.name) == checkpoints.FROM_HOME:
             return {}
         places = (posixpath.join(manifest.folder_on_disk, file) for file in manifest.sizes)
         return {name: place for name, place in zip(names, places, strict=True) if not _is_internal(place)}

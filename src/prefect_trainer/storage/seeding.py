@@ -32,7 +32,7 @@ def copy(chosen: list[Manifest], source: Output, target: Output, job_id: str) ->
             f"output: {target.address} has checkpoints of its own. "
             "Set `resume: true` to go on from those, or choose another output."
         )
-    if not target.listing().sizes:
+    if not target.describe().exists:
         target.write(made_mark(job_id), b"")
     for manifest in chosen:
         theirs, ours = (manifest.folder_on_disk if each.is_disk else manifest.folder for each in (source, target))

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import importlib.util
-import shutil
 import time
 from collections.abc import Callable, Mapping
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from prefect_trainer.node import checkpoints, files
-from prefect_trainer.node.bootstrap import own_folder, shipped_client
+from prefect_trainer.node.bootstrap import own_folder
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER, made_mark
 from prefect_trainer.node.store import addresses, lease, written
 from prefect_trainer.node.store.objects import ObjectStore, StoreError
 from prefect_trainer.spec.errors import DamagedRecord, InvalidJob
 from prefect_trainer.storage import records
-from prefect_trainer.storage.outputs import Listing, OnBytes, Output
+from prefect_trainer.storage.outputs import Description, Listing, OnBytes, Output
 from prefect_trainer.storage.records import Record
 
 PATIENCE = 90
@@ -39,6 +40,10 @@ class StoreOutput(Output):
         sizes = self._store.sizes(under)
         strays = [name for name in sizes if not files.is_plain(name)]
         return Listing({name: size for name, size in sizes.items() if files.is_plain(name)}, strays)
+
+    def describe(self) -> Description:
+        found, now = self._store.details(), time.time()
+        return Description(bool(found), None, {name: now - _changed_at(facts) for name, facts in found.items()})
 
     def get(self, paths: Mapping[str, Path], on_bytes: OnBytes = lambda _: None) -> None:
         self._store.get(paths, on_bytes)
@@ -135,10 +140,7 @@ def is_transient(error: OSError) -> bool:
     return isinstance(error, StoreError) and error.transient
 
 
-def tidy_staging(record: Record) -> list[str]:
-    """A node removes its own folder once all in it is uploaded. Returns a warning if one is left, and may matter."""
-    shutil.rmtree(record.folder / "node" / shipped_client.NAME, ignore_errors=True)
-    folders = record.place.root / own_folder.FOLDERS
-    if record.status == "succeeded":
-        shutil.rmtree(folders, ignore_errors=True)
-    return [f"What the nodes had not uploaded is in {folders}."] if any(folders.glob("*")) else []
+def _changed_at(facts: Mapping[str, Any]) -> float:
+    """Each client of fsspec has its own name for it."""
+    stamp = facts.get("LastModified") or facts.get("mtime") or facts.get("last_modified")
+    return stamp.timestamp() if isinstance(stamp, datetime) else 0

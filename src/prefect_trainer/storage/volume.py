@@ -11,7 +11,7 @@ from typing import Any
 
 from prefect_trainer.local.waiting import Progress, patiently
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
-from prefect_trainer.spec.errors import SetupError
+from prefect_trainer.spec.errors import FilesLost, SetupError
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import Mount
 from prefect_trainer.storage.local_inputs import output_around
@@ -66,10 +66,12 @@ class VolumeWorkspace(MountedWorkspace):
     def fetch(self) -> list[str]:
         if self._place.sharing.volumes != "filled":
             return []
-        if {mount.src for mount in self.mounts({})} <= set(self._api.volumes(f"{Label.JOB}={self._record.id}")):
-            warnings = self._copy_back()
-        else:
-            warnings = [f"The job's volumes were removed from {self._api.name}, so its files could not be copied back."]
+        if not {mount.src for mount in self.mounts({})} <= set(self._api.volumes(f"{Label.JOB}={self._record.id}")):
+            self._place.sharing.volumes = "fetched"
+            raise FilesLost(
+                f"The job's volumes were removed from {self._api.name}, so its files could not be copied back."
+            )
+        warnings = self._copy_back()
         self._place.sharing.volumes = "fetched"
         return warnings
 

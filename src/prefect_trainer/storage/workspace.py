@@ -5,15 +5,18 @@ from __future__ import annotations
 import importlib.util
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from prefect_trainer.local.home import write_whole
 from prefect_trainer.local.locks import locked
-from prefect_trainer.node import checkpoints
+from prefect_trainer.node import checkpoints, unsaved
 from prefect_trainer.node.bootstrap import workdir
 from prefect_trainer.node.bootstrap.order import PACKAGE_FILES
+from prefect_trainer.node.bootstrap.own_folder import FOLDERS
+from prefect_trainer.node.store import disk_lease
 from prefect_trainer.packaging import bundle, store_client
 from prefect_trainer.planning.planner import Blueprint
 from prefect_trainer.spec.errors import DamagedRecord, InvalidJob, SetupError
@@ -25,7 +28,8 @@ _WORKERS_FOLDER = re.compile(r"prefect-flow-run-\w{8}|tmp\w{8}prefect")
 
 
 class Workspace:
-    is_kept = True  # what nodes write outlasts them
+    is_kept = True  # what nodes write is there for later attempts
+    goes_with_nodes = False  # so they stay until their files were fetched
     has_own_disks = False  # each node has `output` to itself
     is_on_network_disk = False
     is_seen_by_watcher = False  # that disk, so nodes need not write their lines there
@@ -45,17 +49,19 @@ class Workspace:
                 f"output: {output} is in the worker's temporary folder, which Prefect deletes when the run ends. "
                 "Give an absolute path, or leave it out."
             )
-        if (record.plan.job.checkpoint_glob or isinstance(record.plan.job.resume, str)) and not self.is_kept:
+        if (record.plan.job.checkpoint_glob or record.plan.job.resume) and not self.is_kept:
             field = "checkpoint_glob" if record.plan.job.checkpoint_glob else "resume"
-            raise InvalidJob(f"{field}: this job's output is not kept. Give the backend a `storage_claim`.")
+            raise InvalidJob(f"{field}: this job's nodes start with empty disks. Give the backend a `storage_claim`.")
         if self._place.store:
             require_client(self._place.store)
         holder = self._holder()
-        if holder and holder.id != record.id and is_live(holder):
-            raise InvalidJob(
-                f"output: {output} is in use by the job {holder.id}. "
-                f"Wait for it, run `prefect-trainer stop {holder.id}`, or choose another folder."
-            )
+        rival = holder.id if holder and holder.id != record.id and is_live(holder) else None
+        if not rival and (lease := disk_lease.current(self._place.root)).until > time.time():
+            rival = (
+                None if records.ID.fullmatch(lease.job) and records.find(lease.job) else lease.job
+            )  # by SSH or Slurm
+        if rival and rival != record.id:
+            raise InvalidJob(disk_lease.IN_USE.format(output=output, job=rival))
         if not record.plan.job.resume and checkpoints.any_by_others(self._place.root, record.id):
             raise InvalidJob(checkpoints.NEEDS_RESUME.format(output=output))
 
@@ -120,6 +126,13 @@ class Workspace:
     def fetch(self) -> list[str]:
         """Make what the nodes wrote the user's, in the output folder. Returns warnings. Safe to call twice."""
         return []
+
+    def sweep(self) -> list[str]:
+        """Once the job has ended: the addresses of the nodes' folders that hold what its store lacks."""
+        return unsaved.sweep(self._place.root / FOLDERS, self._record.status == "succeeded") if self.store else []
+
+    def discard_unsaved(self) -> None:
+        """Remove those folders, where they are not below the one that stands for the output."""
 
     def _nodes_use_s3(self) -> bool:
         return self._place.output.startswith("s3://")

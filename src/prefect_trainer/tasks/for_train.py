@@ -14,6 +14,7 @@ from prefect_trainer.lifecycle import attempts, finish, launch
 from prefect_trainer.lifecycle.loop import Steps
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.reporting.figures import shortened
+from prefect_trainer.reporting.stop_requests import means_stop
 from prefect_trainer.spec.result import JobHandle, JobResult
 from prefect_trainer.storage import records
 from prefect_trainer.tasks import steps
@@ -52,6 +53,7 @@ def steps_of(handle: JobHandle, backend: Backend) -> Steps:
         launch_nodes=partial(minding_suspension, partial(run, launch_nodes)),
         wait_for_job=partial(minding_suspension, partial(run, wait_for_job)),
         clean_up=partial(minding_suspension, partial(steps.clean_up, handle, backend)),
+        means_stop=means_stop,
     )
 
 
@@ -81,7 +83,7 @@ def _state_after(
             result = step(handle.id, context)
     except (TerminationSignal, KeyboardInterrupt) as interruption:
         outcome.interruption = interruption
-        return Cancelled(message="The run is being stopped.")
+        return Cancelled(message="The run's process is ending.")
     outcome.result = result
     if context.observer.is_suspending():
         outcome.interruption = Pause()

@@ -17,8 +17,9 @@ from prefect.settings import get_current_settings
 from prefect_trainer import resolve
 from prefect_trainer.client import JobLike
 from prefect_trainer.lifecycle import attempts, finish, launch, prepare
+from prefect_trainer.lifecycle.persistence import is_under_way, mark_left
 from prefect_trainer.lifecycle.session import Context, Watcher
-from prefect_trainer.reporting import artifacts, runs
+from prefect_trainer.reporting import artifacts, runs, stop_requests
 from prefect_trainer.reporting.observer import observing
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import LeftRunning
@@ -96,17 +97,26 @@ def record_artifacts(result: JobResult) -> None:
 def clean_up(handle: JobHandle, backend: Backend = None) -> None:
     """Stop the job if it still runs, giving it its grace period, and remove all that it holds.
 
-    In a `finally` that runs because the job could no longer be watched, it leaves the job running.
+    It leaves the job running if it is called from a `finally` that no one has asked for: the job could no longer be
+    watched, or the flow's process is being evicted.
     """
-    if _is_unwinding_from(LeftRunning):
+    record, errors = records.load(handle.id), _being_handled()
+    interruption = next((error for error in errors if not isinstance(error, Exception)), None)
+    if any(isinstance(error, LeftRunning) for error in errors):
         return
+    if interruption and is_under_way(record) and not stop_requests.means_stop(interruption, record):
+        mark_left(record)
+        return
+    is_signalled = any(isinstance(error, TerminationSignal) for error in errors)
     with context_for(backend, handle) as context:
-        finish.clean_up(handle.id, context, BEFORE_SIGKILL if _is_unwinding_from(TerminationSignal) else None)
+        finish.clean_up(handle.id, context, BEFORE_SIGKILL if is_signalled else None)
+    stop_requests.forget(handle.id)
 
 
-def _is_unwinding_from(kind: type[BaseException]) -> bool:
-    """True when we are called from a `finally` that such an exception set off."""
-    error = sys.exc_info()[1]
-    while error and not isinstance(error, kind):
+def _being_handled() -> list[BaseException]:
+    """The exception that has set off the `finally` which calls us, and those that it arose from."""
+    errors, error = [], sys.exc_info()[1]
+    while error:
+        errors.append(error)
         error = error.__context__
-    return error is not None
+    return errors

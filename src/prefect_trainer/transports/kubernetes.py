@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +25,7 @@ Object = dict[str, Any]
 
 TIMEOUT = 30  # for any answer; a log that is quiet for this long is opened again
 TRIES = 5
-_GROUPS = {"jobs": "/apis/batch/v1"}
+_GROUPS = {"jobs": "/apis/batch/v1", "networkpolicies": "/apis/networking.k8s.io/v1"}
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
@@ -73,7 +74,8 @@ class Api:
         return self.call("GET", self.path(kind), None, **query)["items"] or []
 
     def create(self, manifest: Object, **query: str) -> Object:
-        return self.call("POST", self.path(f"{manifest['kind'].lower()}s"), manifest, fieldValidation="Strict", **query)
+        plural = re.sub("y$", "ie", manifest["kind"].lower()) + "s"
+        return self.call("POST", self.path(plural), manifest, fieldValidation="Strict", **query)
 
     def delete_all(self, kind: str, selector: str, **query: str) -> None:
         self.call("DELETE", self.path(kind), None, labelSelector=selector, propagationPolicy="Background", **query)

@@ -16,10 +16,10 @@ from typing import Any
 from prefect_trainer.engines import remote_inputs
 from prefect_trainer.engines.base import Engine, Finding, NodeState, ProvisionAgain
 from prefect_trainer.engines.container import building
-from prefect_trainer.engines.kubernetes import checks, health, manifests, records, states
+from prefect_trainer.engines.kubernetes import checks, health, in_pods, manifests, records, rivals, states
 from prefect_trainer.engines.kubernetes.carrier import carrier
 from prefect_trainer.engines.kubernetes.manifests import PodLaunch, PodProvision
-from prefect_trainer.engines.kubernetes.view import View, selector
+from prefect_trainer.engines.kubernetes.view import Node, View, selector
 from prefect_trainer.engines.outputs import Opener
 from prefect_trainer.engines.visits import visitor_argv
 from prefect_trainer.local.console import Console
@@ -36,11 +36,15 @@ from prefect_trainer.storage.local_inputs import upload_once
 from prefect_trainer.storage.places import Place
 from prefect_trainer.storage.records import Handle, Record
 from prefect_trainer.storage.remote_output import RunPython
-from prefect_trainer.transports import pod_commands
 from prefect_trainer.transports.kubernetes import Object, Refused, log_in
 
 TIME_TO_PLACE = 90  # on other machines than the avoided ones
 TIME_TO_GO = 60  # for killed pods, before their machine is taken to be lost
+TIME_TO_END = 3  # for an agent that was told to kill its ranks
+_NO_POLICY = (
+    "Other pods can reach this job's ports, since this account may not create a NetworkPolicy. "
+    "Apply deploy/kubernetes-rbac.yaml again."
+)
 _NOT_OVER = "status.phase!=Succeeded,status.phase!=Failed"
 
 
@@ -60,7 +64,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         return claim.place(self.api, self.settings, output, default)
 
     def workspace(self, record: Record) -> ClaimWorkspace:
-        return ClaimWorkspace(record, self.settings.storage_claim)
+        return ClaimWorkspace(record, self.settings.storage_claim, partial(self._python_of, record.id))
 
     def check(self, launch: PodLaunch) -> list[str]:
         building.check_repository(launch.plan, self.settings.repository)
@@ -76,9 +80,14 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
                 raise InvalidJob(f"{self._at_fault(error)}: {error}") from None
             if "backoffLimitPerIndex" not in accepted["spec"]:
                 raise InvalidJob(f"backend: the cluster at {self.api.server} is older than Kubernetes 1.29")
-        if launch.workspace.is_kept:
-            return []
-        return ["The backend has no `storage_claim`, so the job's files are not kept, nor shared among its nodes."]
+        if objection := rivals.objection(self.api, launch):
+            raise InvalidJob(objection)
+        if not launch.workspace.is_kept and not in_pods.may_run_programs(self.api):
+            raise InvalidJob(
+                "backend: with no `storage_claim`, the job's files are fetched from its pods, which takes the right "
+                "`pods/exec`. Apply deploy/kubernetes-rbac.yaml, or give the backend a claim."
+            )
+        return []
 
     def preview(self, launch: PodLaunch) -> list[dict[str, Any]]:
         """Large code takes more Secrets than the one shown."""
@@ -126,11 +135,24 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
 
     def render(self, launch: PodLaunch, provision: PodProvision) -> list[Object]:
         jobs = [manifests.job(self.settings, launch, group, provision) for group in launch.plan.groups]
-        return [manifests.service(launch), *manifests.secrets(launch, provision), *jobs]
+        return [
+            manifests.service(launch),
+            manifests.network_policy(launch),
+            *manifests.secrets(launch, provision),
+            *jobs,
+        ]
 
     def submit(self, launch: PodLaunch, requests: list[Object], progress: Progress) -> Handle:
         """Each object is tied to its owners as they come to exist: Secrets to the Service, and that to the Jobs."""
         service = self.api.create(requests[0])
+        if objection := rivals.objection(self.api, launch):  # of two that race, at least one sees the other's Service
+            raise SetupError(objection, transient=launch.has_run)
+        try:
+            self.api.create(manifests.merged(requests[1], manifests.owned_by([service])))
+        except Refused as error:
+            if error.status != 403:
+                raise
+            progress.warn(_NO_POLICY)
 
         def create(secret: Object) -> None:
             progress.check()
@@ -146,7 +168,12 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
 
     def poll(self, handle: Handle) -> dict[str, NodeState]:
         found = self._view(handle.job).look()
-        return {name: node.state for (attempt, name), node in found.items() if handle.attempt in (None, attempt)}
+        if handle.attempt is None:  # the caller reads no frames, and asks whether anything still trains
+            return {
+                name: replace(node.state, phase="exited") if in_pods.holds_files(self.api, node) else node.state
+                for (_, name), node in found.items()
+            }
+        return {name: node.state for (attempt, name), node in found.items() if attempt == handle.attempt}
 
     def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
         """It yields nothing until a poll has seen the pod run."""
@@ -168,23 +195,29 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
 
     def ask_to_stop(self, job_id: str) -> None:
         """A pod past its deadline gets a SIGTERM and its grace period. Unlike a deleted one, it keeps its output."""
-        pods = [node.pod for node in self._view(job_id).look().values() if node.pod and node.state.phase == "running"]
+        running = [node for node in self._view(job_id).look().values() if node.state.phase == "running"]
+        told = in_parallel(
+            lambda node: in_pods.signal_agent(self.api, node, "SIGTERM") or in_pods.holds_files(self.api, node), running
+        )
+        pods = [node.pod for node, is_told in zip(running, told, strict=True) if node.pod and not is_told]
         names = [pod["metadata"]["name"] for pod in pods if pod["spec"].get("activeDeadlineSeconds") != 1]
         overdue = {"spec": {"activeDeadlineSeconds": 1}}
         in_parallel(lambda name: self.api.find("PATCH", self.api.path("pods", name), overdue), names)
 
     def kill(self, job_id: str) -> None:
-        # These would go on to make pods.
-        for name in {node.job["metadata"]["name"] for node in self._view(job_id).look().values() if not node.pod}:
+        nodes = list(self._view(job_id).look().values())
+        spared = [node for node, holds in zip(nodes, in_parallel(self._end_ranks, nodes), strict=True) if holds]
+        for name in {node.job["metadata"]["name"] for node in nodes if not node.pod}:  # they would go on to make pods
             self.api.find("DELETE", self.api.path("jobs", name), propagationPolicy="Background")
-        self.api.delete_all("pods", selector(job_id, "node"), fieldSelector=_NOT_OVER, gracePeriodSeconds="1")
+        which = ",".join(
+            [_NOT_OVER, *(f"metadata.name!={node.pod['metadata']['name']}" for node in spared if node.pod)]
+        )
+        self.api.delete_all("pods", selector(job_id, "node"), fieldSelector=which, gracePeriodSeconds="1")
 
     def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
         """For a node that the last poll saw running."""
         pod = self._view(handle.job).last[handle.attempt or 0, node].pod or {}
-        container = next(each for each in pod["spec"]["containers"] if each["name"] == manifests.CONTAINER)
-        argv = visitor_argv(arguments, "python3" if "command" in container else None)
-        return pod_commands.execute(self.api, pod["metadata"]["name"], manifests.CONTAINER, argv, console)
+        return in_pods.run_python(self.api, pod, visitor_argv(arguments)[1:], console)
 
     def carrier(self, claims: frozenset[str], image: str) -> AbstractContextManager[RunPython]:
         return carrier(self.api, self.settings, claims, image)
@@ -199,7 +232,8 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         self._remove(job_id, keep_nodes=False)
 
     def remove(self, job_id: str, *, keep_nodes: bool = False, keep_output: bool = False) -> None:
-        self._remove(job_id, keep_nodes)
+        nodes = self._view(job_id).look().values() if keep_output else ()
+        self._remove(job_id, keep_nodes or any(in_pods.holds_files(self.api, node) for node in nodes))
         records.unmark(self.api, job_id)
 
     def jobs(self) -> dict[str, dict[str, str]]:
@@ -225,6 +259,19 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
     def examine(self, has_gpus: bool) -> Iterator[Finding]:
         yield from super().examine(has_gpus)
         yield health.examine_claim(self.api, self.settings)
+
+    def _python_of(self, job_id: str, name: str) -> RunPython | None:
+        for (_, each), node in self._view(job_id).look().items():
+            if each == name and node.pod and node.state.phase == "running":
+                return partial(in_pods.run_python, self.api, node.pod)
+        return None
+
+    def _end_ranks(self, node: Node) -> bool:
+        """Let a node with its own disk kill its ranks. Gives whether its pod must then stay for its files."""
+        deadline = time.monotonic() + (TIME_TO_END if in_pods.signal_agent(self.api, node, "SIGHUP") else 0)
+        while not (holds := in_pods.holds_files(self.api, node)) and time.monotonic() < deadline:
+            time.sleep(self.poll_interval)
+        return holds
 
     def _log(self, handle: Handle, node: str, **query: str) -> Iterator[bytes]:
         found = self._view(handle.job).last.get((handle.attempt or 0, node))

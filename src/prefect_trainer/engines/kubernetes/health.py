@@ -15,7 +15,7 @@ def examine_claim(api: Api, settings: KubernetesSettings) -> Finding:
     if not name and is_store(settings.output_root or ""):
         return Finding(check=_CHECK, found="none; outputs go to the store")
     if not name:
-        remedy = "Without one, or an `output` in S3, a job's files are not kept and it cannot save checkpoints."
+        remedy = "Without one, or an `output` in S3, a job's nodes share no files and cannot save checkpoints."
         return Finding(check=_CHECK, status="warning", found="none", remedy=remedy)
     try:
         claim = api.find("GET", api.path("persistentvolumeclaims", name))

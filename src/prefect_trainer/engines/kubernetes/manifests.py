@@ -1,8 +1,9 @@
-"""The objects of one attempt, as pure data: a headless Service, Secrets, and an Indexed Job for each role."""
+"""The objects of one attempt, as pure data: a headless Service, a NetworkPolicy, Secrets, and an Indexed Job for each role."""
 
 from __future__ import annotations
 
 import base64
+import hashlib
 import json
 import math
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from prefect_trainer.transports.kubernetes import Object
 CONTAINER = "node"
 ROLE = "prefect-trainer.role"
 ALL_LABELS = "prefect-trainer.labels"  # an annotation, since a label cannot hold a workspace's address
+OUTPUT_ID = "prefect-trainer.output-id"  # a digest, since a label cannot hold an address
 INDEX = "batch.kubernetes.io/job-completion-index"
 QUEUE = "kueue.x-k8s.io/queue-name"
 ENTRY = "entry.py"
@@ -62,6 +64,21 @@ def service(launch: PodLaunch) -> Object:
             "selector": {Label.JOB: launch.plan.id, Label.ATTEMPT: str(launch.attempt)},
         },
     }
+
+
+def network_policy(launch: PodLaunch) -> Object:
+    """Only the job's own pods may connect to its pods: torch's store, for one, has no authentication."""
+    ours = {"matchLabels": {Label.JOB: launch.plan.id, Label.ATTEMPT: str(launch.attempt)}}
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": {"name": attempt_name(launch), **_marks(launch, "network")},
+        "spec": {"podSelector": ours, "policyTypes": ["Ingress"], "ingress": [{"from": [{"podSelector": ours}]}]},
+    }
+
+
+def output_id(address: str) -> str:
+    return hashlib.sha256(address.encode()).hexdigest()[:32]
 
 
 def secrets(launch: PodLaunch, provision: PodProvision) -> list[Object]:
@@ -143,7 +160,8 @@ def _identity(item: object) -> str:
 def _marks(launch: PodLaunch, part: str) -> Object:
     labels = {key: value for key, value in launch.labels.items() if not label_fault(key, value)}
     return {
-        "labels": labels | {Label.PART: part, Label.ATTEMPT: str(launch.attempt)},
+        "labels": labels
+        | {Label.PART: part, Label.ATTEMPT: str(launch.attempt), OUTPUT_ID: output_id(launch.labels[Label.OUTPUT])},
         "annotations": {ALL_LABELS: json.dumps(launch.labels)},
     }
 

@@ -9,7 +9,7 @@ import gzip
 import zlib
 from contextlib import suppress
 
-from prefect_trainer.engines.kubernetes.manifests import merged, owned_by
+from prefect_trainer.engines.kubernetes.manifests import OUTPUT_ID, merged, output_id, owned_by
 from prefect_trainer.spec.errors import DamagedRecord
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.storage.records import Record, parse
@@ -30,7 +30,8 @@ def store(api: Api, record: Record) -> str | None:
             "metrics and tracebacks. Only this machine has them."
         )
         data = gzip.compress(_slimmed(record, warning).text().encode())
-    _put(api, record.id, {"data": {_KEY: base64.b64encode(data).decode()}})
+    metadata = {"labels": {OUTPUT_ID: output_id(record.place.output)}}
+    _put(api, record.id, {"metadata": metadata, "data": {_KEY: base64.b64encode(data).decode()}})
     return warning
 
 
@@ -66,7 +67,7 @@ def keep_for(api: Api, job_id: str, ttl: int) -> None:
     timer = {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": {"generateName": f"{job_id}-record-", "labels": _labels(job_id)},
+        "metadata": {"generateName": f"{job_id}-record-", "labels": found["metadata"]["labels"]},
         "spec": {"completions": 0, "parallelism": 0, "ttlSecondsAfterFinished": ttl, "template": {"spec": never_run}},
     }
     tie_to(api, job_id, api.create(timer))

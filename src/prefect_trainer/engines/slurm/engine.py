@@ -10,6 +10,8 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -81,6 +83,10 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         orders.check(launch.plan)
         building.check_repository(launch.plan, self.settings.repository)
         check_inputs(launch.plan)
+        try:
+            launch.workspace.refuse_rival(self._host, partial(staging.is_queued, self._host))
+        except SetupError as error:
+            raise InvalidJob(str(error)) from None
         if refusal := self._refusal(self._expect(launch)):
             raise InvalidJob(f"Slurm refuses the job: {refusal}")
         return []
@@ -185,7 +191,9 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         self._mail(job_id, "cancel", person=person)
 
     def cancelled_by(self, job_id: str) -> str | None:
-        return next((each.person for each in self._history(job_id).mail if each.word == "cancel"), None)
+        """What came before the job's last removal was for an earlier run of it."""
+        letters = takewhile(lambda each: each.word != "remove", reversed(self._history(job_id).mail))
+        return next((each.person for each in letters if each.word == "cancel"), None)
 
     def ask_to_stop(self, job_id: str) -> None:
         self._mail(job_id, "stop")
@@ -226,7 +234,8 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
 
     def remove(self, job_id: str, *, keep_nodes: bool = False, keep_output: bool = False) -> None:
         self._host.call("slurm.cancel", job=job_id, wait=True)
-        self._host.call("jobs.remove", job=job_id, up_to=10**9, keep_nodes=keep_nodes, keep_output=keep_output)
+        order = {"keep_nodes": keep_nodes, "keep_output": keep_output, "has_succeeded": records.has_succeeded(job_id)}
+        self._host.call("jobs.remove", job=job_id, up_to=10**9, **order)
 
     def jobs(self) -> dict[str, dict[str, str]]:
         return dict(self._host.call("jobs.labels"))

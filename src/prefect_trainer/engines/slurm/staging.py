@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import re
-import secrets
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from prefect_trainer.engines.container.store_login import login_variable
@@ -15,7 +15,6 @@ from prefect_trainer.engines.slurm.orders import ClusterLaunch, ClusterProvision
 from prefect_trainer.local.waiting import Progress
 from prefect_trainer.node.bootstrap.order import PACKAGE_FILES
 from prefect_trainer.spec.errors import SetupError
-from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.slurm import SlurmSettings
 from prefect_trainer.storage import host_cache
 from prefect_trainer.storage.hosts import job_folder, split_address
@@ -77,9 +76,7 @@ def stage(host: Host, settings: SlurmSettings, launch: ClusterLaunch, progress: 
     for name in (name for name, kind in zip(inputs, kinds, strict=True) if not kind):
         raise SetupError(f"inputs.{name}: {inputs[name]} does not exist on {host.name}")
     if not workspace.store:
-        whose = {"job": plan.id, "attempt": launch.attempt, "resume": bool(plan.job.resume)}
-        shown, word = launch.labels[Label.OUTPUT], secrets.token_hex(4)
-        host.call("outputs.take_shared", output=ready.output, shown=shown, word=word, **whose)
+        workspace.take_shared(host, launch.attempt, partial(is_queued, host))
     code = workspace.code_parcel.send(host, progress)
     for warning in host.call("outputs.fill", output=ready.output, code=code, links=inputs, folders=[], afresh=False):
         progress.warn(warning)
@@ -90,6 +87,11 @@ def stage(host: Host, settings: SlurmSettings, launch: ClusterLaunch, progress: 
         file_inputs={name for name, kind in zip(inputs, kinds, strict=True) if kind == "file"},
         login=login_variable(launch.env(plan.groups[0]), progress) if is_s3 else {},
     )
+
+
+def is_queued(host: Host, job_id: str) -> bool:
+    """Whether any user's job of that id waits for an allocation, or has one."""
+    return any(each["name"].rpartition(".")[0] == job_id for each in host.call("slurm.everyones"))
 
 
 def _stage_inputs(host: Host, settings: SlurmSettings, launch: ClusterLaunch, progress: Progress) -> dict[str, str]:

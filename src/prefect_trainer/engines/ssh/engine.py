@@ -66,6 +66,7 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
             raise InvalidJob(f"{needs[0]}: only a container can honour that. Name an `image`, or leave it out.")
         try:
             outlook = provisioning.look(self._fleet, launch)
+            launch.workspace.refuse_rival(outlook.up[0])
             if plan.job._names_an_image():
                 in_parallel(lambda host: containers.check(host, self.settings.container, launch), outlook.up)
         except SetupError as error:
@@ -146,7 +147,7 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
         return Handle(job=job_id, attempt=last, ids=ids) if found else None
 
     def mark_cancelled(self, job_id: str, person: str) -> None:
-        self._fleet.ask(self._hosts_of(job_id), "jobs.mark_cancelled", job=job_id, person=person)
+        self._fleet.ask(self._hosts_of(job_id), "jobs.mark_cancelled", hurry=True, job=job_id, person=person)
 
     def cancelled_by(self, job_id: str) -> str | None:
         answers = self._fleet.ask(self._hosts_of(job_id), "jobs.cancelled_by", hurry=True, job=job_id)
@@ -190,7 +191,7 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
     def remove(self, job_id: str, *, keep_nodes: bool = False, keep_output: bool = False) -> None:
         used = self._hosts_of(job_id)
         order = {"job": job_id, "up_to": _last_attempt(job_id), "keep_nodes": keep_nodes, "keep_output": keep_output}
-        self._fleet.remove(used, "jobs.remove", **order)
+        self._fleet.remove(used, "jobs.remove", has_succeeded=records.has_succeeded(job_id), **order)
         queued_at = [
             host for host in self._fleet.hosts if job_id in host.jobs and host not in used and host.is_connected
         ]

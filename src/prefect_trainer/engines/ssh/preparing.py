@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import posixpath
-import secrets
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
@@ -13,6 +12,7 @@ from prefect_trainer.engines.ssh import containers
 from prefect_trainer.local.waiting import Progress, in_parallel
 from prefect_trainer.node.bootstrap.order import PACKAGE_FILES
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
+from prefect_trainer.node.store import disk_lease
 from prefect_trainer.packaging.builds import REPOSITORY
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.labels import Label
@@ -92,15 +92,14 @@ class Preparation:
 
     def _share(self, folder: str, everyone: list[Host]) -> None:
         """One host writes, so that no lock is needed. The others must see that."""
-        first, job, word = next(iter(self._nodes)), self._plan.id, secrets.token_hex(4)
+        first, job = next(iter(self._nodes)), self._plan.id
         shown, ours = self._launch.labels[Label.OUTPUT], f"{folder}/{OUR_FOLDER}/{job}"
         for labels in (each for host in everyone for each in host.call("jobs.running")):
             if labels[Label.JOB] != job and labels[Label.OUTPUT].split("/", 3)[3:] == [folder.lstrip("/")]:
-                raise SetupError(f"output: {shown} is in use by the job {labels[Label.JOB]}. Choose another folder.")
+                raise SetupError(disk_lease.IN_USE.format(output=shown, job=labels[Label.JOB]))
         if self._launch.has_run and self._look_for([ours], [first], TIME_TO_SHOW)[first] == [None]:
             raise SetupError(f"output: {first.name} does not see what the job has written to {folder}.")
-        order = {"job": job, "attempt": self._launch.attempt, "resume": bool(self._plan.job.resume), "word": word}
-        first.call("outputs.take_shared", output=folder, shown=shown, **order)
+        sign = self._workspace.take_shared(first, self._launch.attempt)
         if not self._has_image:
             cache = self._workspace.shared_inputs
             for name, (source, is_file) in self._inputs.items():
@@ -108,7 +107,7 @@ class Preparation:
             self._inputs = {}
         links = {name: path for name, (path, _) in self._in_place.items()}
         self._fill(first, folder, links)
-        paths = [f"{ours}/seen-{word}", f"{folder}/work", *links.values()]
+        paths = [sign, f"{folder}/work", *links.values()]
         for host, (mark, *_) in self._look_for(paths, [each for each in everyone if each != first]).items():
             if not mark:
                 raise SetupError(

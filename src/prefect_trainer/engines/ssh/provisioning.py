@@ -109,6 +109,8 @@ def claim(fleet: Fleet, launch: HostLaunch, ready: HostProvision) -> Gpus | Wait
     seats = placement.place(launch.plan, outlook.survey.offers, ready.hosts) if ready.hosts and outlook.later else None
     if seats and outlook.survey.take(seats):
         return {node: seat.gpus for node, seat in seats.items()}
+    if launch.workspace.shared_folder:  # it stays the job's while that waits
+        outlook.up[0].call("outputs.renew_shared", output=launch.workspace.shared_folder, job=launch.plan.id)
     is_free_elsewhere = bool(outlook.now and not seats)
     if not outlook.later:  # it holds up no one meanwhile
         fleet.ask(outlook.up, "gpus.release", job=launch.plan.id)

@@ -52,6 +52,7 @@ class Backlog:
         self._has_second_try = True
         self._held_answers: list[Tell] = []
         self._warned: set[str] = set()
+        self._keeps_all, self._has_left_out = not keep, False
 
     @property
     def holds_writers_back(self) -> bool:
@@ -88,7 +89,7 @@ class Backlog:
     def marked(self, error: str) -> list[Action]:
         done, self._current = self._current, None
         assert done
-        actions: list[Action] = [Tell(None, gang.Discard([self._failed.name]))] if self._failed else []
+        actions: list[Action] = self._leave_out([self._failed.name]) if self._failed else []
         self._failed, done.error = done if error else None, error
         if not error:
             actions.append(Saved(done.name, done.step))
@@ -116,7 +117,7 @@ class Backlog:
             self._waiting, self._failed, self._has_second_try = [self._failed], None, False
         if not self._waiting:
             self.is_drained = not self._working
-            return [Tell(None, gang.Drained())] if self.is_drained else []
+            return [Tell(None, gang.Drained(not self._failed and not self._has_left_out))] if self.is_drained else []
         self._current, self._awaited = self._waiting.pop(0), set(self._present)
         self._current.error = ""
         released = self._release() if len(self._waiting) <= self._limit else []
@@ -129,7 +130,12 @@ class Backlog:
         needed = {name for each in self._waiting[-self._limit :] for name in each.needs}
         skipped = [each.name for each in self._waiting[: -self._limit] if each.name not in needed]
         self._waiting = [each for each in self._waiting if each.name not in skipped]
-        return [Tell(None, gang.Discard(skipped)), *self._warn(_SKIPS)] if skipped else []
+        return [*self._leave_out(skipped), *self._warn(_SKIPS)] if skipped else []
+
+    def _leave_out(self, names: list[str]) -> list[Action]:
+        """These will never be uploaded. With `keep_checkpoints: all` the nodes keep them."""
+        self._has_left_out |= self._keeps_all
+        return [] if self._keeps_all else [Tell(None, gang.Discard(names))]
 
     def _release(self) -> list[Action]:
         answers, self._held_answers = self._held_answers, []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -21,11 +22,15 @@ def choose_checkpoint(spec: NodeSpec) -> tuple[str | None, list[str]]:
     output = Path(spec.output)
     if spec.on_network_disk:
         disks.refresh(output / "checkpoints")
-    chosen, newest = checkpoints.latest(output, spec.passed_over), checkpoints.latest(output)
+    chosen = checkpoints.latest(output, spec.passed_over, spec.only_checkpoints_of)
+    newest = checkpoints.latest(output, (), spec.only_checkpoints_of)
     warnings = [
         f"The checkpoint {path.name} is damaged, and is not used: its complete.json cannot be read."
         for path in checkpoints.damaged(output)
     ]
+    folder = output / "checkpoints"
+    if spec.keep_checkpoints and (folder.is_symlink() or os.path.ismount(folder)):
+        warnings.append("keep_checkpoints: `checkpoints` is a link or a mount, so nothing in it is removed.")
     if chosen and newest and chosen != newest:
         warnings.append(checkpoints.PASSED_OVER.format(newest=newest.name, chosen=chosen.name))
     return chosen.name if chosen else None, warnings

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prefect_trainer.node import checkpoints
@@ -19,6 +20,7 @@ from prefect_trainer.node.agent.supervisor import CannotStart, Event, Happened
 from prefect_trainer.node.errors import SetupError
 from prefect_trainer.node.frames import Alive, FrameWriter, Notice, Saved
 from prefect_trainer.node.spec import NodeSpec
+from prefect_trainer.node.store import disk_lease, lease
 from prefect_trainer.node.topology import Node
 
 if TYPE_CHECKING:
@@ -46,6 +48,8 @@ class HeadRunner:
         self._loop, self._spec, self._frames, self._to_node_zero = loop, spec, frames, to_node_zero
         self._scripts_own: ScriptCheckpoints | None = None
         self._threads: list[output_folder.Repeating] = []
+        self._has_lease = spec.on_network_disk and not spec.store
+        self._renew_lease()
         checkpoint, is_unproven = self._choose(uploader)
         self._link = HeadLink(loop, port, spec, self.step)
         self.machine = head.Head(spec, nodes, checkpoint, time.monotonic())
@@ -69,6 +73,8 @@ class HeadRunner:
             self._perform(action)
 
     def watch_output(self) -> None:
+        if self._has_lease:
+            self._threads.append(output_folder.Repeating(lease.RENEW_EVERY, self._keep_lease))
         if self._spec.stall_timeout:
             changes = output_folder.Changes(self._spec, partial(self._loop.soon, self._note_life))
             self._threads.append(output_folder.Repeating(self._spec.stall_timeout / 20, changes.look))
@@ -87,7 +93,21 @@ class HeadRunner:
                 self._look_for_checkpoint(is_last=True)
             if has_succeeded:
                 self._scripts_own.drop_copies()
+        if self._has_lease and has_succeeded:
+            with suppress(OSError):
+                disk_lease.release(Path(self._spec.output), self._spec.job)
         self._loop.turn(0)
+
+    def _renew_lease(self) -> None:
+        if self._has_lease:
+            with suppress(OSError):
+                disk_lease.renew(Path(self._spec.output), self._spec.job)
+
+    def _keep_lease(self) -> None:
+        try:
+            self._renew_lease()
+        except SetupError as error:
+            self._loop.soon(partial(self._to_node_zero, CannotStart(str(error))))
 
     def _perform(self, action: head.Action) -> None:
         if isinstance(action, head.Tell):

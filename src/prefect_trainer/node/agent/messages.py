@@ -175,6 +175,8 @@ class Finished:
 class Drained:
     """To all: nothing more will be uploaded."""
 
+    is_complete: bool = True  # or else the store lacks a checkpoint that the nodes must keep
+
 
 ENDINGS = (Stop, Abort, Lost, Stall)  # of a gang that has not succeeded
 Message = Union[

@@ -46,6 +46,7 @@ class Leftover:
     folder: str = ""
     files: str | None = None  # of its spool
     orders_socket: int = -1
+    holds_files: bool = False
 
     @classmethod
     def take(cls) -> Leftover | None:
@@ -89,7 +90,7 @@ def become_fresh(leftover: Leftover, env: dict[str, str], close: Callable[[], bo
 
 def wait_for_order(leftover: Leftover) -> bool:
     """Whether one came, and our variables are now those of the next attempt."""
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(leftover.exit_code))
+    signal.signal(signal.SIGTERM, lambda *_: None if leftover.holds_files else os._exit(leftover.exit_code))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     for name in os.listdir(leftover.folder):
         if name != "home" and not name.startswith("link-"):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -15,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from prefect_trainer.node import checkpoints, disks, launchers
+from prefect_trainer.node import checkpoints, disks, files, launchers, unsaved
 from prefect_trainer.node.agent import machine, restart
 from prefect_trainer.node.agent import messages as gang
 from prefect_trainer.node.agent.drain import Drain
@@ -56,7 +55,7 @@ class Runner:
     def __init__(
         self, spec: NodeSpec, folder: Path, frames: FrameWriter, own: OwnFolder | None, preloader: Preloader | None
     ) -> None:
-        self.exit_code = 0
+        self.exit_code, self.holds_files = 0, False
         self.leftover: restart.Leftover | None = None  # once it has ended, if another attempt may follow here
         self._spec, self._nodes = spec, list_nodes(spec.groups)
         self._me = find_self(spec, self._nodes)
@@ -269,7 +268,12 @@ class Runner:
             report.checkpoint = self._head.machine.checkpoint
         self.exit_code = report.own_exit_code()
         has_failed = report.outcome in ("failed", "aborted", "stalled") and self._has_started and not report.signalled
-        if has_failed and is_clean and self._spec.lingers and sys.platform == "linux" and os.getppid() == self._parent:
+        self.holds_files = report.holds_files = self._spec.holds_files and bool(
+            unsaved.written(Path(self._spec.output))
+        )
+        # Another attempt here would take what was not uploaded for what the store has.
+        may_stay = is_clean and self._spec.lingers and (not self._uploader or self._uploader.error == "")
+        if has_failed and may_stay and sys.platform == "linux" and os.getppid() == self._parent:
             report.waits_at = restart.address()
             head = os.dup(self._head.socket) if self._head else None
             frames, preloader = self._frames.count + 1, self._ranks.forker.preloader
@@ -281,6 +285,7 @@ class Runner:
                 preloader,
                 head,
                 orders_socket=restart.listen(),
+                holds_files=self.holds_files,
             )
         self._frames.write(report)
         self._frames.flush()
@@ -303,12 +308,18 @@ class Runner:
                 self._frames.write(Alive())
             self._frames.flush()
             self._loop.turn(min(drain.deadline, alive_at + ALIVE_EVERY))
-        if unsaved := self._head and self._head.unsaved:
-            is_lost = not unsaved.error or report.outcome == "succeeded"  # else the backlog has said so, or has no need
-            warning = is_lost and drain.conclude(f"the checkpoint of step {unsaved.step}", unsaved.error)
+        has_finished = report.outcome == "succeeded"
+        if pending := self._head and self._head.unsaved:
+            is_lost = not pending.error or has_finished  # else the backlog has said so, or has no need
+            warning = is_lost and drain.conclude(f"the checkpoint of step {pending.step}", pending.error)
         else:
             warning = uploader.error != "" and drain.conclude(f"the files of {self._me.name}", uploader.error or "")
         if warning:
             self._frames.write(Notice(warning))
-        if not unsaved and uploader.error == "" and uploader.is_dismissed and not self._spec.has_own_disk:
-            shutil.rmtree(self._spec.output, ignore_errors=True)
+        folder = Path(self._spec.output)
+        if not uploader.has_sent_all and has_finished:
+            unsaved.mark_finished(folder)
+        elif uploader.has_sent_all and not self._spec.has_own_disk:
+            files.discard(folder)
+        elif uploader.has_sent_all and not uploader.own.store.is_degraded:
+            unsaved.unmark(folder)

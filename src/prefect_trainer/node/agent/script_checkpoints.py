@@ -13,7 +13,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from prefect_trainer.node import checkpoints, disks
+from prefect_trainer.node import checkpoints, disks, files
 from prefect_trainer.node.agent import file_formats, machine
 from prefect_trainer.node.bootstrap import workdir
 from prefect_trainer.node.data import data
@@ -102,7 +102,7 @@ class ScriptCheckpoints:
         return newest.id
 
     def drop_copies(self) -> None:
-        shutil.rmtree(self._kept, ignore_errors=True)
+        files.discard(self._kept)
 
     def _locate(self, name: str) -> Path:
         return checkpoints.path_on_node(self._spec.output, self._spec.work, name)
@@ -142,7 +142,7 @@ class ScriptCheckpoints:
 
     def _keep_copy(self, found: Found) -> None:
         partial = self._kept / "partial"
-        shutil.rmtree(partial, ignore_errors=True)
+        files.discard(partial)
         try:
             if shutil.disk_usage(self._spec.output).free > 3 * sum(found.sizes.values()):  # the script's own come first
                 _copy(found.path, partial / "copy")
@@ -151,9 +151,9 @@ class ScriptCheckpoints:
                 if _examine(found.name, found.path).id == found.id:
                     partial.rename(partial.with_name(str(found.changed)))
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            files.discard(partial)
         for old in _newest_first(self._copies())[COPIES:]:
-            shutil.rmtree(old.path.parent, ignore_errors=True)
+            files.discard(old.path.parent)
 
     def _set_aside(self, found: Found, chosen: Found | None) -> str:
         place = Path(self._spec.output, SET_ASIDE, f"{self._spec.job}-{self._spec.attempt}", found.name)

@@ -81,11 +81,12 @@ class StoreCommitter:
             if isinstance(action, Mark):
                 self._uploader.run(partial(self._mark, action.checkpoint), self._marked)
             elif isinstance(action, head.Tell) and isinstance(action.message, gang.Drained):
-                self._uploader.run(
-                    lambda: None, lambda _: self._perform(head.Tell(None, gang.Drained()))
-                )  # after pruning
+                self._after_pruning(action)
             else:
                 self._perform(action)
+
+    def _after_pruning(self, action: head.Tell) -> None:
+        self._uploader.run(lambda: None, lambda _: self._perform(action))
 
     def _mark(self, checkpoint: Pending) -> None:
         manifest = Manifest(

@@ -29,6 +29,7 @@ class Uploader:
     ) -> None:
         self.own, self.warn, own.store.warn = own, warn, warn
         self.is_dismissed = False  # the head needs nothing more of this node
+        self._has_all_checkpoints = False  # the store, by the head's last word
         self.error: str | None = None  # of the last upload of its other files, once that has ended
         self._loop, self._node, self._send, self._output = loop, node, send, Path(own.spec.output)
         self._worker, self._copier = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
@@ -46,9 +47,14 @@ class Uploader:
         elif isinstance(message, gang.Discard):
             for name in message.names:
                 self._copies.pop(name, None)
-                self._copier.submit(shutil.rmtree, checkpoints.path_of(self._output, name), ignore_errors=True)
+                self._copier.submit(files.discard, checkpoints.path_of(self._output, name))
         elif isinstance(message, gang.Drained):
-            self.is_dismissed = True
+            self.is_dismissed, self._has_all_checkpoints = True, message.is_complete
+
+    @property
+    def has_sent_all(self) -> bool:
+        """Whether this node's folder holds nothing that the store lacks."""
+        return self.error == "" and self._has_all_checkpoints and not self.own.mirror.has_left_out
 
     def finish(self, has_succeeded: bool) -> None:
         """Upload the other files, now that the ranks are gone."""

@@ -6,11 +6,11 @@ The keeper is the agent's parent. Whichever of the two is killed, the other ends
 from __future__ import annotations
 
 import os
-import shutil
 import signal
 from contextlib import suppress
 from pathlib import Path
 
+from prefect_trainer.node import files
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.agent.children import kill_descendants
 from prefect_trainer.node.agent.runner import KEEPER_DIED
@@ -36,7 +36,7 @@ def fork(folder: Path, status_file: Path) -> None:
     signal.signal(KILL_NODE, lambda *_: machine.send_signal(agent, signal.SIGKILL))
     status = os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1])
     kill_descendants()
-    shutil.rmtree(folder, ignore_errors=True)
+    files.discard(folder)
     with suppress(OSError), status_file.open("r+") as file:  # in place, which a full disk allows
         file.write(f"{status if status >= 0 else 128 - status:3d}")
     os._exit(0)

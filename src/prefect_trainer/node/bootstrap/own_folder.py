@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import json
 import os
-import re
 import shutil
 import sys
 import time
@@ -13,7 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from prefect_trainer.node import checkpoints, files
+from prefect_trainer.node import checkpoints, files, unsaved
 from prefect_trainer.node.bootstrap import shipped_client, workdir
 from prefect_trainer.node.data import data
 from prefect_trainer.node.errors import SetupError
@@ -54,7 +53,7 @@ def set_up(spec: NodeSpec, me: Node) -> OwnFolder:
     if not spec.has_own_disk:
         spec = _make_folder(spec, me)
     found = manifests.survey(store.sizes("checkpoints"), store.read)
-    chosen = found.newest(spec.passed_over)
+    chosen = found.newest(spec.passed_over, only_of=spec.only_checkpoints_of)
     mirror = Mirror(store, spec, me.number)
     mirror.restore()
     for manifest in chosen:
@@ -64,6 +63,7 @@ def set_up(spec: NodeSpec, me: Node) -> OwnFolder:
     warnings = [f"The checkpoint {name} is damaged, and is not used: it lacks what it lists." for name in found.damaged]
     if chosen and chosen[-1] != found.whole[-1]:
         warnings.append(checkpoints.PASSED_OVER.format(newest=found.whole[-1].name, chosen=chosen[-1].name))
+    unsaved.mark(Path(spec.output), spec.attempt)
     time_left = spec.time_left and max(spec.time_left - (time.monotonic() - began), 0.001)
     spec = replace(spec, time_left=time_left, warnings=spec.warnings + warnings)
     return OwnFolder(spec, store, mirror, found, chosen[-1] if chosen else None)
@@ -92,8 +92,8 @@ def _load_client(address: str) -> None:
 
 def _make_folder(spec: NodeSpec, me: Node) -> NodeSpec:
     """With a copy of the code, and links to the inputs and mounts."""
-    output, mounted = Path(spec.output, FOLDERS, me.name), _mount_points()
-    files.remove_tree(output)
+    output, mounted = Path(spec.output, FOLDERS, me.name), files.mount_points()
+    unsaved.make_way(output)
 
     def link_mounts(folder: str, names: list[str]) -> list[str]:
         linked = [name for name in names if os.path.join(folder, name) in mounted]
@@ -108,11 +108,3 @@ def _make_folder(spec: NodeSpec, me: Node) -> NodeSpec:
     with suppress(FileNotFoundError):
         shutil.copy(Path(spec.output, workdir.MANIFEST), output / workdir.MANIFEST)
     return replace(spec, output=str(output), work=str(output / "work"))
-
-
-def _mount_points() -> set[str]:
-    """`os.path.ismount` misses a folder of the same disk."""
-    if sys.platform != "linux":
-        return set()
-    points = (line.split()[4] for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines())
-    return {re.sub(r"\\(\d{3})", lambda digits: chr(int(digits[1], 8)), point) for point in points}

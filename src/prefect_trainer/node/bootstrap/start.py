@@ -5,16 +5,19 @@ from __future__ import annotations
 import fcntl
 import gc
 import os
-import shutil
+import signal
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from prefect_trainer.node import unsaved
 from prefect_trainer.node.agent import machine, restart
 from prefect_trainer.node.agent.runner import Runner
 from prefect_trainer.node.bootstrap import early_exit, keeper
+from prefect_trainer.node.files import discard
 from prefect_trainer.node.frames import FrameWriter, Stream
 from prefect_trainer.node.spec import FILES, SPEC, NodeSpec
 from prefect_trainer.node.spool import Spool
@@ -24,26 +27,36 @@ from prefect_trainer.node.topology import find_self, list_nodes
 def main() -> None:
     leftover = restart.Leftover.take()
     files, folder = (leftover.files, Path(leftover.folder)) if leftover else _begin()
-    status = leftover.exit_code if leftover else 0
+    status, holds_files = (leftover.exit_code, leftover.holds_files) if leftover else (0, False)
     gc.freeze()  # so that collecting after an attempt looks at that attempt's objects alone
     while not leftover or restart.wait_for_order(leftover):
-        status, leftover = _attempt(files, folder, leftover)
+        status, holds_files, leftover = _attempt(files, folder, leftover)
         if not leftover:
             break
         gc.collect()  # it closes the attempt's remaining files
-    shutil.rmtree(folder, ignore_errors=True)
+    if holds_files:
+        _wait_until_fetched(Path(NodeSpec.parse(os.environ[SPEC]).output))
+    discard(folder)
     os._exit(status)
 
 
-def _attempt(files: str | None, folder: Path, earlier: restart.Leftover | None) -> tuple[int, restart.Leftover | None]:
-    """Gives its exit code, and what it leaves if another may follow."""
+def _wait_until_fetched(output: Path) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    while not (output / unsaved.FETCHED).exists():
+        time.sleep(0.1)
+
+
+def _attempt(
+    files: str | None, folder: Path, earlier: restart.Leftover | None
+) -> tuple[int, bool, restart.Leftover | None]:
+    """Gives its exit code, whether it holds files, and what it leaves if another may follow."""
     env = dict(os.environ)
     output = Spool(Path(f"{files}.out")) if files else open(sys.stdout.fileno(), "wb", closefd=False)  # noqa: SIM115
     runner = _run(NodeSpec.parse(os.environ[SPEC]), folder, output, earlier)
     output.close()
     if leftover := runner.leftover and replace(runner.leftover, folder=str(folder), files=files):
         restart.become_fresh(leftover, env, runner.close)
-    return runner.exit_code, leftover
+    return runner.exit_code, runner.holds_files, leftover
 
 
 def _begin() -> tuple[str | None, Path]:
@@ -72,6 +85,8 @@ def _run(spec: NodeSpec, folder: Path, output: Stream, leftover: restart.Leftove
 
             with early_exit.on_failure(spec, frames.count):
                 own = own_folder.set_up(spec, me)
+        elif spec.holds_files and not leftover:
+            unsaved.mark(Path(spec.output), spec.attempt)
         runner = Runner(own.spec if own else spec, folder, frames, own, leftover.preloader if leftover else None)
         runner.run()
     return runner

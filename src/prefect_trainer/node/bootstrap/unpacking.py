@@ -71,7 +71,10 @@ class _Setup:
     def write_code(self) -> None:
         """Only node 0 does this, so that no lock is needed. The others look at nothing there until all have met."""
         output = Path(self._spec.output)
-        workdir.take_output(output, self.order.output, self._spec.job, self._spec.attempt, self.order.resume)
+        ours = {output / "work", output / workdir.OUR_FOLDER, output / workdir.OUR_FOLDER / self._spec.job}
+        # The kubelet makes the folder, so all that can be known is whether it holds anything.
+        is_new = ours.issuperset([*output.glob("*"), *output.glob("work/*"), *output.glob(f"{workdir.OUR_FOLDER}/*")])
+        workdir.take_output(output, self.order.output, self._spec.job, self._spec.attempt, self.order.resume, is_new)
         self.warnings += workdir.write_code(output, self.order.code, lambda name, to: self._extract(f"work/{name}", to))
 
     def install_packages(self) -> None:

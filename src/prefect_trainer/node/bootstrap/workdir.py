@@ -28,14 +28,13 @@ def shipped(output: Path) -> dict[str, str]:
         return {}
 
 
-def take_output(output: Path, shown: str, job: str, attempt: int, resume: bool) -> None:
+def take_output(output: Path, shown: str, job: str, attempt: int, resume: bool, is_new: bool) -> None:
     """For an attempt, on a disk that the launching side does not see."""
     disks.refresh(output / "checkpoints")
     if not resume and checkpoints.any_by_others(output, job):
         raise SetupError(checkpoints.NEEDS_RESUME.format(output=shown))
-    others = [*output.glob("*"), *output.glob("work/*"), *output.glob(f"{OUR_FOLDER}/*")]
     (output / OUR_FOLDER).mkdir(exist_ok=True)
-    if all(path.name in ("work", OUR_FOLDER, job) for path in others):
+    if is_new:
         (output / made_mark(job)).touch()
     disks.Fence(output / OUR_FOLDER, job, attempt).take()
 

@@ -8,9 +8,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from prefect_trainer.node import files
+from prefect_trainer.node import disks, files, unsaved
 from prefect_trainer.node.host.gpu_claims import GpuClaims
 from prefect_trainer.node.host.nodes import REPLICA, Nodes
+from prefect_trainer.node.store import disk_lease
 
 RECORDS_LAST = 7 * 86400
 
@@ -47,7 +48,7 @@ class Jobs:
         mark = self._jobs / job / "cancelled"
         return os.readlink(mark) if mark.is_symlink() else None
 
-    def remove(self, job: str, up_to: int, keep_nodes: bool, keep_output: bool) -> None:
+    def remove(self, job: str, up_to: int, keep_nodes: bool, keep_output: bool, has_succeeded: bool = False) -> None:
         """If it has had a later attempt than `up_to`, this order is old, and is only for the nodes of that time."""
         folder = self._jobs / job
         self._nodes.remove(job, up_to, keep_nodes)
@@ -59,8 +60,27 @@ class Jobs:
             from prefect_trainer.node.host.container_keeper import remove_helpers  # few jobs need its imports
 
             remove_helpers((folder / "engine").read_text(), job)
-        if not keep_nodes and not (keep_output and (folder / REPLICA).exists()):
+        with suppress(OSError):
+            disk_lease.release(Path((folder / "shared-output").read_text()), job)
+        if keep_nodes or (keep_output and (folder / REPLICA).exists()):
+            return
+        if not self.sweep(job, has_succeeded):
             files.remove_tree(folder)
+            return
+        for path in folder.iterdir():
+            if path.name not in ("outputs", "output"):
+                files.remove_tree(path) if path.is_dir() else path.unlink()
+
+    def sweep(self, job: str, has_succeeded: bool) -> list[str]:
+        """The folders of its nodes that hold the only copy of something. The others are removed."""
+        parents = (self._jobs / job / "outputs", self._jobs / job / "output" / ".nodes")
+        for parent in parents:
+            disks.refresh_tree(parent)
+        return [folder for parent in parents for folder in unsaved.sweep(parent, has_succeeded)]
+
+    def discard(self, job: str) -> None:
+        """All that is left of a job whose output is being deleted."""
+        files.remove_tree(self._jobs / job)
 
     def store_record(self, job: str, text: str) -> None:
         files.write_whole(self._records / job, lambda path: path.write_text(text))

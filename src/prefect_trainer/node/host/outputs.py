@@ -3,36 +3,54 @@
 from __future__ import annotations
 
 import os
+import time
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.node import disks, files
+from prefect_trainer.node import disks, files, unsaved
 from prefect_trainer.node.bootstrap import workdir
 from prefect_trainer.node.errors import SetupError
 from prefect_trainer.node.host.caches import Caches, Tree
+from prefect_trainer.node.store import disk_lease
+from prefect_trainer.node.store.disk import DiskStore
 
 
 class Outputs:
-    def __init__(self, caches: Caches) -> None:
-        self._caches = caches
+    def __init__(self, root: Path, caches: Caches) -> None:
+        self._jobs, self._caches = root / "jobs", caches
 
-    def take_shared(self, output: str, shown: str, job: str, attempt: int, resume: bool, word: str) -> None:
-        """`word` is left there for the other hosts to find."""
+    def holder(self, output: str) -> tuple[str, bool]:
+        """The last job that took it, and whether its lease still runs."""
+        last = disk_lease.current(Path(output))
+        return last.job, last.until > time.time()
+
+    def take_shared(self, output: str, shown: str, job: str, attempt: int, resume: bool, after: str) -> str:
+        """Gives a new file there, for the other hosts to find."""
+        top, ours = Path(output), Path(output, workdir.OUR_FOLDER, job)
         try:
-            Path(output).mkdir(parents=True, exist_ok=True)
-            workdir.take_output(Path(output), shown, job, attempt, resume)
-            Path(output, workdir.OUR_FOLDER, job).mkdir(exist_ok=True)
-            for earlier in Path(output, workdir.OUR_FOLDER, job).glob("seen-*"):
+            top.parent.mkdir(parents=True, exist_ok=True)
+            is_new = not os.path.lexists(top)
+            top.mkdir(exist_ok=True)
+            (self._jobs / job).mkdir(parents=True, exist_ok=True)
+            (self._jobs / job / "shared-output").write_text(output)  # so that removing the job releases it
+            disk_lease.take(top, shown, job, after)
+            workdir.take_output(top, shown, job, attempt, resume, is_new)
+            ours.mkdir(exist_ok=True)
+            for earlier in ours.glob("seen-*"):
                 earlier.unlink(missing_ok=True)
-            Path(output, workdir.OUR_FOLDER, job, f"seen-{word}").touch()
+            (sign := ours / f"seen-{os.urandom(4).hex()}").touch()
         except OSError as error:
             raise SetupError(f"output: {output} cannot be written: {error.strerror}") from None
+        return str(sign)
+
+    def renew_shared(self, output: str, job: str) -> None:
+        disk_lease.renew(Path(output), job)
 
     def fill(self, output: str, code: Tree, links: dict[str, str], folders: list[str], afresh: bool) -> list[str]:
         """The code, a link to each input, and the folders that mounts need. Returns warnings."""
         top = Path(output)
         if afresh:
-            files.remove_tree(top)
+            unsaved.make_way(top)
         (top / workdir.OUR_FOLDER).mkdir(parents=True, exist_ok=True)
         digests = {name: key.removesuffix("x") for name, key in code.items()}
         warnings = workdir.write_code(top, digests, lambda name, path: self._caches.write(code[name], path))
@@ -54,7 +72,7 @@ class Outputs:
 
         if not os.path.isdir(folder):
             return None
-        store = replicas.DiskStore(Path(folder))
+        store = DiskStore(Path(folder))
         whole = manifests.survey(store.sizes("checkpoints"), store.read).whole
         finished = [name.rpartition("/")[2] for name in store.sizes(replicas.FINISHED)]
         return {"order": whole[-1].order if whole else 0, "names": [each.name for each in whole], "finished": finished}
@@ -65,9 +83,9 @@ class Outputs:
         replicas.make_equal(Path(folder), source, token, patience)
 
     def merge_replica(self, folder: str) -> tuple[dict[str, str], list[str]]:
-        from prefect_trainer.node.store import replicas, written
+        from prefect_trainer.node.store import written
 
-        return written.merge(replicas.DiskStore(Path(folder)))
+        return written.merge(DiskStore(Path(folder)))
 
     def refresh(self, folder: str) -> None:
         disks.refresh_tree(Path(folder))

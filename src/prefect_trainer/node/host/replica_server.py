@@ -15,6 +15,7 @@ from urllib.parse import unquote
 
 from prefect_trainer.node import files
 from prefect_trainer.node.store import replicas
+from prefect_trainer.node.store.disk import DiskStore, states
 
 
 def main(folder: str, descriptor: str, first_patience: str, patience: str) -> None:
@@ -52,8 +53,8 @@ def main(folder: str, descriptor: str, first_patience: str, patience: str) -> No
             if self.command == "PUT":
                 replicas.receive(self.rfile, self.headers, root / name, durably=True)
             elif self.command == "DELETE":
-                replicas.DiskStore(root).remove([name])
-            self.answer(200, json.dumps(replicas.states(root, name)).encode() if self.command == "LIST" else b"")
+                DiskStore(root).remove([name])
+            self.answer(200, json.dumps(states(root, name)).encode() if self.command == "LIST" else b"")
 
         def begin(self, status: int, length: int, headers: dict[str, str]) -> None:
             self.send_response_only(status)

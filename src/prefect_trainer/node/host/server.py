@@ -31,7 +31,7 @@ def serve(root_name: str, library: str) -> None:
     caches, claims = Caches(root, Path(library)), GpuClaims()
     nodes = Nodes(root, Path(library), claims)
     parts = {"facts": Facts(root), "caches": caches, "gpus": claims, "nodes": nodes, "commands": Commands(nodes)}
-    parts |= {"jobs": Jobs(root, nodes, claims), "outputs": Outputs(caches), "slurm": Desk(root)}
+    parts |= {"jobs": Jobs(root, nodes, claims), "outputs": Outputs(root, caches), "slurm": Desk(root)}
 
     def answer(stream: Stream, request: dict[str, Any]) -> None:
         try:

@@ -244,7 +244,7 @@ def _own_state() -> tuple[str, float]:
 
 
 def _next_order(order: Order, retry: Retry, checkpoint: str | None, took: float) -> Order:
-    attempt, token = order.attempt + 1, os.urandom(8).hex()
+    attempt, token = order.attempt + 1, os.urandom(16).hex()
     time_left = None if order.time_left is None else max(order.time_left - took - retry.delay, 0.001)
 
     def renewed(env: dict[str, str]) -> dict[str, str]:

@@ -18,6 +18,7 @@ class Store(ABC):
 
     address: str
     warn: Callable[[str], object]
+    is_degraded = False  # it keeps fewer copies than it should
 
     @abstractmethod
     def sizes(self, under: str = "") -> dict[str, int]:
@@ -32,6 +33,10 @@ class Store(ABC):
 
     @abstractmethod
     def remove(self, names: Iterable[str]) -> None: ...
+
+    def create(self, name: str, content: bytes) -> object:
+        """Write it only if it does not exist. Of several who race, one does."""
+        raise NotImplementedError
 
     def put(self, paths: Mapping[str, Path]) -> None:
         each(lambda name: self.put_one(name, paths[name]), paths)

@@ -13,7 +13,7 @@ from prefect_trainer.node.data import data
 from prefect_trainer.node.errors import SetupError
 
 if TYPE_CHECKING:
-    from prefect_trainer.node.store.objects import ObjectStore
+    from prefect_trainer.node.store.base import Store
 
 FOLDER = f"{OUR_FOLDER}/holders"
 LASTS, RENEW_EVERY = 600, 60
@@ -27,7 +27,7 @@ class Lease:
     until: float = 0  # 0 once it is released
 
 
-def all_of(store: ObjectStore, only_last: bool = False) -> list[Lease]:
+def all_of(store: Store, only_last: bool = False) -> list[Lease]:
     """Oldest first."""
     names = sorted(name for name in store.sizes(FOLDER) if name.removeprefix(f"{FOLDER}/").isdecimal())
     leases = []
@@ -39,18 +39,18 @@ def all_of(store: ObjectStore, only_last: bool = False) -> list[Lease]:
     return leases
 
 
-def current(store: ObjectStore) -> Lease:
+def current(store: Store) -> Lease:
     return next(iter(all_of(store, only_last=True)), Lease())
 
 
-def take(store: ObjectStore, last: Lease, job: str, attempt: int) -> Lease:
+def take(store: Store, last: Lease, job: str, attempt: int) -> Lease:
     """Try to follow `last`. Gives the lease that stands afterwards, which may be another job's."""
     wanted = Lease(last.number + 1, job, attempt, time.time() + LASTS)
     store.create(_name(wanted), _content(wanted))
     return current(store)
 
 
-def require(store: ObjectStore, job: str, attempt: int) -> Lease:
+def require(store: Store, job: str, attempt: int) -> Lease:
     """Raises `SetupError` unless this attempt may write. So a machine that comes back finds that its own is over."""
     lease = current(store)
     if not lease.job:
@@ -63,7 +63,7 @@ def require(store: ObjectStore, job: str, attempt: int) -> Lease:
     return lease
 
 
-def renew(store: ObjectStore, lease: Lease, lasts: float = LASTS) -> None:
+def renew(store: Store, lease: Lease, lasts: float = LASTS) -> None:
     store.write(_name(lease), _content(replace(lease, until=time.time() + lasts if lasts else 0)))
 
 

@@ -44,9 +44,11 @@ class Survey:
     damaged: list[str]
     torn: dict[str, list[str]]  # those with no mark, and their files
 
-    def newest(self, passed_over: Iterable[str] = ()) -> list[Manifest]:
+    def newest(self, passed_over: Iterable[str] = (), only_of: str | None = None) -> list[Manifest]:
         """The one to resume from, last, after those that it needs. If all are passed over, the newest after all."""
-        usable = [each for each in self.whole if each.name not in passed_over] or self.whole
+        allowed = [each for each in self.whole if not only_of or checkpoints.is_of(each.name, only_of)]
+        if not (usable := [each for each in allowed if each.name not in passed_over] or allowed):
+            return []
         return [each for each in self.whole if each.name in usable[-1].needs and each != usable[-1]] + usable[-1:]
 
 

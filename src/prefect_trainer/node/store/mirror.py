@@ -22,6 +22,7 @@ class Mirror:
         self._index: written.Index = {}
         self._seen: dict[str, tuple[int, int]] = {}  # each file's state when it was fetched or uploaded
         self._our_links: list[str] = []
+        self.has_left_out = False  # a file whose name the store cannot take
 
     def restore(self) -> None:
         """Fetch what earlier attempts wrote. What is in the folder then is not uploaded until it changes."""
@@ -54,6 +55,7 @@ class Mirror:
                     raise
 
         storable = [name for name in changed if name.isprintable()]
+        self.has_left_out = storable != changed
         with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
             list(pool.map(upload_one, storable))
         self._store.remove(written.key(self._node, name) for name in gone)

@@ -6,7 +6,6 @@ import http.client
 import io
 import json
 import os
-import shutil
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -20,37 +19,11 @@ from urllib.parse import quote
 from prefect_trainer.node import checkpoints, files
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
 from prefect_trainer.node.store.base import Store, each
+from prefect_trainer.node.store.disk import DiskStore, states
 
 FINISHED = f"{OUR_FOLDER}/finished"  # has a file ATTEMPT-NODE for each node that this replica has all files of
 T = TypeVar("T")
 Body = Callable[[], tuple[IO[bytes], dict[str, str]]]  # gives the content and its headers, anew for each try
-
-
-class DiskStore(Store):
-    """One replica, on the machine that holds it."""
-
-    def __init__(self, root: Path) -> None:
-        self.address, self._root = str(root), root
-
-    def sizes(self, under: str = "") -> dict[str, int]:
-        return {name: size for name, (size, _) in states(self._root, under).items()}
-
-    def read(self, names: Iterable[str]) -> dict[str, bytes]:
-        return {name: (self._root / name).read_bytes() for name in names if (self._root / name).exists()}
-
-    def write(self, name: str, content: bytes) -> None:
-        files.write_whole(self._root / name, lambda path: path.write_bytes(content))
-
-    def copy(self, sources: Mapping[str, str]) -> None:
-        for name, source in sources.items():
-            files.write_whole(self._root / name, partial(shutil.copy, source))
-
-    def remove(self, names: Iterable[str]) -> None:
-        for name in list(names):
-            (self._root / name).unlink(missing_ok=True)
-            if name.startswith("checkpoints/step-"):  # no one writes into these any more
-                with suppress(OSError):
-                    os.removedirs((self._root / name).parent)
 
 
 class ReplicaStore(Store):
@@ -146,12 +119,8 @@ class ReplicaStore(Store):
             if list(self._live) == [machine]:
                 raise OSError(f"the copy of the job's files on {machine}: {fault}")
             if self._live.pop(machine, None):
+                self.is_degraded = True
                 self.warn(f"The copy of the job's files on {machine} is given up, so this attempt keeps one: {fault}")
-
-
-def states(root: Path, under: str) -> dict[str, list[int]]:
-    found = files.walk(root, under, leave_out=lambda name: files.PARTIAL in name)[0]
-    return {name: [facts.st_size, facts.st_mtime_ns] for name, facts in found.items()}
 
 
 def headers_of(facts: os.stat_result) -> dict[str, str]:

@@ -33,8 +33,17 @@ class StoredCheckpoints:
         """Gives the names of those that were removed."""
         ours = {each.name: each for each in self._found.whole if checkpoints.job_of(each.name) == self._tag}
         names = checkpoints.surplus(list(ours), lambda name: ours[name].needs, keep, spare, passed_over)
-        for manifest in (ours[name] for name in names):
+        being_read = self._being_read() if names else set()
+        names = [name for name in names if name not in being_read]
+        for manifest in [ours[name] for name in names]:
             self._store.remove([manifest.mark])
+            if manifest.name in self._being_read():  # a reader has come meanwhile, and may have seen the mark
+                self._store.write(manifest.mark, manifest.content())
+                names.remove(manifest.name)
+                continue
             self._found.whole.remove(manifest)
             self._store.remove(f"{manifest.folder}/{file}" for file in manifest.sizes)
         return names
+
+    def _being_read(self) -> set[str]:
+        return checkpoints.being_read(self._store.sizes(checkpoints.READERS))
