@@ -14,9 +14,16 @@ from pydantic import ValidationError
 from prefect_trainer.node import launchers
 from prefect_trainer.spec.documents import is_null
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.manifest_fields import FIELD_REFERENCES, RESOURCES, at, input_source
+from prefect_trainer.spec.manifest_fields import (
+    FIELD_REFERENCES,
+    RESOURCES,
+    at,
+    input_source,
+    refuse_typos,
+    resources_of,
+)
 from prefect_trainer.spec.model import explain
-from prefect_trainer.spec.references import substitute
+from prefect_trainer.spec.references import Substitution
 from prefect_trainer.spec.runtime import Runtime
 
 KINDS = ("TrainingRuntime", "ClusterTrainingRuntime")
@@ -41,6 +48,7 @@ class _Translation:
         self._manifest = manifest
         self._obstacles: list[str] = []
         self._left_out: list[str] = []
+        self._substitution = Substitution()
 
     def runtime(self, name: str) -> Runtime:
         if not name:
@@ -60,7 +68,7 @@ class _Translation:
             "resources": self._resources(next(iter(at(workers or {}, "containers", list)), container)),
             "inputs": self._inputs(pods),
         }
-        command = self._command(container, env)
+        command = self._command(container)
         self._note_the_rest(pod, container)
         framework = at(self._manifest, "metadata.labels", dict).get("trainer.kubeflow.org/framework")
         left_out = ", ".join(dict.fromkeys(self._left_out))
@@ -107,21 +115,27 @@ class _Translation:
             if "valueFrom" in variable and field not in FIELD_REFERENCES:
                 self._obstacles.append(f"its variable {name} comes from the cluster (valueFrom)")
             else:
-                env[name] = FIELD_REFERENCES.get(field) or substitute(at(variable, "value", str), env)
+                env[name] = self._substitution.define(name, FIELD_REFERENCES.get(field) or at(variable, "value", str))
         return env
 
-    def _command(self, container: dict[str, Any], env: dict[str, str]) -> list[str]:
+    def _command(self, container: dict[str, Any]) -> list[str]:
         command, args = at(container, "command", list), at(container, "args", list)
         if not command:
             self._left_out += ["args"] * bool(args)
             return []
         # Kubeflow's controller points this flag at the first node; left as it is, each node would train alone.
         head = "--rdzv_endpoint=${TRAINER_HEAD_HOST}:${TRAINER_HEAD_PORT}"
-        words = [substitute(str(word), env) for word in (*command, *args)]
+        words = [self._substitution.of(str(word)) for word in (*command, *args)]
         return [re.sub(r"^--rdzv[-_]endpoint=(localhost|127\.0\.0\.1)(:\d+)?$", head, word) for word in words]
 
     def _resources(self, container: dict[str, Any]) -> dict[str, str]:
-        asked = at(container, "resources.requests", dict) | at(container, "resources.limits", dict)
+        try:
+            asked = resources_of(at(container, "resources", dict), "resources")
+            refuse_typos(container, "container", ("name", "image", "command", "args", "env", "resources"))
+            refuse_typos(at(self._manifest, "spec.mlPolicy", dict), "mlPolicy", ["numNodes"])
+        except InvalidJob as error:  # the catalog's other runtimes stay usable
+            self._obstacles.append(str(error).rstrip("."))
+            return {}
         self._left_out += [f"resource {name}" for name in asked if name not in RESOURCES]
         return {RESOURCES[name]: str(amount) for name, amount in asked.items() if name in RESOURCES}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import secrets
 from abc import ABC, abstractmethod
@@ -14,6 +15,7 @@ from pydantic import BaseModel
 
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.waiting import Progress
+from prefect_trainer.node.secret_names import SHORTEST, in_env, may_be_secret
 from prefect_trainer.node.spec import ROLE_RANK, SPEC, NodeSpec
 from prefect_trainer.node.spec import Group as NodeGroup
 from prefect_trainer.node.text import Masker
@@ -26,8 +28,6 @@ from prefect_trainer.storage.places import Place, local_place
 from prefect_trainer.storage.records import Handle, Record
 from prefect_trainer.storage.remote_output import RunPython
 from prefect_trainer.storage.workspace import Workspace
-
-_LOOKS_SECRET = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|_KEY", re.IGNORECASE)
 
 Gpus = dict[str, list[str]]  # node to UUIDs
 W = TypeVar("W", bound=Workspace)
@@ -100,11 +100,13 @@ class Variables:
 
     def masked(self) -> list[str]:
         """The names of those whose values must not be shown."""
-        copied = [name for name, value in self.copied.items() if _LOOKS_SECRET.search(name) and len(value) >= 8]
+        copied = [name for name, value in self.copied.items() if may_be_secret(name) and len(value) >= SHORTEST]
         return [*self.secrets, *copied]
 
     def masker(self) -> Masker:
-        return Masker((self.copied | self.secrets)[name] for name in self.masked())
+        """It knows the launching side's own keys too, which a program that we run here may print."""
+        given = ((self.copied | self.secrets)[name] for name in self.masked())
+        return Masker([*given, *(os.environ[name] for name in in_env(os.environ))])
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,7 @@ class Launch(Generic[W]):
     gpus: Gpus = field(default_factory=dict)
     time_left: float | None = None
     neighbours: int | None = None  # how many of the job's nodes share a machine, if neither one nor all
+    shm: Literal["own", "the machine's", "shared with containers"] = "the machine's"
     token: str = field(default_factory=lambda: secrets.token_hex(16))
 
     def env(self, group: Group) -> dict[str, str]:
@@ -152,7 +155,7 @@ class Launch(Generic[W]):
             output_is_kept=self.workspace.is_kept,
             work=self.workspace.work,
             inputs=inputs or {},
-            expand=[name for name, value in group.env.items() if "${TRAINER_" in value],
+            expand=[name for name, value in group.env.items() if re.search(r"\$\{?TRAINER_", value)],
             secrets=self.variables.masked(),
             gpus=self.gpus.get(f"{group.role}-{index}", []),
             cpus=group.resources.cpus,
@@ -169,6 +172,7 @@ class Launch(Generic[W]):
             checks_gpus=job.gpu_check,
             may_resume=bool(job.resume) or self.has_run,
             only_checkpoints_of=None if job.resume else self.plan.id,
+            shm=self.shm,
             holds_files=self.workspace.goes_with_nodes,
             store=self.workspace.store,
             on_network_disk=self.workspace.is_on_network_disk,
@@ -215,7 +219,6 @@ class Engine(ABC, Generic[W, P, R]):
     poll_interval = 0.02  # the least time between two polls
     is_shared = True  # it holds the jobs of all who use it, so they belong in a program's list
     restarts_in_place = False  # by way of `visit`
-    owns_shm = False  # each node has a /dev/shm to itself
     has_machines = False  # which can be lost one by one
     notices_loss_after: float = 40  # how long it has waited for a machine when it calls it unreachable
 

@@ -7,7 +7,6 @@ import os
 import posixpath
 import shutil
 import tempfile
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,9 +14,10 @@ from prefect_trainer.engines import registry
 from prefect_trainer.engines.outputs import Opener
 from prefect_trainer.local.home import home
 from prefect_trainer.local.waiting import Progress, patiently
+from prefect_trainer.node import cache
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
 from prefect_trainer.spec.backends import BackendSettings
-from prefect_trainer.spec.errors import EngineError, InvalidJob, SetupError
+from prefect_trainer.spec.errors import EngineError, EngineUnavailable, InvalidJob, SetupError
 from prefect_trainer.spec.ssh import SSHSettings
 from prefect_trainer.storage import hosts, records
 from prefect_trainer.storage.remote_output import RemoteOutput
@@ -66,7 +66,7 @@ def fetch(name: str, source: str, progress: Progress) -> Path:
 
     def download(opener: Opener) -> Path:
         output = found.open(opener)
-        if not (whole := folder / f"version-{output.version(path)}").exists():
+        if not (whole := cache.find(entry := folder / f"version-2-{output.version(path)}")):
             names = [each for each in output.listing(path).sizes if path or not each.startswith(f"{OUR_FOLDER}/")]
             if not names:
                 raise FileNotFoundError("there is no file at or under this path")
@@ -76,9 +76,7 @@ def fetch(name: str, source: str, progress: Progress) -> Path:
             output.get(paths)
             for each in (partial, *partial.rglob("*")):
                 each.chmod(0o755 if each.is_dir() else 0o444 | each.stat().st_mode & 0o111)
-            with suppress(OSError):  # another job was quicker
-                partial.rename(whole)
-        os.utime(whole)
+            whole = cache.publish(entry, partial.rename(cache.new_folder(entry)))
         return whole / last
 
     progress.note(f"Input {name} ({source}): fetching")
@@ -86,4 +84,4 @@ def fetch(name: str, source: str, progress: Progress) -> Path:
         with Opener() as opener:
             return patiently(lambda: download(opener), progress)
     except (OSError, EngineError) as error:
-        raise SetupError(f"inputs.{name}: {source}: {error}") from None
+        raise SetupError(f"inputs.{name}: {source}: {error}", transient=isinstance(error, EngineUnavailable)) from None

@@ -11,6 +11,8 @@ from prefect import Flow
 from prefect.types.entrypoint import EntrypointType
 
 from prefect_trainer.flows.parameters import storable
+from prefect_trainer.node import secret_names
+from prefect_trainer.node.text import Masker
 from prefect_trainer.reporting import tracebacks
 
 P = ParamSpec("P")
@@ -24,6 +26,11 @@ class InstalledFlow(Flow[P, R]):
         changed = super().with_options(**options)
         changed.__class__ = type(self)
         return changed
+
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """What a call's run shows. It is never run from that, as a deployment's is from its own."""
+        shown = super().serialize_parameters(parameters)
+        return dict(Masker(secret_names.values_in(shown))(shown))
 
     def to_deployment(self, *args: Any, **options: Any) -> Any:
         return super(InstalledFlow, self._as_form()).to_deployment(*args, **_deployable(options))

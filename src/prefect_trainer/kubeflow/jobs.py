@@ -13,7 +13,7 @@ from prefect_trainer.kubeflow.trainers import PYPI, BuiltinTrainer, CustomTraine
 from prefect_trainer.kubeflow.views import fine_tunes
 from prefect_trainer.recipes import finetune
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.references import substitute, substitute_env
+from prefect_trainer.spec.references import Substitution
 from prefect_trainer.spec.runtime import Runtime
 
 FINETUNE = "llm-finetune"
@@ -79,12 +79,15 @@ def _fine_tuning(runtime: Runtime, trainer: BuiltinTrainer) -> dict[str, Any]:
 def _program(
     runtime: Runtime, trainer: CustomTrainerContainer | None, options: dict[str, Any], image_program: ImageProgram
 ) -> dict[str, Any]:
-    env = substitute_env(trainer.env or {}, runtime.env) if trainer else {}
+    substitution = Substitution(runtime.env)
+    env = (
+        {name: substitution.define(name, str(value)) for name, value in (trainer.env or {}).items()} if trainer else {}
+    )
     fields = {"image": trainer.image, "env": env} if trainer else {}
     command, args = options.get("command"), options.get("args")
     if isinstance(command, str) or isinstance(args, str):
         raise InvalidJob("TrainerCommand and TrainerArgs: expected a list with one item for each argument")
-    command, args = ([substitute(str(word), runtime.env | env) for word in words or ()] for words in (command, args))
+    command, args = ([substitution.of(str(word)) for word in words or ()] for words in (command, args))
     command = command or runtime.command
     if not command and (found := image_program(trainer.image if trainer else runtime.image or "")):
         command, args = found[0], args or found[1]

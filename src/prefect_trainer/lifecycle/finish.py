@@ -124,6 +124,7 @@ def _remove(session: Session) -> None:
         session.observer.note(
             logging.INFO, f"The nodes are kept. Remove them with `prefect-trainer delete {record.id}`."
         )
+    session.engine.workspace(record).remove_private_files()
     read_checkpoints.release(session)
     stores.close(session)
     record.cleaned, record.cleaned_at, record.kept, record.place.sharing = True, time.time(), keep_nodes, Sharing()

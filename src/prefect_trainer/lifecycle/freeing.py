@@ -16,7 +16,7 @@ from prefect_trainer.lifecycle import deleting, outputs
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.local import owners
 from prefect_trainer.local.home import home
-from prefect_trainer.node import files
+from prefect_trainer.node import cache, files
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
 from prefect_trainer.spec.errors import EngineError, InvalidJob, TrainerError
 from prefect_trainer.storage import records, removal
@@ -80,19 +80,19 @@ def _forgotten(context: Context) -> list[Record]:
 
 
 def _caches(unused_since: float, dry_run: bool) -> Iterator[Freed]:
-    inputs = {folder: folder for name in ("version", "partial") for folder in home("inputs").glob(f"*/{name}-*")}
-    environments = {link: link.resolve() for link in home("environments").iterdir() if link.is_symlink()}
-    for entry, folder in (inputs | environments).items():
-        if entry.exists() and folder.parent == entry.parent.resolve() and folder.stat().st_mtime < unused_since:
-            yield _remove_cache(entry, folder, dry_run)
+    found = [*home("inputs").glob("*/version-*"), *home("inputs").glob("*/partial-*"), *home("environments").iterdir()]
+    entries = {path.resolve(): path for path in found if path.is_symlink()}
+    for folder in found:
+        if folder.is_dir() and not folder.is_symlink() and folder.stat().st_mtime < unused_since:
+            yield _remove_cache(entries.get(folder.resolve(), folder), folder, dry_run)
 
 
 def _remove_cache(entry: Path, folder: Path, dry_run: bool) -> Freed:
-    size = sum(facts.st_size for facts in files.walk(folder)[0].values())
+    size = sum(facts.st_size for facts in files.walk(folder, leave_out=lambda name: name == cache.LISTING)[0].values())
     if not dry_run:
         if entry.is_symlink():
             entry.unlink()
-        files.remove_tree(folder.rename(folder.with_name(f"partial-removed-{folder.name}")))  # never half a version
+        files.remove_tree(folder)
     return Freed("cache", str(entry), size)
 
 

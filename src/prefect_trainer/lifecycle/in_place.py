@@ -45,14 +45,11 @@ def restart(session: Session, variables: Variables) -> bool:
     launch = new_launch(record, engine, last.number + 1, variables)
     launch = replace(launch, time_left=deadline - time.time() if deadline else None)
     launch.workspace.renew_bundle()
-    owns_shm = engine.owns_shm and not any(
-        mount.dst.startswith("/dev") for mount in record.plan.mounts_over(record.backend.get("mounts", []))
-    )
     orders: dict[str, bytes] = {}
     for group in record.plan.groups:
         spec = launch.node_spec(group, 0)
         env = {name: variables.copied[name] for name in spec.copied} | variables.secrets
-        order = {"spec": {name: getattr(spec, name) for name in _CHANGES}, "env": env, "owns_shm": owns_shm}
+        order = {"spec": {name: getattr(spec, name) for name in _CHANGES}, "env": env}
         orders |= dict.fromkeys(group.node_names(), json.dumps(order).encode() + b"\n")
 
     def send(node: str) -> bool:

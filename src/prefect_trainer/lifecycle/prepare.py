@@ -17,8 +17,10 @@ from prefect_trainer.lifecycle.finish import clean_up, finish_abandoned
 from prefect_trainer.lifecycle.session import Context, Session, engine_of, new_launch, open_session
 from prefect_trainer.local import owners
 from prefect_trainer.local.locks import locked, locked_for_a_child
+from prefect_trainer.node import secret_names
 from prefect_trainer.node.modules import IMPORTING
 from prefect_trainer.node.store import lease
+from prefect_trainer.node.text import Masker
 from prefect_trainer.planning.planner import Blueprint, job_name, make_blueprint, with_defaults
 from prefect_trainer.spec.errors import EngineError, InvalidJob, located
 from prefect_trainer.spec.job import Job
@@ -56,7 +58,7 @@ def dry_run(job: Job, catalog: CatalogSettings, context: Context) -> dict[str, A
         launch = new_launch(record, engine, 1, masked)
         launch.workspace.check(_is_live)
         resuming.source_of(record, context)
-        return {
+        shown = {
             "engine": engine.name,
             "output": record.place.output,
             "runs": {group.role: [*plan.job.wrapper, *group.argv] for group in plan.groups},
@@ -64,6 +66,7 @@ def dry_run(job: Job, catalog: CatalogSettings, context: Context) -> dict[str, A
             "packages": plan.requirements,
             "requests": engine.preview(launch),
         }
+        return dict(Masker([*plan.written_secrets().values(), *secret_names.values_in(record.backend)])(shown))
 
 
 @contextmanager

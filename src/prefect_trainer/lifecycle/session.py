@@ -110,7 +110,7 @@ class Session:
 
     def variables(self) -> Variables:
         record, warn = self.record, self.warn_once
-        secrets = variables.load_secrets(record, self.context.secrets, warn)
+        secrets = variables.load_secrets(record, self.context.secrets, warn) | record.plan.written_secrets()
         if self.context.adopted:
             return Variables(variables.as_at_launch(record, warn), secrets)
         return Variables(variables.copied(record.plan.job.copy_env), secrets)
@@ -128,7 +128,7 @@ class Session:
         except Exception:  # the loader is the caller's, and none of its faults may end a running job
             return None
         return (
-            Variables(variables.copied(job.copy_env), secrets).masker()
+            Variables(variables.copied(job.copy_env), secrets | self.record.plan.written_secrets()).masker()
             if secrets.keys() == job.secrets.keys()
             else None
         )

@@ -65,8 +65,7 @@ def close(session: Session) -> None:
     files.discard(record.folder / "node" / shipped_client.NAME)
     try:
         session.scribe.finish(0)
-        record.renew_copy(record.model_copy(update={"cleaned": True}).text())
-        _open(session).close(record)
+        _open(session).close(record.model_copy(update={"cleaned": True}))
     except (OSError, TrainerError) as error:
         session.warn_once(f"The job's logs and record are only in {record.folder}: {error}")
 

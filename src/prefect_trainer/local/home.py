@@ -12,15 +12,25 @@ from typing import Any
 
 
 def home(*parts: str) -> Path:
-    """A folder under $PREFECT_TRAINER_HOME, created if absent and if the disk has room."""
+    """A folder under $PREFECT_TRAINER_HOME, created if absent and if the disk has room. Only we can enter it."""
     root = Path(os.environ.get("PREFECT_TRAINER_HOME") or "~/.prefect-trainer").expanduser().absolute()
     folder = root.joinpath(*parts)
     try:
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        if parts:  # the root may be a folder that its user has for other things too
+            _make_private(root / parts[0])
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
     return folder
+
+
+def _make_private(folder: Path) -> None:
+    folder.mkdir(0o700, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        with suppress(OSError):  # it is not ours, or its disk is read-only
+            folder.chmod(0o700)
 
 
 def write_whole(path: Path, text: str, *, sync: bool = False) -> None:

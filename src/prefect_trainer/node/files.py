@@ -6,6 +6,8 @@ line of JSON on standard input.
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import json
 import os
 import re
@@ -67,21 +69,38 @@ def send(files: dict[str, Path], stream: IO[bytes]) -> None:
             archive.add(path, name, recursive=False)
 
 
-def receive(stream: IO[bytes], files: dict[str, Path], on_bytes: Callable[[int], object] = lambda _: None) -> None:
+def receive(
+    stream: IO[bytes],
+    files: dict[str, Path],
+    on_bytes: Callable[[int], object] = lambda _: None,
+    digests: dict[str, str] | None = None,
+) -> None:
     """Takes only the plain files that were asked for, each to the place that we chose for it."""
     missing = dict(files)
     with tarfile.open(fileobj=stream, mode="r|") as archive:
         for entry in archive:
             if entry.isreg() and entry.name in missing and (content := archive.extractfile(entry)):
-                write_whole(missing.pop(entry.name), lambda to: copy_from(content, entry.mode, to, on_bytes))  # noqa: B023
+                digest = digests and digests[entry.name]
+                write_whole(
+                    missing.pop(entry.name),
+                    functools.partial(copy_from, content, entry.mode, on_bytes=on_bytes, digest=digest or None),
+                )
     if missing:
         raise OSError(f"{next(iter(missing))} did not arrive")
 
 
-def copy_from(content: IO[bytes], mode: int, path: Path, on_bytes: Callable[[int], object]) -> None:
+def copy_from(
+    content: IO[bytes], mode: int, path: Path, on_bytes: Callable[[int], object], digest: str | None = None
+) -> None:
+    """With `digest`, the SHA-256 that the content must have."""
+    arrived = hashlib.sha256()
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 | mode & 0o111), "wb") as file:
         while block := content.read(1 << 20):
             on_bytes(file.write(block))
+            if digest:
+                arrived.update(block)
+    if digest and arrived.hexdigest() != digest:
+        raise OSError("a file was changed while it was sent")
 
 
 def mount_points() -> set[str]:

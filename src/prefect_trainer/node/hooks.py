@@ -46,6 +46,8 @@ def install() -> None:
     for name in given.modules:
         imports.find_with(name, lambda name: import_module(f"{__package__}.modules").find_spec(name))
     _watch_torch(given)
+    imports.after("multiprocessing.shared_memory", lambda module: _shared_memory().note_segments(module, folder))
+    imports.after("multiprocessing.resource_tracker", lambda module: _shared_memory().note_semaphores(module, folder))
     if given.is_one_torch_world:
         _keep_one_world(given)
     if given.instrument:
@@ -56,6 +58,10 @@ def _ours(name: str) -> Any:
     return import_module(f"{__package__}.inject.{name}")
 
 
+def _shared_memory() -> Any:
+    return import_module(f"{__package__}.shared_memory")
+
+
 def _watch_torch(given: Settings) -> None:
     from prefect_trainer.node import channel
     from prefect_trainer.node.inject.imports import after
@@ -64,6 +70,7 @@ def _watch_torch(given: Settings) -> None:
     after("torch", lambda _: channel.send("torch", python=sys.executable))
     after("torch.distributed.rendezvous", lambda module: _ours("torch_groups").wrap_rendezvous(module, port))
     after("torch.distributed.distributed_c10d", lambda module: _ours("torch_groups").wrap_init(module))
+    after("torch.distributed.distributed_c10d", lambda _: _ours("torch_store").narrow())
 
 
 def _keep_one_world(given: Settings) -> None:

@@ -7,15 +7,19 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from prefect_trainer.node.bootstrap.workdir import MANIFEST
 from prefect_trainer.node.errors import SetupError
 
 MOST_NAMES = 64  # for one folder. Links to folders that hold such links multiply its files.
 
 
 def outside(root: Path) -> dict[Path, Path]:
-    """The links that would dangle if the folder were mounted elsewhere, each with its target."""
+    """The links that would dangle if the folder were mounted elsewhere, each with its target.
+
+    A job's whole output has none that count: its links to its own inputs lead to nothing that it wrote.
+    """
     found, top = {}, os.path.realpath(root)
-    folders = [top] if os.path.isdir(top) else []
+    folders = [top] if os.path.isdir(top) and not os.path.exists(f"{top}/{MANIFEST}") else []
     for folder in folders:
         with suppress(PermissionError, FileNotFoundError), os.scandir(folder) as entries:
             for entry in entries:

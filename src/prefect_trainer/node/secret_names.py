@@ -22,7 +22,7 @@ def may_be_secret(name: str) -> bool:
 def is_secret(name: str, value: str) -> bool:
     """The narrow test, for a value that will be masked: `--metric_key accuracy` or `TOKENIZER_DIR` must not be."""
     name = name.strip("-+").upper().replace("-", "_").replace(".", "_")
-    if len(value) < SHORTEST or _OF_A_TOKENIZER.fullmatch(name) or "${TRAINER_" in value:
+    if len(value) < SHORTEST or _OF_A_TOKENIZER.fullmatch(name) or "TRAINER_" in value:
         return False
     looks_random = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-][\w+/=-]{15,}", value)
     is_path = value.startswith(("/", "./", "~/")) and name.endswith(("CREDENTIALS", "PRIVATE_KEY"))
@@ -33,6 +33,24 @@ def is_secret(name: str, value: str) -> bool:
 
 def in_env(env: Mapping[str, str]) -> list[str]:
     return [name for name, value in env.items() if is_secret(name, value)]
+
+
+def values_in(data: object) -> list[str]:
+    """The secrets among variables, keyword arguments or a command's words, however they are nested."""
+    if isinstance(data, Mapping):
+        named = [value for name, value in data.items() if isinstance(value, str) and is_secret(str(name), value)]
+        return named + values_in(list(data.values()))
+    if isinstance(data, str):
+        pairs = re.findall(r"""(?<![\w.+-])([\w.+-]+)=["']?([^\s"']+)""", data)
+        pairs += re.findall(r"""(?<!\S)(--[\w.-]+) +["']?([^\s"'-][^\s"']*)""", data)
+        return [value for name, value in pairs if is_secret(name, value)]
+    if not isinstance(data, (list, tuple)):
+        return []
+    words = [each if isinstance(each, str) else "" for each in data]
+    flagged = (pair for pair in zip(words, words[1:]) if pair[0].startswith("--") and not pair[1].startswith("--"))
+    return [value for flag, value in flagged if is_secret(flag, value)] + [
+        each for item in data for each in values_in(item)
+    ]
 
 
 def without_prefects(env: Mapping[str, str]) -> dict[str, str]:

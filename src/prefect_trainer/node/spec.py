@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 import signal
 from dataclasses import asdict, field
+from typing import Literal
 
+from prefect_trainer.node import secret_names
 from prefect_trainer.node.data import data
 
 SPEC = "TRAINER_NODE_SPEC"  # a `NodeSpec`
@@ -56,6 +59,7 @@ class NodeSpec:
     checks_gpus: bool
     may_resume: bool = False  # checkpoints in the output are the job's to use
     only_checkpoints_of: str | None = None  # the job itself, unless `resume` allows those of others
+    shm: Literal["own", "the machine's", "shared with containers"] = "the machine's"  # whose /dev/shm is
     holds_files: bool = False  # its disk goes with it, so it stays until its files were fetched
     progress_timeout: float | None = None
     idle_timeout: float | None = None
@@ -81,6 +85,10 @@ class NodeSpec:
     @property
     def has_peers(self) -> bool:
         return sum(group.nodes for group in self.groups) > 1
+
+    def masked_variables(self) -> list[str]:
+        """With those of this node's own that look like secrets: from its image, its login or its backend."""
+        return list(dict.fromkeys([*self.secrets, *secret_names.in_env(os.environ)]))
 
     def text(self) -> str:
         return json.dumps(asdict(self))

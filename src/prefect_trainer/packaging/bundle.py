@@ -25,7 +25,7 @@ _ENTRY_FILES = {
 
 def write(bundle: Path, programs: dict[str, Program], package_files: dict[str, File]) -> None:
     shutil.rmtree(bundle, ignore_errors=True)
-    (bundle / "roles").mkdir(parents=True)
+    (bundle / "roles").mkdir(0o700, parents=True)  # it holds the job's arguments
     for role, program in programs.items():
         facts = {name: value for name, value in vars(program).items() if name not in ("payloads", "warnings")}
         (bundle / "roles" / f"{role}.json").write_text(json.dumps(facts))

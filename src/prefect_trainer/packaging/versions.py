@@ -11,7 +11,7 @@ MOST_READ = 256 << 20
 
 
 def local_version(root: Path) -> str:
-    """By content as far as that is quick, so that a fresh clone is the same. Beyond that, by size and time."""
+    """By content as far as that is quick, so that a fresh clone is the same. Beyond that, by place, size and times."""
     paths, seen = [root] if root.is_file() else [], set()
     for parent, folders, files in os.walk(root, followlinks=True):
         real = os.path.realpath(parent)
@@ -24,5 +24,7 @@ def local_version(root: Path) -> str:
         cost = max(facts.st_size, 16 << 10)
         content = hashlib.sha256(path.read_bytes()).hexdigest() if cost <= min(LARGEST_READ, left) else None
         left -= cost if content else 0
-        digest.update(repr((str(path.relative_to(root)), facts.st_size, content or facts.st_mtime_ns)).encode())
+        # Archives and `cp -p` set the mtime. Nothing can set the ctime.
+        identity = content or (os.path.realpath(path), facts.st_mtime_ns, facts.st_ctime_ns)
+        digest.update(repr((str(path.relative_to(root)), facts.st_size, identity)).encode())
     return digest.hexdigest()[:24]

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.job import Job, Role
+from prefect_trainer.spec.script_fields import from_output
 
+_VARIABLE = (
+    r"TRAINER_(CHECKPOINT|OUTPUT_DIR|JOB_ID|ATTEMPT|RANK|ROLE|ROLE_RANK|NODE_RANK|NODES|PROCESSES_PER_NODE|HEAD_HOST"
+    r"|HEAD_PORT|PORT|PYTHON|INPUT_\w+|ADDRESSES_\w+)"
+)
 _ACCELERATES_OWN_PLAN = ("--num_machines", "--num-machines", "--config_file", "--config-file")
 
 
@@ -14,6 +20,31 @@ def check_role(job: Job, role: Role) -> None:
     if job.resume_args and role.function and not role.service:
         raise InvalidJob("resume_args: a function takes no arguments. It finds its checkpoint in TRAINER_CHECKPOINT.")
     _check_accelerate(role)
+    _check_resume_args(job.resume_args)
+    _check_globs(job)
+
+
+def _check_resume_args(words: list[str]) -> None:
+    """A variable that is not put in would start the script over, in silence."""
+    for word in words:
+        rest = re.sub(rf"\$\{{{_VARIABLE}\}}|\${_VARIABLE}\b", "", word)
+        if found := re.search(r"[$%{(]*TRAINER_\w*[})%]*|\$[{(]?[A-Za-z_]\w*[})]?", rest):
+            raise InvalidJob(f"resume_args: {found[0]} is not replaced. The checkpoint is ${{TRAINER_CHECKPOINT}}.")
+
+
+def _check_globs(job: Job) -> None:
+    if job.checkpoint_glob and (
+        found := re.search(r"\$[{(]?\w+|%\w+%|\{TRAINER_\w+", from_output(job.checkpoint_glob))
+    ):
+        raise InvalidJob(f"checkpoint_glob: {found[0]} is not replaced. Only ${{TRAINER_OUTPUT_DIR}}/ at its start is.")
+    globs = [
+        ("checkpoint_glob", from_output(job.checkpoint_glob or ".")),
+        *(("copy_env", each) for each in job.copy_env),
+    ]
+    globs += [(f"inputs.{name}", source.partition("?ignore=")[2]) for name, source in job.inputs.items()]
+    for field, glob in globs:
+        if found := re.search(r"\{.*\}|[+@!]\(.*\)", glob):
+            raise InvalidJob(f"{field}: {found[0]} is a shell's own syntax. A glob has only *, ? and [...].")
 
 
 def _check_accelerate(role: Role) -> None:

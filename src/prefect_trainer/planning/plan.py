@@ -6,6 +6,7 @@ import hashlib
 
 from pydantic import BaseModel
 
+from prefect_trainer.node import secret_names
 from prefect_trainer.node.retries import Policy
 from prefect_trainer.packaging.builds import Build
 from prefect_trainer.packaging.snapshot import CodeFacts
@@ -49,6 +50,12 @@ class Plan(BaseModel):
 
     def node_names(self) -> list[str]:
         return [name for group in self.groups for name in group.node_names()]
+
+    def written_secrets(self) -> dict[str, str]:
+        """Those that stand in the job's own fields, as variables that tell the nodes to mask them."""
+        fields = [[group.env, group.argv] for group in self.groups]
+        found = dict.fromkeys(secret_names.values_in([fields, self.job.kwargs, self.job.resume_args, self.job.wrapper]))
+        return {f"TRAINER_SECRET_{number}": value for number, value in enumerate(found)}
 
     def with_nodes(self, count: int) -> Plan:
         """For `min_nodes`. The job still says how many it wants."""

@@ -11,8 +11,15 @@ from typing import Any
 
 from prefect_trainer.spec.documents import is_null
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.manifest_fields import FIELD_REFERENCES, RESOURCES, at, input_source
-from prefect_trainer.spec.references import substitute
+from prefect_trainer.spec.manifest_fields import (
+    FIELD_REFERENCES,
+    RESOURCES,
+    at,
+    input_source,
+    refuse_typos,
+    resources_of,
+)
+from prefect_trainer.spec.references import Substitution
 
 # For each of the older kinds: the runtime, where its replicas are, and their roles in order.
 _OPERATORS = {
@@ -75,8 +82,8 @@ class _Reader:
         for name in at(spec, "initializer", dict):
             self._note(at(spec, f"initializer.{name}", dict), f"spec.initializer.{name}", "storageUri")
             inputs[name] = input_source(name, at(spec, f"initializer.{name}.storageUri", str))
-        env = self._env(trainer, "spec.trainer")
-        command, args = ([substitute(str(word), env) for word in at(trainer, key, list)] for key in ("command", "args"))
+        env = self._env(trainer, "spec.trainer", substitution := Substitution())
+        command, args = ([substitution.of(str(word)) for word in at(trainer, key, list)] for key in ("command", "args"))
         return {
             "runtime": runtime,
             "image": trainer.get("image"),
@@ -153,14 +160,16 @@ class _Reader:
             raise InvalidJob(f"{where}.envFrom: it comes from the cluster. Use the job's `env` or `secrets`.")
         if runs and not at(container, "command", list):
             raise InvalidJob(f"{where}.command: missing. An image's own ENTRYPOINT is not run, so write it there.")
-        env = self._env(container, where)
+        env = self._env(container, where, substitution := Substitution())
         command = [
-            substitute(str(word), env) for word in (*at(container, "command", list), *at(container, "args", list))
+            substitution.of(str(word)) for word in (*at(container, "command", list), *at(container, "args", list))
         ]
         if (folder := at(container, "workingDir", str)) and command[:1] != ["mpirun"]:
             command = ["sh", "-c", 'cd "$0" && exec "$@"', folder, *command]
         elif folder:
             self.left_out.append(f"{where}.workingDir")
+        for mount in at(container, "volumeMounts", list):
+            self._note(mount, f"{where}.volumeMounts", "name mountPath readOnly subPath")
         self._mounts[where] = sorted(
             filter(None, (_mount(each, pod, where) for each in at(container, "volumeMounts", list)))
         )
@@ -168,19 +177,21 @@ class _Reader:
         own = {"nodes": replica.get("replicas"), "image": container.get("image"), "env": env, "resources": resources}
         return _given(own | {"command": command if runs else []})
 
-    def _env(self, container: Fields, where: str) -> dict[str, str]:
+    def _env(self, container: Fields, where: str, substitution: Substitution) -> dict[str, str]:
         env: dict[str, str] = {}
         for variable in at(container, "env", list):
+            self._note(variable, f"{where}.env", "name value valueFrom")
             name, reference = at(variable, "name", str), at(variable, "valueFrom.fieldRef.fieldPath", str)
             if "valueFrom" in variable and reference not in FIELD_REFERENCES:
                 raise InvalidJob(
                     f"{where}.env: {name} comes from the cluster. Give its value, or use the job's `secrets`."
                 )
-            env[name] = FIELD_REFERENCES.get(reference) or substitute(at(variable, "value", str), env)
+            env[name] = substitution.define(name, FIELD_REFERENCES.get(reference) or at(variable, "value", str))
         return env
 
     def _resources(self, resources: Fields, where: str) -> Fields:
-        asked = at(resources, "requests", dict) | at(resources, "limits", dict)
+        asked = resources_of(resources, where)
+        self._note(resources, where, "requests limits")
         self.left_out += [f"{where}.{name}" for name in asked if name not in RESOURCES]
         return {RESOURCES[name]: amount for name, amount in asked.items() if name in RESOURCES}
 
@@ -192,6 +203,7 @@ class _Reader:
     def _note(self, part: object, where: str, read: str) -> None:
         if not isinstance(part, Mapping):
             raise InvalidJob(f"{where}: expected a mapping")
+        refuse_typos(part, where, read.split())
         self.left_out += [f"{where}.{name}".lstrip(".") for name in part if name not in read.split()]
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from prefect_trainer.spec.documents import is_null
@@ -32,3 +33,26 @@ def at(value: Any, path: str, kind: type) -> Any:
     if not isinstance(value, str | int | float if kind is str else kind):
         raise InvalidJob(f"{path}: expected {'text' if kind is str else 'a list' if kind is list else 'a mapping'}")
     return kind(value)
+
+
+def refuse_typos(part: Mapping[Any, Any], where: str, known: Collection[str]) -> None:
+    """A field that is nearly one that we read was meant to be that one, so the job would not be as intended."""
+    spellings = {name.lower(): name for name in known}
+    for name in part:
+        if name not in known and (close := difflib.get_close_matches(str(name).lower(), spellings, 1, 0.85)):
+            raise InvalidJob(f"{where}.{name}: unknown field. Did you mean {spellings[close[0]]}?".lstrip("."))
+
+
+def resources_of(resources: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """What a container's `resources` ask for. Nothing that may have meant GPUs is passed over."""
+    refuse_typos(resources, where, ("requests", "limits"))
+    if unknown := [name for name in resources if name not in ("requests", "limits", "claims")]:
+        raise InvalidJob(f"{where}.{unknown[0]}: unknown field. Put it under `limits`.")
+    asked: dict[str, Any] = at(resources, "requests", dict) | at(resources, "limits", dict)
+    refuse_typos(asked, where, RESOURCES)
+    if others := [name for name in asked if name not in RESOURCES and re.search("gpu|mig-", str(name), re.IGNORECASE)]:
+        raise InvalidJob(
+            f"{where}.{others[0]}: ask for GPUs as nvidia.com/gpu. For another kind, also set the Kubernetes "
+            "backend's `gpu_resource`."
+        )
+    return asked

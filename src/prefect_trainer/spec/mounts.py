@@ -102,3 +102,8 @@ def _checked(text: str) -> str:
 
 
 MountText = Annotated[str, AfterValidator(_checked)]
+
+
+def covers_shm(mount: Mount) -> bool:
+    """Whether it puts something that others may use at /dev/shm, or below."""
+    return mount.type != "tmpfs" and (mount.dst == "/dev" or f"{mount.dst}/".startswith("/dev/shm/"))

@@ -5,6 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from prefect_trainer.spec.errors import InvalidJob
+
+MOST_ADDED = 2 << 20  # about all that Linux gives a program
 # The variables that Kubeflow gives a node, in our terms.
 _KUBEFLOWS = {
     "PET_NNODES": "${TRAINER_NODES}",
@@ -19,15 +22,24 @@ _KUBEFLOWS = {
 }
 
 
-def substitute(text: str, env: Mapping[str, str]) -> str:
-    """An unknown name is left alone, and `$$(NAME)` stands for `$(NAME)` itself."""
-    known = {**_KUBEFLOWS, **env}
-    return re.sub(r"\$(\$?)\((\w+)\)", lambda match: match[0][1:] if match[1] else known.get(match[2], match[0]), text)
+class Substitution:
+    """For one container. Variables that name each other can double in size with every line, so there is a limit."""
 
+    def __init__(self, before: Mapping[str, str] | None = None) -> None:
+        self._known, self._room = {**_KUBEFLOWS, **(before or {})}, MOST_ADDED
 
-def substitute_env(env: Mapping[str, object], before: Mapping[str, str]) -> dict[str, str]:
-    """Each variable sees those that come before it."""
-    done: dict[str, str] = {}
-    for name, value in env.items():
-        done[name] = substitute(str(value), {**before, **done})
-    return done
+    def of(self, text: str) -> str:
+        """An unknown name is left alone, and `$$(NAME)` stands for `$(NAME)` itself."""
+        return re.sub(r"\$(\$?)\((\w+)\)", self._value, text)
+
+    def define(self, name: str, text: str) -> str:
+        """Gives a variable's value. Those that come later see it."""
+        self._known[name] = self.of(text)
+        return self._known[name]
+
+    def _value(self, match: re.Match[str]) -> str:
+        value = match[0][1:] if match[1] else self._known.get(match[2], match[0])
+        self._room -= len(value)
+        if self._room < 0:
+            raise InvalidJob(f"env: {match[0]} makes the variables and arguments grow by over {MOST_ADDED >> 20} MiB")
+        return value

@@ -34,6 +34,10 @@ class ShippedWorkspace(Workspace):
         for name, source in self.sources.items():
             if "://" in source and (fault := fetch.malformed(source)):
                 raise InvalidJob(f"inputs.{name}: {fault}")
+        try:
+            self.large_inputs()
+        except SetupError as error:
+            raise InvalidJob(str(error)) from None
 
     def large_inputs(self) -> list[str]:
         """The local inputs that the archive has no room for."""

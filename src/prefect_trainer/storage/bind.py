@@ -15,6 +15,7 @@ from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import Mount
+from prefect_trainer.storage import local_inputs
 from prefect_trainer.storage.mounted import OUTPUT, WORK, MountedWorkspace, Needs
 from prefect_trainer.storage.places import Sharing
 from prefect_trainer.storage.records import Record
@@ -59,6 +60,9 @@ class BindWorkspace(MountedWorkspace):
             bind(self._work, WORK),
             *(bind(path, places[name], True, ours="://" in sources[name]) for name, path in inputs.items()),
         ]
+
+    def mountable(self, inputs: dict[str, Path]) -> dict[str, Path]:
+        return {name: local_inputs.mountable(path) for name, path in inputs.items()}
 
     def groups(self, user: str, mounts: list[Mount]) -> list[str]:
         """Another user writes through our group. Shared data and devices, such as AMD's, are opened through theirs."""

@@ -54,19 +54,19 @@ class Input:
     """It is read whole only if a host lacks this version."""
 
     def __init__(self, name: str, path: Path) -> None:
-        self._name, self._path = name, path
+        self._name, self._path, self._files = name, path, local_inputs.tree(path)
         self._key = hashlib.sha256(repr((path.name, path.is_file(), local_version(path))).encode()).hexdigest()[:24]
 
     @cached_property
     def _parcel(self) -> Parcel:
-        paths = {str(path.relative_to(self._path.parent)): path for path in local_inputs.tree(self._path)}
+        paths = {str(path.relative_to(self._path.parent)): path for path in self._files}
         return Parcel(f"the input {self._name}", paths)
 
     def send(self, host: Host, cache: str, progress: Progress) -> str:
         """Gives its path there."""
-        folder = f"{cache}/{self._key}"
-        if not host.call("caches.has_folder", folder=folder):
-            host.call("caches.make_folder", folder=folder, tree=self._parcel.send(host, progress))
+        entry = f"{cache}/v2-{self._key}"
+        folder = host.call("caches.find_input", entry=entry)
+        folder = folder or host.call("caches.make_input", entry=entry, tree=self._parcel.send(host, progress))
         return f"{folder}/{self._path.name}"
 
 

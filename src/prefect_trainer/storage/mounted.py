@@ -37,6 +37,10 @@ class MountedWorkspace(Workspace, ABC):
         self.output, self.work = OUTPUT, WORK
         self.bundle = f"{OUTPUT}/{self._bundle.relative_to(record.place.root)}"
 
+    def mountable(self, inputs: dict[str, Path]) -> dict[str, Path]:
+        """The inputs in a form that gives nodes all of their files."""
+        return inputs
+
     def share(self, needs: Needs, progress: Progress) -> None:
         """Get ready for `mounts` to be mounted."""
         if self._work.is_symlink():  # the engine would follow it, to wherever the last attempt pointed it

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -10,8 +11,10 @@ from functools import partial
 from pathlib import Path
 
 from prefect_trainer.node import checkpoints, files
+from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
 from prefect_trainer.node.store import manifests
 
+_PRIVATE = re.compile(rf"{OUR_FOLDER}/[^/]+/node/roles")  # a live job's arguments
 OnBytes = Callable[[int], object]
 
 
@@ -83,7 +86,7 @@ class FolderOutput(Output):
         self.address, self._root = str(root), root
 
     def listing(self, under: str = "") -> Listing:
-        found, others = files.walk(self._root, under)
+        found, others = files.walk(self._root, under, leave_out=lambda name: bool(_PRIVATE.fullmatch(name)))
         return Listing({name: facts.st_size for name, facts in found.items()}, others)
 
     def describe(self) -> Description:

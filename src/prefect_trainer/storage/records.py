@@ -233,19 +233,32 @@ class Record(BaseModel):
         # A release of format 1 looks for `folder` here, and there finds that the job is newer than itself.
         return json.dumps(self.model_dump() | {"folder": self.folder}, default=str)
 
+    def shared_text(self) -> str:
+        """For copies that colleagues can read: without the values of variables and arguments, which may be secret."""
+        fields: dict[str, Any] = self.model_dump() | {"folder": self.folder}
+        job = fields["plan"]["job"]
+        for part in (job, *job["roles"].values(), *fields["plan"]["groups"]):
+            _hide_values(part)
+        for settings in (fields["backend"], fields["backend"].get("container") or {}):
+            for name in ("env", "setup", "extra_options", "pod_patch"):
+                settings.pop(name, None)
+        return json.dumps(fields, default=str)
+
     def save(self) -> None:
         """Raises `OSError` if it could be written nowhere in our home."""
         self._write(durably=False)
 
     def commit(self) -> None:
         """Save it so that it outlasts this machine's crash, and renew the copies."""
-        self.renew_copy(self._write(durably=True))
+        self._write(durably=True)
+        self.renew_copy()
 
-    def renew_copy(self, text: str | None = None) -> None:
+    def renew_copy(self) -> None:
+        """The folder that stands for a store is private, and `prune` logs in to the store by the copy there."""
         with suppress(OSError):  # the output may be full, read-only or gone, and the job goes on
-            write_whole(self.folder / COPY, text or self.text())
+            write_whole(self.folder / COPY, self.text() if self.place.store else self.shared_text())
 
-    def _write(self, durably: bool) -> str:
+    def _write(self, durably: bool) -> None:
         self.serial += 1
         text, own = self.text(), control_folder(self.id)
         if not own.exists():
@@ -264,7 +277,13 @@ class Record(BaseModel):
             if durably:
                 with suppress(OSError):
                     write_spare()
-        return text
+
+
+def _hide_values(part: dict[str, Any]) -> None:
+    for name in part.keys() & {"env", "kwargs", "files"}:
+        part[name] = dict.fromkeys(part[name], "***")
+    for name in part.keys() & {"args", "argv", "command", "resume_args", "wrapper"}:
+        part[name] = ["***"] * len(part[name])
 
 
 def control_folder(job_id: str) -> Path:

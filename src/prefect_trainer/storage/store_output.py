@@ -104,14 +104,20 @@ class StoreOutput(Output):
             return [f"{self.address} has been taken by the job {holder}, which completes it."]
         present, clashes = written.merge(self._store)
         root, apart = record.place.root, (own_folder.FOLDERS, OUR_FOLDER)
-        staged = files.walk(root, leave_out=lambda name: name in apart or name.endswith("__pycache__"))[0]
+        staged = files.walk(
+            root,
+            leave_out=lambda name: (
+                name in apart or name.endswith("__pycache__") or name.startswith(addresses.LOGIN_FILES)
+            ),
+        )[0]
         self._store.put({name: root / name for name in staged if name not in present and name.isprintable()})
         return clash_warnings(clashes)
 
     def close(self, record: Record) -> None:
         """Upload the logs and the record, and let go of the prefix."""
-        found = files.walk(record.folder, leave_out=lambda name: name == "node")[0]
+        found = files.walk(record.folder, leave_out=lambda name: name in ("node", records.COPY))[0]
         self._store.put({f"{OUR_FOLDER}/{record.id}/{name}": record.folder / name for name in found})
+        self._store.write(f"{OUR_FOLDER}/{record.id}/{records.COPY}", record.shared_text().encode())
         self.release(record.id)
 
     def release(self, job_id: str) -> None:

@@ -14,6 +14,7 @@ from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
 from prefect_trainer.spec.errors import FilesLost, SetupError
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import Mount
+from prefect_trainer.storage import local_inputs
 from prefect_trainer.storage.local_inputs import output_around
 from prefect_trainer.storage.mounted import OUTPUT, WORK, MountedWorkspace, Needs
 from prefect_trainer.storage.unpacking import Unpacker
@@ -92,6 +93,7 @@ class VolumeWorkspace(MountedWorkspace):
         send(OUTPUT, root, [*(path for path in root.iterdir() if path.name not in ("work", OUR_FOLDER)), self._bundle])
         send(WORK, self._work, list(self._work.iterdir()), leave_out=inputs)
         for name, path in inputs.items():
+            local_inputs.tree(path)  # it refuses links that have no end
             top, paths = (path, list(path.iterdir())) if path.is_dir() else (path.parent, [path])
             send(f"/trainer/inputs/{name}", top, paths, follow_links=not output_around(path))
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from prefect_trainer.local.home import write_whole
 from prefect_trainer.local.locks import locked
-from prefect_trainer.node import checkpoints, unsaved
+from prefect_trainer.node import checkpoints, files, unsaved
 from prefect_trainer.node.bootstrap import workdir
 from prefect_trainer.node.bootstrap.order import PACKAGE_FILES
 from prefect_trainer.node.bootstrap.own_folder import FOLDERS
-from prefect_trainer.node.store import disk_lease
+from prefect_trainer.node.store import addresses, disk_lease
 from prefect_trainer.packaging import bundle, store_client
 from prefect_trainer.planning.planner import Blueprint
 from prefect_trainer.spec.errors import DamagedRecord, InvalidJob, SetupError
@@ -130,6 +130,12 @@ class Workspace:
     def sweep(self) -> list[str]:
         """Once the job has ended: the addresses of the nodes' folders that hold what its store lacks."""
         return unsaved.sweep(self._place.root / FOLDERS, self._record.status == "succeeded") if self.store else []
+
+    def remove_private_files(self) -> None:
+        """Once no node needs them: the job's arguments, and any login that a node has not taken."""
+        files.discard(self._bundle / "roles")
+        for path in self._place.root.glob(f"{addresses.LOGIN_FILES}*") if self.store else ():
+            path.unlink(missing_ok=True)
 
     def discard_unsaved(self) -> None:
         """Remove those folders, where they are not below the one that stands for the output."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import os
 import re
@@ -18,8 +17,10 @@ from pathlib import Path
 from typing import IO
 
 from prefect_trainer.local import library
+from prefect_trainer.node import secret_names
 from prefect_trainer.node.bootstrap.programs import python_argv
 from prefect_trainer.node.host import boot
+from prefect_trainer.node.store import addresses
 from prefect_trainer.spec.errors import EngineUnavailable
 from prefect_trainer.spec.ssh import FIXED_OPTIONS, LoginSettings
 
@@ -66,8 +67,11 @@ def log_in(login: Login) -> subprocess.Popen[bytes]:
     """Its input and output are the helper's. Both end when its input is closed, so neither can outlive us."""
     fixed = [f"-o{name}={value}" for name, value in FIXED_OPTIONS.items()]
     host, argv = login.name, ["sh", "-c", _COMMAND]
+    env = secret_names.without_prefects(os.environ)
     if login.host:
         argv = ["ssh", *fixed, *login.ssh_options, "-oConnectTimeout=10", "--", host, _COMMAND]
+    else:  # sbatch would hand them to Slurm's controller. Nodes get a store's key in a private file.
+        env = {name: value for name, value in env.items() if name not in addresses.KEY}
     with _logins, tempfile.TemporaryFile() as errors:
         try:
             process = subprocess.Popen(
@@ -75,7 +79,7 @@ def log_in(login: Login) -> subprocess.Popen[bytes]:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
-                env=os.environ | {"SSH_ASKPASS_REQUIRE": "never"},
+                env=env | {"SSH_ASKPASS_REQUIRE": "never"},
                 start_new_session=True,  # with no terminal a jump host cannot prompt, and clean-up outlives Ctrl-C
             )
         except OSError as error:
@@ -125,7 +129,7 @@ def _script(login: Login) -> str:
 def _library() -> tuple[str, dict[str, bytes]]:
     """What nodes need of ours, with its digest."""
     files = library.files()
-    return hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:20], files
+    return boot.digest_of(files), files
 
 
 def _explain(host: str, errors: str) -> str:

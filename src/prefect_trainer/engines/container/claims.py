@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import re
 import time
+from functools import partial
 from typing import Any, NamedTuple
 
 from prefect_trainer.engines import gpus
@@ -17,6 +18,8 @@ from prefect_trainer.engines.base import Gpus, Launch, Waiting
 from prefect_trainer.engines.container.tickets import Tickets
 from prefect_trainer.local.home import home, read_notes, write_notes
 from prefect_trainer.local.waiting import in_parallel
+from prefect_trainer.node import gpu_use
+from prefect_trainer.node.agent import machine
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.labels import Label
@@ -45,14 +48,7 @@ def inventory(api: Api, image: str, settings: ContainerSettings, labels: dict[st
         return Inventory(known["gpus"], known["by_uuid"])
 
     def ask(wanted: str) -> str:
-        spec = helper_spec(image, ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], labels)
-        spec.gpus, spec.oci_runtime, spec.env = [wanted], settings.oci_runtime, settings.env
-        options = {name: value for name, value in settings.extra_options.items() if name in _FOR_DEVICES}
-        spec.settings = settings.model_copy(update={"extra_options": options, "healthcheck": []})
-        try:
-            return run_once(api, spec)[1]
-        except Refused as error:
-            return str(error)
+        return _nvidia_smi(api, image, settings, labels, wanted, ["--query-gpu=uuid", "--format=csv,noheader"])
 
     output = ask("all")
     if not (found := re.findall(r"^GPU-[\w-]+", output, re.MULTILINE)):
@@ -65,6 +61,28 @@ def inventory(api: Api, image: str, settings: ContainerSettings, labels: dict[st
     return Inventory(found, by_uuid)
 
 
+def _nvidia_smi(
+    api: Api, image: str, settings: ContainerSettings, labels: dict[str, str], gpu: str, arguments: list[str]
+) -> str:
+    spec = helper_spec(image, ["nvidia-smi", *arguments], labels)
+    spec.gpus, spec.oci_runtime, spec.env = [gpu], settings.oci_runtime, settings.env
+    options = {name: value for name, value in settings.extra_options.items() if name in _FOR_DEVICES}
+    spec.settings = settings.model_copy(update={"extra_options": options, "healthcheck": []})
+    try:
+        return run_once(api, spec)[1]
+    except Refused as error:
+        return str(error)
+
+
+def _filled_by_others(
+    api: Api, launch: Launch[Any], image: str, settings: ContainerSettings, present: list[str]
+) -> dict[str, str]:
+    """This machine's own nvidia-smi is quicker than a container's, and knows whose a process is."""
+    if set(present) <= set(machine.visible_gpus()):
+        return gpu_use.holders()
+    return gpu_use.holders(partial(_nvidia_smi, api, image, settings, launch.labels, "all"), api.address)
+
+
 def refuse_if_too_many(api: Api, launch: Launch[Any], image: str, settings: ContainerSettings) -> None:
     """Call as soon as there is an image to ask with, so that nothing is downloaded for a job that cannot run."""
     if gpus.wants_gpus(launch.plan):
@@ -72,13 +90,18 @@ def refuse_if_too_many(api: Api, launch: Launch[Any], image: str, settings: Cont
         gpus.assign(launch.plan, present, present)
 
 
-def claim(api: Api, launch: Launch[Any], image: str, present: list[str]) -> Gpus | Waiting:
-    job, lost = launch.plan.id, 0
+def claim(api: Api, launch: Launch[Any], image: str, settings: ContainerSettings) -> Gpus | Waiting:
+    job, lost, present = launch.plan.id, 0, inventory(api, image, settings, launch.labels).gpus
+    filled: dict[str, str] | None = None
     while True:
         containers = _with_gpus(api)
         (holders, claims), tickets = _survey(api, job, containers), Tickets(api, job, containers)
         ticket, earlier = gpus.place_in_queue(launch.plan, present, tickets.waiting)
         mine = [gpu for gpu in present if gpu in claims and gpu not in holders]
+        if filled is None and not mine and set(present) - holders.keys():
+            filled = _filled_by_others(api, launch, image, settings, present)
+            continue  # that took a while
+        holders = (filled or {}) | holders
         # What the job holds from an earlier attempt comes first.
         usable = mine + gpus.unreserved([gpu for gpu in present if gpu not in holders and gpu not in mine], earlier)
         # A name can be taken by a container that the engine does not list. Then we wait, holding nothing.

@@ -17,11 +17,11 @@ from prefect_trainer.engines.container import checks, claims, entrypoints, healt
 from prefect_trainer.engines.container.building import image_for
 from prefect_trainer.engines.container.images import local_image
 from prefect_trainer.engines.container.nodes import ContainerProvision, RoleSetup, container_spec, node_user
-from prefect_trainer.engines.container.store_login import login_variable
+from prefect_trainer.engines.container.store_login import create_node, login_variable
 from prefect_trainer.engines.inputs import check_inputs, fetch_inputs
 from prefect_trainer.engines.visits import visitor_argv
 from prefect_trainer.local.console import Console
-from prefect_trainer.local.waiting import Progress, in_parallel
+from prefect_trainer.local.waiting import Progress, in_parallel, patiently
 from prefect_trainer.node.spec import LINK_PORT
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.backends import ContainerSettings
@@ -46,7 +46,7 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
 
     def __init__(self, settings: ContainerSettings) -> None:
         self.api = find_api(settings)
-        self.name, self.owns_shm = self.api.name, settings.ipc_mode == "private"
+        self.name = self.api.name
         found = {"engine": self.name, "host": self.api.address, "mounts": anchored(settings.mounts)}
         self.settings = settings.model_copy(update=found)
 
@@ -89,7 +89,7 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
                 if plan.requirements:
                     env, network = self.settings.env | launch.env(group), self.settings.network or plan.id
                     images[name] = packages.with_packages(self.api, bases[name], launch, env, network, progress)
-            inputs = fetch_inputs(launch, progress)
+            inputs = patiently(partial(launch.workspace.mountable, fetch_inputs(launch, progress)), progress)
             provision = self._provision(launch, images, inputs)
             if (launch.workspace.store or "").startswith("s3://"):
                 nodes_own = self.settings.env | launch.env(plan.groups[0])
@@ -108,8 +108,7 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
     def claim_gpus(self, launch: ContainerLaunch, provision: ContainerProvision) -> Gpus | Waiting:
         if not gpus.wants_gpus(launch.plan):
             return {}
-        present = claims.inventory(self.api, provision.first_image, self.settings, launch.labels).gpus
-        return claims.claim(self.api, launch, provision.first_image, present)
+        return claims.claim(self.api, launch, provision.first_image, self.settings)
 
     def render(self, launch: ContainerLaunch, provision: ContainerProvision) -> list[ContainerSpec]:
         return [
@@ -247,8 +246,8 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
             return container
 
         if not any(launch.gpus.values()):
-            return in_parallel(lambda spec: start(self.api.create(spec)), specs)
-        created = in_parallel(self.api.create, specs)
+            return in_parallel(lambda spec: start(create_node(self.api, spec)), specs)
+        created = in_parallel(partial(create_node, self.api), specs)
         claims.verify(self.api, launch)
         return in_parallel(start, created)
 

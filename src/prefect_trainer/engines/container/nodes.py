@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from prefect_trainer.engines.base import Launch, Provision
@@ -11,7 +11,7 @@ from prefect_trainer.node.spec import HEAD
 from prefect_trainer.planning.plan import Group
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.spec.mounts import Mount
+from prefect_trainer.spec.mounts import Mount, covers_shm
 from prefect_trainer.spec.units import size_in_bytes
 from prefect_trainer.storage.mounted import MountedWorkspace
 from prefect_trainer.transports.containers.specs import BUILT_IN_NETWORKS, ContainerSpec, Facts, Image
@@ -71,6 +71,8 @@ def container_spec(
         env.setdefault("NCCL_HOSTID", f"{prefix}-{node}")
     head = "127.0.0.1" if settings.network in BUILT_IN_NETWORKS else f"{prefix}-{plan.groups[0].role}-0"
     shm = size_in_bytes(resources.shm) if resources.shm else facts.memory // 2
+    owns_shm = settings.ipc_mode == "private" and not any(map(covers_shm, provision.mounts))
+    launch = replace(launch, shm="own" if owns_shm else "shared with containers")
     has_entrypoint = len(role.image.python) > 1
     return ContainerSpec(
         name=f"{prefix}-{node}",

@@ -138,7 +138,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         return [
             manifests.service(launch),
             manifests.network_policy(launch),
-            *manifests.secrets(launch, provision),
+            *manifests.secrets(self.settings, launch, provision),
             *jobs,
         ]
 

@@ -1,4 +1,4 @@
-"""The objects of one attempt, as pure data: a headless Service, a NetworkPolicy, Secrets, and an Indexed Job for each role."""
+"""The objects of one attempt, as pure data: a headless Service, a NetworkPolicy, Secrets, and a Job for each role."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ import base64
 import hashlib
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from prefect_trainer.engines.base import Launch, Provision
 from prefect_trainer.engines.kubernetes.placement import avoiding, placement
 from prefect_trainer.engines.kubernetes.volumes import SHIPPED, volumes
-from prefect_trainer.node.spec import HEAD, LINK_PORT, ROLE_RANK
+from prefect_trainer.node import secret_names
+from prefect_trainer.node.spec import HEAD, LINK_PORT, ROLE_RANK, SPEC
 from prefect_trainer.planning.plan import Group
 from prefect_trainer.spec.kubernetes import KubernetesSettings, label_fault
 from prefect_trainer.spec.labels import Label
+from prefect_trainer.spec.mounts import covers_shm
 from prefect_trainer.spec.units import seconds
 from prefect_trainer.storage.claim import SCRATCH, ClaimWorkspace
 from prefect_trainer.transports.kubernetes import Object
@@ -81,14 +83,17 @@ def output_id(address: str) -> str:
     return hashlib.sha256(address.encode()).hexdigest()[:32]
 
 
-def secrets(launch: PodLaunch, provision: PodProvision) -> list[Object]:
+def secrets(settings: KubernetesSettings, launch: PodLaunch, provision: PodProvision) -> list[Object]:
     parts = provision.parts()
     contents = {name: {f"part-{n:04}": parts[n]} for n, name in enumerate(_code_secrets(launch, len(parts)))}
     next(iter(contents.values()))[ENTRY] = provision.entry
     hidden = launch.variables.copied | launch.variables.secrets
-    if hidden:
-        values = {key: hidden[name].encode(errors="surrogateescape") for name, key in _secret_keys(launch).items()}
-        contents[f"{attempt_name(launch)}-env"] = values
+    values = {key: hidden[name] for name, key in _secret_keys(launch).items()}
+    for group in launch.plan.groups:
+        values |= dict(_private_values(settings, launch, group).values())
+    contents[f"{attempt_name(launch)}-env"] = {
+        key: text.encode(errors="surrogateescape") for key, text in values.items()
+    }
     return [
         {
             "apiVersion": "v1",
@@ -175,6 +180,17 @@ def _secret_keys(launch: PodLaunch) -> dict[str, str]:
     return {name: f"value-{number}" for number, name in enumerate(launch.variables.copied | launch.variables.secrets)}
 
 
+def _private_values(settings: KubernetesSettings, launch: PodLaunch, group: Group) -> dict[str, tuple[str, str]]:
+    """The variables of a role that must not stand in its pods' spec, each with its key in the Secret and its value."""
+    given = settings.env | group.env
+    private = {name: given[name] for name in secret_names.in_env(given)}
+    is_patched = "/dev/shm" in json.dumps(settings.pod_patch) or settings.pod_patch.get("spec", {}).get("hostIPC")
+    owns_shm = not is_patched and not any(map(covers_shm, launch.plan.mounts_over(settings.mounts)))
+    launch = replace(launch, shm="own" if owns_shm else "shared with containers")
+    private[SPEC] = launch.node_spec(group, 0, alone=settings.placement == "spread").text()  # it has the gang's token
+    return {name: (f"{group.role}-{number}", value) for number, (name, value) in enumerate(private.items())}
+
+
 def _grace(launch: PodLaunch) -> int:
     return math.ceil(seconds(launch.plan.job.grace_period)) + TIME_TO_EXIT
 
@@ -214,15 +230,18 @@ def _pod(settings: KubernetesSettings, launch: PodLaunch, group: Group, provisio
 
 def _env(settings: KubernetesSettings, launch: PodLaunch, group: Group) -> list[Object]:
     name = attempt_name(launch)
-    ours = launch.node_env(group, 0, alone=settings.placement == "spread")
-    ours[HEAD] = f"{name}-{launch.plan.groups[0].role}-0.{name}:{LINK_PORT}"
+    ours = {HEAD: f"{name}-{launch.plan.groups[0].role}-0.{name}:{LINK_PORT}"}
     # CUDA images ask for every GPU by default, and get them where NVIDIA's runtime is the machine's default.
     defaults = {} if group.resources.gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}
     plain = defaults | settings.env | group.env | ours
     # Kubernetes expands $(NAME) and $$ in a value.
     env: dict[str, Object] = {key: {"value": value.replace("$", "$$")} for key, value in plain.items()}
+    keys = {variable: key for variable, (key, _) in _private_values(settings, launch, group).items()}
     for variable, key in _secret_keys(launch).items():
-        if variable not in ours and (variable in launch.variables.secrets or variable not in group.env):
-            env[variable] = {"valueFrom": {"secretKeyRef": {"name": f"{name}-env", "key": key}}}
+        if variable not in (*ours, SPEC) and (variable in launch.variables.secrets or variable not in group.env):
+            keys[variable] = key
+    env |= {
+        variable: {"valueFrom": {"secretKeyRef": {"name": f"{name}-env", "key": key}}} for variable, key in keys.items()
+    }
     env[ROLE_RANK] = {"valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX}']"}}}
     return [{"name": variable, **source} for variable, source in env.items()]

@@ -23,13 +23,13 @@ _CANCELLED_BY = "prefect-trainer.cancelled-by"
 
 def store(api: Api, record: Record) -> str | None:
     """Returns a warning if it does not fit whole."""
-    data, warning = gzip.compress(record.text().encode()), None
+    data, warning = gzip.compress(record.shared_text().encode()), None
     if len(data) > ROOM:
         warning = (
             "The job's record is over the 1 MiB that a Secret holds, so its copy in the cluster lacks return values, "
             "metrics and tracebacks. Only this machine has them."
         )
-        data = gzip.compress(_slimmed(record, warning).text().encode())
+        data = gzip.compress(_slimmed(record, warning).shared_text().encode())
     metadata = {"labels": {OUTPUT_ID: output_id(record.place.output)}}
     _put(api, record.id, {"metadata": metadata, "data": {_KEY: base64.b64encode(data).decode()}})
     return warning

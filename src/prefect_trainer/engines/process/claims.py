@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from prefect_trainer.engines import gpus
 from prefect_trainer.engines.base import Gpus, Waiting
 from prefect_trainer.local import owners
-from prefect_trainer.node import gpu_locks
+from prefect_trainer.node import gpu_locks, gpu_use
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.gpu_locks import FOLDER
 from prefect_trainer.planning.plan import Plan
@@ -56,11 +56,16 @@ def _claim(plan: Plan, there: list[str]) -> Gpus | Waiting:
         waiting = _waiting()
         ticket, earlier = gpus.place_in_queue(plan, there, waiting)
         reserved_by = [] if held else earlier  # what it holds from an earlier attempt stays its own
-        for gpu in there if not held else ():
+        is_new = not held
+        for gpu in there if is_new else ():
             if isinstance(found := gpu_locks.try_lock(FOLDER, gpu), str):
                 holders[gpu] = found
             else:
                 held[gpu] = found
+        for gpu, holder in gpu_use.holders().items() if is_new and held else ():
+            if gpu in held:
+                os.close(held.pop(gpu))
+                holders[gpu] = holder
         assigned = gpus.assign(plan, there, gpus.unreserved([gpu for gpu in there if gpu in held], reserved_by)) or {}
         chosen = {gpu for node in assigned.values() for gpu in node}
         for gpu in set(held) - chosen:

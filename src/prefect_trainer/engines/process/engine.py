@@ -29,7 +29,7 @@ from prefect_trainer.local import owners
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.home import home, read_notes, write_whole
 from prefect_trainer.local.waiting import Progress
-from prefect_trainer.node import spool_reader
+from prefect_trainer.node import secret_names, spool_reader
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.bootstrap.order import START
 from prefect_trainer.node.spec import FILES, HEAD, KILL_NODE, LINK_FD
@@ -40,6 +40,8 @@ from prefect_trainer.storage.workspace import Workspace
 
 MOST_NODES = 256
 _MARK = "TRAINER_PROCESS_LABEL"  # in the environment of all that a node starts
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": f"={_LOOPBACK}"}  # or they take the host name's
 _PROBE = "import importlib.util as u, platform; print(platform.python_version(), bool(u.find_spec('torch')))"
 
 
@@ -131,7 +133,12 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
             for request in requests:
                 base = folder / request.process
-                env = {**os.environ, **request.env, HEAD: "{}:{}".format(*listener.getsockname())}
+                env = {
+                    **_ON_LOOPBACK,
+                    **secret_names.without_prefects(os.environ),
+                    **request.env,
+                    HEAD: "{}:{}".format(*listener.getsockname()),
+                }
                 env |= {FILES: str(base), _MARK: str(folder.parent)}
                 inherited = claims.descriptors(launch.plan.id, launch.gpus.get(request.process, []))
                 if request is requests[0]:

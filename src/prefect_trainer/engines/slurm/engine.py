@@ -254,7 +254,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         return theirs | ours
 
     def store_record(self, record: Record) -> str | None:
-        self._host.call_in_a_hurry("jobs.store_record", job=record.id, text=record.text())
+        self._host.call_in_a_hurry("jobs.store_record", job=record.id, text=record.shared_text())
         return None
 
     def stored_ids(self) -> list[str]:

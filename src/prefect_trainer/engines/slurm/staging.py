@@ -13,6 +13,7 @@ from prefect_trainer.engines.inputs import fetch_inputs
 from prefect_trainer.engines.slurm import orders
 from prefect_trainer.engines.slurm.orders import ClusterLaunch, ClusterProvision
 from prefect_trainer.local.waiting import Progress
+from prefect_trainer.node import links
 from prefect_trainer.node.bootstrap.order import PACKAGE_FILES
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.slurm import SlurmSettings
@@ -96,15 +97,21 @@ def is_queued(host: Host, job_id: str) -> bool:
 
 def _stage_inputs(host: Host, settings: SlurmSettings, launch: ClusterLaunch, progress: Progress) -> dict[str, str]:
     """What is on the cluster's disks stays where it is."""
-    places = {}
+    places, has_image = {}, launch.plan.job._names_an_image()
     for name, source in launch.plan.inputs.items():
         if source.startswith(f"ssh://{settings.login}/"):
             places[name] = split_address(f"inputs.{name}", source)[1]
-        elif not settings.login and "://" not in source and not Path(source).is_relative_to("/tmp"):
+        elif not settings.login and "://" not in source and _can_be_used_in_place(Path(source), has_image):
             places[name] = source
+    if places and has_image:
+        host.call("outputs.refuse_outside_links", inputs=places)
     for name, path in fetch_inputs(launch, progress, but=places).items():
         places[name] = host_cache.Input(name, path).send(host, f"{host.facts.root}/inputs", progress)
     return places
+
+
+def _can_be_used_in_place(path: Path, has_image: bool) -> bool:
+    return not path.is_relative_to("/tmp") and not (has_image and links.outside(path))
 
 
 def _image_file(root: str, name: str, runner: str | None) -> str:

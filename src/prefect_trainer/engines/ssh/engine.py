@@ -11,6 +11,7 @@ from typing import Any
 
 from prefect_trainer.engines.base import Engine, Finding, Gpus, NodeState, Waiting
 from prefect_trainer.engines.container import unused_images
+from prefect_trainer.engines.container.store_login import create_node
 from prefect_trainer.engines.inputs import check_inputs
 from prefect_trainer.engines.ssh import containers, health, nodes, provisioning, states
 from prefect_trainer.engines.ssh.fleet import Fleet
@@ -120,7 +121,7 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
                 return
             api, socket = self._api(request.host), containers.find_socket(host, self.settings.container)
             host.call("nodes.expect_container", engine=socket, name=request.container.name, **node)
-            api.start(api.create(replace(request.container, env=env)))
+            api.start(create_node(api, replace(request.container, env=env)))
             host.call("nodes.keep_container", **node)
 
         in_parallel(start, wanted)
@@ -205,7 +206,7 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
 
     def store_record(self, record: Record) -> str | None:
         keepers = [host for host in self._fleet.hosts if host.is_connected and not host.is_doubted][:2]
-        self._fleet.ask(keepers, "jobs.store_record", hurry=True, job=record.id, text=record.text())
+        self._fleet.ask(keepers, "jobs.store_record", hurry=True, job=record.id, text=record.shared_text())
         return None
 
     def stored_ids(self) -> list[str]:

@@ -88,6 +88,8 @@ class Preparation:
                 kinds = self._look_for([path], list(self._nodes), patience=6)
                 if absent := [host.name for host, (kind,) in kinds.items() if not kind]:
                     raise SetupError(f"inputs.{name}: {path} does not exist on {absent[0]}")
+                if self._has_image:
+                    next(iter(self._nodes)).call("outputs.refuse_outside_links", inputs={name: path})
                 self._in_place[name] = path, ["file"] in kinds.values()
 
     def _share(self, folder: str, everyone: list[Host]) -> None:

@@ -22,9 +22,18 @@ def variable_name(name: str) -> str:
     return name.upper().replace("-", "_").replace("/", "_")
 
 
-def expand(text: str, env: Env) -> str:
+def expand(text: str, env: Env, needs_braces: bool = False) -> str:
+    """Put in the values of ${TRAINER_...} and $TRAINER_..., and of nothing else."""
     known = {"TRAINER_CHECKPOINT": "", **env}
-    return re.sub(r"\$\{(TRAINER_\w+)\}", lambda match: known.get(match[1], match[0]), text)
+    pattern = r"\$\{(TRAINER_\w+)\}" if needs_braces else r"\$\{(TRAINER_\w+)\}|\$(TRAINER_\w+)"
+    return re.sub(pattern, lambda match: known.get(match[match.lastindex or 1], match[0]), text)
+
+
+def expand_command(words: list[str], env: Env) -> list[str]:
+    """What follows `-c` may be a shell's script. That expands $NAME by itself, and quotes it rightly."""
+    shell_at = next((n for n, word in enumerate(words) if re.fullmatch(r"(.*/)?(ba|da|k|z)?sh", word)), len(words))
+    script_at = next((n + 1 for n, word in enumerate(words) if n > shell_at and re.fullmatch(r"-[a-z]*c", word)), None)
+    return [expand(word, env, needs_braces=n == script_at) for n, word in enumerate(words)]
 
 
 def python_path(folders: list[str], env: Env, links: Path) -> str:

@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import os
+import re
 import socket
 import threading
 import time
 from collections.abc import Callable
 
+from prefect_trainer.node import gate
 from prefect_trainer.node.agent.head import Disconnected, Doubt
 from prefect_trainer.node.agent.heartbeat import Heartbeat
 from prefect_trainer.node.agent.loop import Connection, Fields, Loop, encode
 from prefect_trainer.node.agent.messages import Envelope, Join
-from prefect_trainer.node.spec import LINK_FD, NodeSpec
+from prefect_trainer.node.spec import HEAD, LINK_FD, NodeSpec
 
 
 class HeadLink:
-    """Node 0's end. A connection counts once it has sent a `Join` with the gang's token."""
+    """Node 0's end. A connection counts once it has sent the gang's token, and a `Join`."""
 
     def __init__(
         self, loop: Loop, port: int, spec: NodeSpec, hear: Callable[[Envelope | Disconnected | Doubt], None]
     ) -> None:
-        self._loop, self._token, self._hear = loop, spec.token, hear
+        self._loop, self._hear, self._size = loop, hear, sum(group.nodes for group in spec.groups)
         self._heartbeat = Heartbeat(loop, spec.node_timeout, lambda exists: hear(Doubt(exists)))
         self._nodes: dict[Connection, int] = {}
         self._connections: dict[int, Connection] = {}
         self.listener = _listen(port)
-        loop.watch(self.listener, self._accept)
+        self._gate = gate.Gate(self.listener, spec.token)
+        loop.watch(self._gate, self._accept)
 
     def send(self, node: int | None, envelope: Envelope) -> None:
         """To one node, or with None to all."""
@@ -35,11 +38,14 @@ class HeadLink:
             self._connections[number].send(line)
 
     def _accept(self) -> None:
-        Connection(self._loop, _tuned(self.listener.accept()[0]), self._receive, self._closed)
+        for peer in self._gate.poll():
+            Connection(self._loop, _tuned(peer), self._receive, self._closed)
+        if self._gate.has_callers:
+            self._loop.within(1, self._accept)
 
     def _receive(self, connection: Connection, fields: Fields) -> None:
         envelope = Envelope.parse(fields)
-        if envelope and isinstance(envelope.message, Join) and envelope.message.token == self._token:
+        if envelope and isinstance(envelope.message, Join) and envelope.sender in range(1, self._size):
             self._nodes[connection], self._connections[envelope.sender] = envelope.sender, connection
             self._heartbeat.add(connection)
         if envelope and connection in self._nodes:
@@ -62,6 +68,7 @@ class MemberLink:
         self,
         loop: Loop,
         head: tuple[str, int],
+        token: str,
         timeout: float,
         on_open: Callable[[str], None],
         hear: Callable[[Envelope], None],
@@ -69,6 +76,7 @@ class MemberLink:
         may_be_late: bool,
     ) -> None:
         self._loop, self._head, self._on_open, self._hear, self._on_close = loop, head, on_open, hear, on_close
+        self._token = token
         self._connection: Connection | None = None
         self._heartbeat, self._may_be_late = Heartbeat(loop, timeout), may_be_late
 
@@ -85,7 +93,7 @@ class MemberLink:
         while True:
             time.sleep(pause)
             try:
-                peer = socket.create_connection(self._head, timeout=3)
+                peer = gate.connect(self._head, self._token, timeout=3)
                 break
             except OSError:
                 pause = min(0.02 + (time.monotonic() - began) / 20, 1)
@@ -112,6 +120,9 @@ def _listen(port: int) -> socket.socket:
         listener = socket.socket(fileno=int(os.environ.pop(LINK_FD)))
         listener.set_inheritable(False)
         return listener
+    host = os.environ[HEAD].rpartition(":")[0]
+    if re.fullmatch(r"[\d.]+", host):  # on a machine's own network. A name is a container's, which has one address.
+        return socket.create_server((host, port), backlog=1024)
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=1024)
@@ -119,5 +130,4 @@ def _listen(port: int) -> socket.socket:
 
 def _tuned(peer: socket.socket) -> socket.socket:
     peer.settimeout(10)
-    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return peer

@@ -7,10 +7,11 @@ import pwd
 import re
 import signal
 import socket
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+
+from prefect_trainer.node import gpu_use
 
 _OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat")
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -35,11 +36,7 @@ def has_accelerator() -> bool:
 
 def visible_gpus() -> list[str]:
     """The UUIDs that nvidia-smi lists, in the order of their indexes."""
-    try:
-        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        return re.findall(r"GPU-[\w-]+", subprocess.run(query, capture_output=True, text=True, timeout=60).stdout)
-    except (OSError, subprocess.TimeoutExpired):
-        return []
+    return re.findall(r"GPU-[\w-]+", gpu_use.run_here(["--query-gpu=uuid", "--format=csv,noheader"]))
 
 
 def allowed_gpus() -> list[str]:
@@ -96,6 +93,10 @@ def _stat(pid: int | str) -> list[str]:
 
 def state_of(pid: int) -> str:
     return next(iter(_stat(pid)), "X")
+
+
+def name_of(pid: int) -> str:
+    return _read(f"/proc/{pid}/comm").strip()
 
 
 def descendants(with_zombies: bool = False) -> list[int]:

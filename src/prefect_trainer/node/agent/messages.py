@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, Union, get_args
 
+from prefect_trainer.node import checkpoints, files
 from prefect_trainer.node.data import data
 from prefect_trainer.node.topology import Member
 
@@ -12,7 +13,6 @@ from prefect_trainer.node.topology import Member
 class Join:
     """To the head, as a node's first words."""
 
-    token: str
     member: Member
 
 
@@ -222,13 +222,23 @@ class Envelope:
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Envelope | None:
-        """None for what a stranger on our port has sent."""
+        """None for what is no message. Names become paths on this node, so they are checked."""
         try:
             kind, content = _KINDS[fields["kind"]], dict(fields["message"])
             if kind is Join:
                 content["member"] = Member(**content["member"])
             elif kind is Round:
                 content["members"] = [Member(**member) for member in content["members"]]
-            return cls(fields["attempt"], fields["sender"], kind(**content))
-        except (KeyError, TypeError, ValueError):
+            return cls(fields["attempt"], fields["sender"], kind(**content)) if _has_safe_names(kind, content) else None
+        except (KeyError, TypeError, ValueError, AttributeError):
             return None
+
+
+def _has_safe_names(kind: type, content: dict[str, Any]) -> bool:
+    if kind is Round:
+        return not content["checkpoint"] or checkpoints.is_name(content["checkpoint"])
+    if kind not in (Leave, Answer, Gather, Upload, Uploaded, Discard):
+        return True
+    names = content["names"] if kind is Discard else [content["name"]]
+    paths = [content["path"]] if kind is Gather else content.get("files", [])
+    return all(map(checkpoints.NAME.fullmatch, names)) and all(map(files.is_plain, paths))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from prefect_trainer.node import channel, hooks, launchers
+from prefect_trainer.node import channel, hooks, launchers, shared_memory
 from prefect_trainer.node.agent import environment, machine
 from prefect_trainer.node.agent.children import Child, kill_descendants
 from prefect_trainer.node.agent.gpu_check import GpuCheck
@@ -43,7 +43,7 @@ class Ranks:
         """`relay` is given what ranks ask of the head."""
         self._loop, self._spec, self._me, self._folder = loop, spec, me, folder
         self._frames, self._notify, self._relay = frames, notify, relay
-        self._mask = Masker(os.environ.get(name, "") for name in spec.secrets)
+        self._mask = Masker(os.environ.get(name, "") for name in spec.masked_variables())
         self._children: list[Child] = []
         self._output = Output(loop, frames, self._mask, self._children)
         self._program = json.loads((environment.BUNDLE / "roles" / f"{spec.role}.json").read_bytes())
@@ -52,7 +52,7 @@ class Ranks:
         self._more_args: list[str] = []
         self._held: dict[int, Env] = {}  # the variables of ranks that wait for the launcher's helper
         self._ending = False  # by our doing, so that an exit is no fault any more
-        self.pids: list[int] = []  # of all that the ranks had started, once they are ended
+        self._pids: set[int] = set()  # of all that the ranks had started, once they are being killed
         self.forker = Forker(spec, me.group, self._program, folder, lambda text: frames.write(Notice(self._mask(text))))
         self._gpu_check = GpuCheck(loop, spec.work)
         self.stacks = Stacks(loop, folder, self._children, self._comparable)
@@ -82,7 +82,7 @@ class Ranks:
             return
         env = environment.node_env(world, checkpoint)
         env["PYTHONPATH"] = self.forker.python_path(env)
-        env |= {channel.FOLDER: str(self._folder), channel.MASKED: json.dumps(self._spec.secrets)}
+        env |= {channel.FOLDER: str(self._folder), channel.MASKED: json.dumps(self._spec.masked_variables())}
         env["TRAINER_PYTHON"] = sys.executable
         env[settings.VARIABLE] = environment.python_settings(world, launcher, self._program).text()
         self._env = {name: value for name, value in env.items() if name != channel.FOLDER}
@@ -142,6 +142,7 @@ class Ranks:
 
     def kill(self, spare_raised: bool) -> None:
         self._begin_ending()
+        self._pids |= {*(child.pid for child in self._children), *machine.descendants()}
         for child in self._children:
             if child.status is None and not (spare_raised and child.failed_at):
                 child.kill()
@@ -151,10 +152,13 @@ class Ranks:
 
         False if a process would not die.
         """
-        self.pids = [*(child.pid for child in self._children), *(machine.descendants() if self._spec.lingers else ())]
         self.kill(spare_raised=False)
         is_kept = self._spec.lingers and report.outcome != "succeeded"
-        is_clean = kill_descendants(but=self.forker.preloader.pid if self.forker.preloader and is_kept else None)
+        spare = self.forker.preloader.pid if self.forker.preloader and is_kept else None
+        if self._spec.shm == "shared with containers":
+            shared_memory.let_torch_remove_its_own(spare)
+        is_clean = kill_descendants(but=spare)
+        shared_memory.remove(self._folder, self._pids if self._spec.shm == "the machine's" else ())
         for _ in range(100):  # bounded: a process that we cannot see may hold a pipe
             if not self._loop.read_ready():
                 break
@@ -211,8 +215,7 @@ class Ranks:
         if self._ending:
             return
         env = {**env, "TRAINER_RANK": env["RANK"]}
-        words = (*self._program["wrapper"], *self._program["argv"], *self._more_args)
-        argv = [environment.expand(word, env) for word in words]
+        argv = environment.expand_command([*self._program["wrapper"], *self._program["argv"], *self._more_args], env)
         if self._me.group.per_process:
             env[hooks.MAIN] = "1"
         try:

@@ -39,7 +39,6 @@ class Leftover:
 
     exit_code: int
     frames: int  # how many were written
-    ranks: list[int]  # the ids of the processes that there were
     gpus: list[str]
     preloader: Preloader | None
     head_socket: int | None
@@ -103,9 +102,8 @@ def wait_for_order(leftover: Leftover) -> bool:
                 return False
             watcher.settimeout(PATIENCE)
             order = json.loads(watcher.makefile("rb").readline())
-            # Shared memory outlives its makers. On a machine's own, only torch's names tell whose it is.
-            for pattern in ["*"] if order["owns_shm"] else [f"torch_{pid}_*" for pid in leftover.ranks]:
-                for path in glob.glob(f"/dev/shm/{pattern}"):
+            if NodeSpec.parse(os.environ[SPEC]).shm == "own":
+                for path in glob.glob("/dev/shm/*"):
                     _remove(Path(path))
             _apply(order["spec"], order["env"])
             watcher.sendall(f"{ACCEPTED}\n".encode())

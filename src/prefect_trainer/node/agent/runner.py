@@ -130,7 +130,9 @@ class Runner:
         if self._me.number:
             address, timeout = (host, int(port)), self._spec.node_timeout
             is_late = bool(self._uploader)  # it may still be fetching a checkpoint
-            self._link = MemberLink(self._loop, address, timeout, opened, self._events.append, self._lose_head, is_late)
+            self._link = MemberLink(
+                self._loop, address, self._spec.token, timeout, opened, self._events.append, self._lose_head, is_late
+            )
             self._ranks.forker.when_ready(self._loop, self._link.connect)
             return
         try:
@@ -280,7 +282,6 @@ class Runner:
             self.leftover = restart.Leftover(
                 self.exit_code,
                 frames,
-                self._ranks.pids,
                 self._ranks.gpus,
                 preloader,
                 head,

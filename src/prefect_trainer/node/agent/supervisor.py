@@ -143,7 +143,7 @@ class Supervisor:
         return self._fail() if self.phase is Phase.SUSPECTING else self._leave()
 
     def _join(self, event: Connected) -> Actions:
-        return [Send(gang.Join(self._spec.token, event.member))]
+        return [Send(gang.Join(event.member))]
 
     def _welcomed(self, _: gang.Welcome) -> Actions:
         self.phase = Phase.JOINED

@@ -26,7 +26,7 @@ def on_failure(spec: NodeSpec, earlier_frames: int = 0) -> Iterator[Masker]:
         frames.flush()
         os._exit(report.own_exit_code())
 
-    mask = Masker(os.environ.get(name, "") for name in spec.secrets)
+    mask = Masker(os.environ.get(name, "") for name in spec.masked_variables())
     signal.signal(signal.SIGTERM, lambda *_: leave(Exit("stopped", signalled=True)))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     try:

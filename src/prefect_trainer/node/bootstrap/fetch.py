@@ -20,6 +20,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from prefect_trainer.node import cache
 from prefect_trainer.node.bootstrap import fetch_hub, fetch_s3
 from prefect_trainer.node.bootstrap.programs import Progress, python_argv, run_program
 from prefect_trainer.node.errors import SetupError, is_transient
@@ -28,8 +29,7 @@ from prefect_trainer.node.store.addresses import CLIENTS
 # The module, and our extra that brings it.
 NEEDS = {"hf": ("huggingface_hub", "huggingface"), **{scheme: (module, scheme) for scheme, module in CLIENTS.items()}}
 _TRANSIENT_FAULT = 75
-_UNCHECKED = "so the cached copy is used, which may be out of date"
-_FORMAT = 1
+_FORMAT = 2
 _MAIN = f"from {__name__} import main; main(*sys.argv[1:])"
 _ABANDONED_AFTER = 3600
 _ENDPOINTS = {"hf": ("HF_ENDPOINT",), "s3": ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE")}
@@ -72,7 +72,7 @@ def _size(folder: Path) -> str:
     return f"{total / 1e6:,.1f} MB"
 
 
-def _download(download: Callable[[Path], None], partial: Path, whole: Path) -> None:
+def _download(download: Callable[[Path], None], partial: Path, entry: Path) -> Path:
     print("fetching", flush=True)
     shutil.rmtree(partial, ignore_errors=True)
     (partial / "whole").mkdir(parents=True)
@@ -89,18 +89,13 @@ def _download(download: Callable[[Path], None], partial: Path, whole: Path) -> N
         download(partial)
         for path in (partial / "whole").rglob("*"):
             path.chmod(0o755 if path.is_dir() else 0o444)
-        try:
-            (partial / "whole").rename(whole)
-        except OSError:
-            whole.mkdir(exist_ok=True)  # asks the server, where a look might be answered from a cache
-            if not any(whole.iterdir()):  # else another machine was quicker
-                whole.rmdir()
-                raise
+        whole = cache.publish(entry, (partial / "whole").rename(cache.new_folder(entry)))
     finally:
         done.set()
         reporter.join()
         shutil.rmtree(partial, ignore_errors=True)
     print(f"fetched {_size(whole)}", flush=True)
+    return whole
 
 
 def _take_turn(lock: IO[str]) -> None:
@@ -131,47 +126,38 @@ def _look(source: str) -> tuple[str, Callable[[Path], None]]:
     return fetch_store.look(*_split(source))
 
 
-def fetch(source: str, cache: Path) -> Path:
+def fetch(source: str, inputs: Path) -> Path:
+    """A source that does not answer is an error, whatever the cache holds: that may be another version."""
     scheme = source.partition("://")[0]
-    folder = cache / _digest(repr((_FORMAT, source, [os.environ.get(name) for name in _ENDPOINTS.get(scheme, ())])))
+    folder = inputs / _digest(repr((_FORMAT, source, [os.environ.get(name) for name in _ENDPOINTS.get(scheme, ())])))
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        version, download = _look(source)
-    except Exception as error:
-        cached = sorted(folder.glob("version-*"), key=os.path.getmtime)
-        if not cached or not is_transient(error):
-            raise
-        print(f"cannot be reached ({type(error).__name__}), {_UNCHECKED}", flush=True)
-        return next(cached[-1].iterdir())
-    whole = folder / f"version-{_digest(version)}"
-    if not whole.exists():
+    version, download = _look(source)
+    entry = folder / f"version-{_digest(version)}"
+    if not (whole := cache.find(entry)):
         with (folder / "lock").open("a") as lock:
             _take_turn(lock)
-            if not whole.exists():
-                _download(download, _partial_folder(folder), whole)
-    os.utime(whole)  # the one that was current last is the one to fall back on
-    return next(whole.iterdir())
+            whole = cache.find(entry) or _download(download, _partial_folder(folder), entry)
+    return cache.content_of(whole)
 
 
-def main(source: str, cache: str = "") -> None:
-    """With no cache, it only prints a digest of the current version."""
+def main(source: str, inputs: str = "") -> None:
+    """With no folder for `inputs`, it only prints a digest of the current version."""
     try:
-        print(fetch(source, Path(cache)) if cache else _digest(_look(source)[0]), flush=True)
+        print(fetch(source, Path(inputs)) if inputs else _digest(_look(source)[0]), flush=True)
     except Exception as error:
         print(" ".join(f"{type(error).__name__}: {error}".split()), flush=True)
         os._exit(_TRANSIENT_FAULT if is_transient(error) else 1)
     os._exit(0)  # the clients' threads are slow to end
 
 
-def in_a_process(python: str, name: str, source: str, cache: Path, env: dict[str, str], progress: Progress) -> Path:
+def in_a_process(python: str, name: str, source: str, inputs: Path, env: dict[str, str], progress: Progress) -> Path:
     """Fetch the input `name`, and give its path. Raises `SetupError`."""
 
     def show(line: str) -> None:
-        if not line.startswith(str(cache)):
-            tell = progress.warn if line.endswith(_UNCHECKED) else progress.note
-            tell(f"Input {name} ({source}): {line}")
+        if not line.startswith(str(inputs)):
+            progress.note(f"Input {name} ({source}): {line}")
 
-    argv = [*python_argv(python, _MAIN), source, str(cache)]
+    argv = [*python_argv(python, _MAIN), source, str(inputs)]
     exit_code, lines = run_program(argv, {**env, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}, progress, show)
     if exit_code:
         cause = lines[-1] if lines else f"exit code {exit_code}"

@@ -10,7 +10,7 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from prefect_trainer.node import files
+from prefect_trainer.node import files, shared_memory
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.agent.children import kill_descendants
 from prefect_trainer.node.agent.runner import KEEPER_DIED
@@ -35,7 +35,9 @@ def fork(folder: Path, status_file: Path) -> None:
     signal.signal(signal.SIGTERM, lambda *_: machine.send_signal(agent, signal.SIGTERM))
     signal.signal(KILL_NODE, lambda *_: machine.send_signal(agent, signal.SIGKILL))
     status = os.waitstatus_to_exitcode(os.waitpid(agent, 0)[1])
+    pids = machine.descendants(with_zombies=True)
     kill_descendants()
+    shared_memory.remove(folder, pids)
     files.discard(folder)
     with suppress(OSError), status_file.open("r+") as file:  # in place, which a full disk allows
         file.write(f"{status if status >= 0 else 128 - status:3d}")

@@ -21,6 +21,7 @@ from prefect_trainer.node.files import discard
 from prefect_trainer.node.frames import FrameWriter, Stream
 from prefect_trainer.node.spec import FILES, SPEC, NodeSpec
 from prefect_trainer.node.spool import Spool
+from prefect_trainer.node.store import addresses
 from prefect_trainer.node.topology import find_self, list_nodes
 
 
@@ -64,6 +65,9 @@ def _begin() -> tuple[str | None, Path]:
     files = os.environ.pop(FILES, None)
     if files:
         keeper.wait_for_word()
+    if login := os.environ.pop(addresses.LOGIN_FILE, None):
+        os.environ[addresses.LOGIN] = Path(login).read_text()
+        os.unlink(login)
     folder = _private_folder()
     if files:
         keeper.fork(folder, Path(f"{files}.status"))

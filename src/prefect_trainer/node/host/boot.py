@@ -3,6 +3,7 @@
 It imports nothing of ours, and can say that a Python is too old.
 """
 
+import hashlib
 import os
 import shutil
 import sys
@@ -24,7 +25,7 @@ def main(digest: str, shared: "str | None" = None) -> None:
         sys.exit(f"{error.filename} cannot be made: {error.strerror}")
     if os.stat(root).st_uid != os.getuid():
         sys.exit(f"{root} is another user's")
-    is_there = os.path.isdir(library)
+    is_there = _digest(library) == digest  # a scratch disk is purged file by file
     os.write(1, GREETING + (b"has\n" if is_there else b"lacks\n"))
     if not is_there:
         import io
@@ -32,10 +33,12 @@ def main(digest: str, shared: "str | None" = None) -> None:
 
         partial = library + "-" + str(os.getpid())
         zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))).extractall(partial)
-        try:
-            os.rename(partial, library)
-        except OSError:  # another connection was quicker
-            shutil.rmtree(partial)
+        for name in _sources(library) - _sources(partial):
+            os.remove(os.path.join(library, name))
+        for name in _sources(partial):  # one by one, since running jobs and other connections use the folder
+            os.makedirs(os.path.dirname(os.path.join(library, name)), exist_ok=True)
+            os.replace(os.path.join(partial, name), os.path.join(library, name))
+        shutil.rmtree(partial)
     os.utime(library)
     sys.path.insert(0, library)
     sys.dont_write_bytecode = False
@@ -43,6 +46,26 @@ def main(digest: str, shared: "str | None" = None) -> None:
     from prefect_trainer.node.host import server
 
     server.serve(root, library)
+
+
+def digest_of(files: "dict[str, bytes]") -> str:
+    whole = hashlib.sha256()
+    for name in sorted(files):
+        whole.update(b"%d %d %s%s" % (len(name), len(files[name]), name.encode(), files[name]))
+    return whole.hexdigest()[:20]
+
+
+def _sources(library: str) -> "set[str]":
+    paths = (os.path.join(folder, name) for folder, _, names in os.walk(library) for name in names)
+    return {path[len(library) + 1 :] for path in paths if path.endswith(".py")}
+
+
+def _digest(library: str) -> str:
+    files = {}
+    for name in _sources(library):
+        with open(os.path.join(library, name), "rb") as file:
+            files[name] = file.read()
+    return digest_of(files)
 
 
 if __name__ == "__main__":

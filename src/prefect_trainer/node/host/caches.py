@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import functools
 import io
 import os
 import shutil
@@ -12,8 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from prefect_trainer.node import files
-from prefect_trainer.node.bootstrap import packages
+from prefect_trainer.node import cache, files
+from prefect_trainer.node.bootstrap import packages, workdir
 from prefect_trainer.node.bootstrap.programs import run_program
 from prefect_trainer.node.errors import SetupError
 from prefect_trainer.node.host.wire import Stream
@@ -28,15 +29,22 @@ class Caches:
         self._is_ending = False
 
     def lacks(self, keys: list[str]) -> list[str]:
-        return [key for key in keys if not _renew(self._files / key)]
+        """Also those that have changed: a job can write to an input's file, which is a hard link to one of these."""
+        return [key for key in keys if not (_renew(self._files / key) and _matches(self._files / key, key))]
 
-    def has_folder(self, folder: str) -> bool:
-        return _renew(Path(folder))
+    def find_input(self, entry: str) -> str | None:
+        return str(folder) if (folder := cache.find(Path(entry))) else None
+
+    def make_input(self, entry: str, tree: Tree) -> str:
+        self.make_folder(str(folder := cache.new_folder(Path(entry))), tree)
+        digests = {name: key.removesuffix("x") for name, key in tree.items() if key}
+        return str(cache.publish(Path(entry), folder, digests))
 
     def receive(self, keys: list[str], stream: Stream) -> None:
-        files.receive(io.BufferedReader(stream), {key: self._files / key for key in keys})
-        for key in keys:
-            (self._files / key).chmod(0o555 if key.endswith("x") else 0o444)
+        paths = {key: self._files / key for key in keys}
+        files.receive(io.BufferedReader(stream), paths, digests={key: key.removesuffix("x") for key in keys})
+        for key, path in paths.items():
+            path.chmod(0o555 if key.endswith("x") else 0o444)
 
     def write(self, key: str, path: Path) -> None:
         """A copy that may be changed."""
@@ -63,9 +71,13 @@ class Caches:
 
     def make_bundle(self, folder: str, tree: Tree) -> None:
         """With a link to the library, whose bytecode all jobs then share."""
+        if not os.path.isdir(folder):
+            self.make_folder(folder, tree)
+        for name, key in tree.items():  # a purge may have been at it since the job's last attempt
+            if key and not _matches(Path(folder, name), key):
+                files.write_whole(Path(folder, name), functools.partial(self.write, key))
         if os.path.lexists(f"{folder}/prefect_trainer"):
             return
-        self.make_folder(folder, tree)
         (link := Path(folder, "prefect_trainer")).symlink_to(self._library / "prefect_trainer")
         if not os.path.exists(link):  # sshfs follows no link that leads out of its own folder
             link.unlink()
@@ -78,20 +90,19 @@ class Caches:
         ready = Path(folder)
         progress = _Progress(self, stream)
         with _turn_to_make(ready, progress):
-            if _renew(ready):
+            if cache.find(ready):
                 return
             progress.note("Installing packages, once for this host, Python and list")
-            trial = Path(f"{folder}-{os.urandom(3).hex()}")
+            trial = cache.new_folder(ready)
             self._installs.add(threading.current_thread())
             try:
                 packages.install(
                     python[-1], requirements, Path(local), trial, {**os.environ, **env}, progress, within=python[:-1]
                 )
             except BaseException:
-                shutil.rmtree(trial, ignore_errors=True)
+                files.discard(trial)
                 raise
-            ready.unlink(missing_ok=True)
-            ready.symlink_to(trial.name)
+            cache.publish(ready, trial)
 
     def make_image(self, path: str, argv: list[str], stream: Stream) -> None:
         """Unless it is there. `argv` has `{}` for the file that it writes."""
@@ -168,3 +179,7 @@ def _renew(path: Path) -> bool:
     with suppress(OSError):
         os.utime(path)
     return path.exists()
+
+
+def _matches(path: Path, key: str) -> bool:
+    return workdir.digest_of(path) == key.removesuffix("x")

@@ -6,7 +6,7 @@ import json
 import os
 from typing import Any
 
-from prefect_trainer.node import gpu_locks
+from prefect_trainer.node import gpu_locks, gpu_use
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.gpu_locks import FOLDER
 
@@ -30,6 +30,8 @@ class GpuClaims:
                 else:
                     os.close(found)
             tickets = [content.decode(errors="replace") for content in gpu_locks.tickets(FOLDER)]
+        if free := set(gpus) - set(ours) - holders.keys():
+            holders |= {gpu: holder for gpu, holder in gpu_use.holders().items() if gpu in free}
         return {"holders": holders, "ours": ours, "tickets": tickets}
 
     def take(self, job: str, gpus: list[str]) -> bool:

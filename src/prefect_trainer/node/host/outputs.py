@@ -11,6 +11,7 @@ from prefect_trainer.node import disks, files, unsaved
 from prefect_trainer.node.bootstrap import workdir
 from prefect_trainer.node.errors import SetupError
 from prefect_trainer.node.host.caches import Caches, Tree
+from prefect_trainer.node.links import outside as outside_links
 from prefect_trainer.node.store import disk_lease
 from prefect_trainer.node.store.disk import DiskStore
 
@@ -66,6 +67,15 @@ class Outputs:
         """`file`, `folder` or nothing for each. A network disk may show another host's work late."""
         disks.appear(paths, patience)
         return [None if not os.path.exists(path) else "file" if os.path.isfile(path) else "folder" for path in paths]
+
+    def refuse_outside_links(self, inputs: dict[str, str]) -> None:
+        """For inputs that are mounted into containers where they lie."""
+        for name, path in inputs.items():
+            if link := min(outside_links(Path(path)), default=None):
+                raise SetupError(
+                    f"inputs.{name}: the link {link} leads out of the input, and would dangle in a container. "
+                    "Give the folder that holds its target too."
+                )
 
     def examine_replica(self, folder: str) -> dict[str, Any] | None:
         from prefect_trainer.node.store import manifests, replicas  # jobs on a shared disk need no such imports

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import hmac
 import json
 import os
 import socket
-import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,6 +12,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from prefect_trainer.node import files
+from prefect_trainer.node.gate import Gate
 from prefect_trainer.node.store import replicas
 from prefect_trainer.node.store.disk import DiskStore, states
 
@@ -28,8 +27,6 @@ def main(folder: str, descriptor: str, first_patience: str, patience: str) -> No
 
         def serve(self) -> None:
             name = unquote(self.path[1:], errors="surrogateescape")
-            if not hmac.compare_digest(self.headers.get("Authorization", "").encode(), token.encode()):
-                return self.answer(403)
             if self.command == "HEAD":
                 ends_at[0] = time.monotonic() + float(patience)
             if not files.is_plain(name) and (name or self.command not in ("HEAD", "LIST")):
@@ -70,7 +67,7 @@ def main(folder: str, descriptor: str, first_patience: str, patience: str) -> No
             pass
 
     server = ThreadingHTTPServer(("", 0), Handler, bind_and_activate=False)
-    server.socket = socket.socket(fileno=int(descriptor))
-    threading.Thread(target=server.serve_forever, args=(60,), daemon=True).start()
+    gate = Gate(socket.socket(fileno=int(descriptor)), token)
     while time.monotonic() < ends_at[0]:
-        time.sleep(1)
+        for peer in gate.poll(1):
+            server.process_request(peer, ("", 0))

@@ -12,8 +12,6 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from torch import distributed
-
 from prefect_trainer import node
 from prefect_trainer.node import huggingface
 from prefect_trainer.node.inject import stages
@@ -53,10 +51,11 @@ def _stage(trainer: Any) -> stages.Stage | None:
         stages.tell("instrument: with save_only_model the optimizer is not saved, so a retry cannot resume.")
     if args.save_only_model or not stages.can_save(args.world_size):
         return None
-    key = [stages.key_of(trainer.model, args.output_dir, type(trainer).__name__, args.learning_rate)]
-    if args.world_size > 1 and huggingface.in_a_group():
-        distributed.broadcast_object_list(key)
-    return stages.Stage(key[0], goal=(args.max_steps, args.num_train_epochs))
+    key = stages.key_of(trainer.model, args.output_dir, type(trainer).__name__, args.learning_rate)
+    return stages.Stage(
+        stages.of_rank_zero(key, args.device) if args.world_size > 1 else key,
+        goal=(args.max_steps, args.num_train_epochs),
+    )
 
 
 class _Callback(huggingface.NodeCallback):

@@ -6,6 +6,8 @@ Lightning would start a resumed epoch's data from the top, skip that epoch's ste
 
 from __future__ import annotations
 
+import io
+import json
 import pickle
 import random
 import sys
@@ -14,7 +16,10 @@ from typing import Any
 
 import torch
 
+from prefect_trainer.node import channel
 from prefect_trainer.node.inject import stages
+
+_OF_NUMPY = ("ndarray", "dtype", "scalar", "_reconstruct", "_frombuffer")
 
 
 class Position:
@@ -26,12 +31,12 @@ class Position:
         batches = 0 if is_epochs_end else trainer.fit_loop.epoch_loop.batch_progress.current.ready
         state = {"batches": batches, "at_epochs_start": self._at_epochs_start, "now": _generators()}
         metrics = trainer.callback_metrics.items()  # a script may add plain numbers
-        state["metrics"] = {name: value.cpu() if torch.is_tensor(value) else value for name, value in metrics}
+        state["metrics"] = {name: _as_data(value) for name, value in metrics}
         _file(folder, trainer.global_rank).write_bytes(pickle.dumps(state))
 
     def resume(self, trainer: Any, folder: Path) -> None:
         is_new = not _file(folder, trainer.global_rank).exists()  # there were fewer ranks
-        state = pickle.loads(_file(folder, 0 if is_new else trainer.global_rank).read_bytes())
+        state = _OnlyData(io.BytesIO(_file(folder, 0 if is_new else trainer.global_rank).read_bytes())).load()
         trainer.callback_metrics.update(state["metrics"])  # a scheduler may look for one that is not logged again
         if not state["batches"]:
             end_restart(trainer)
@@ -82,6 +87,27 @@ def _start_data(trainer: Any) -> Any:
                     sampler.set_epoch(trainer.current_epoch)
         iter(fetcher)
     return fetcher
+
+
+class _OnlyData(pickle.Unpickler):
+    """A checkpoint may have come from a store, so its file can name nothing but numbers, arrays and tensors."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return lambda data: torch.load(io.BytesIO(data), weights_only=True)
+        is_of_numpy = module.partition(".")[0] == "numpy" and name in _OF_NUMPY
+        if not is_of_numpy and (module, name) not in (
+            ("torch._utils", "_rebuild_tensor_v2"),
+            ("collections", "OrderedDict"),
+        ):
+            raise pickle.UnpicklingError(f"instrument: the checkpoint names {module}.{name}, which is not data")
+        return super().find_class(module, name)
+
+
+def _as_data(value: Any) -> Any:
+    if torch.is_tensor(value):
+        return value.detach().cpu().as_subclass(torch.Tensor)
+    return json.loads(json.dumps(value, default=channel.plain))
 
 
 def _file(folder: Path, rank: int) -> Path:

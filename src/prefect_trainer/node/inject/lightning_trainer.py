@@ -68,7 +68,8 @@ class _Saving(Reporting):
         self._scripts_handler = signal.getsignal(signal.SIGTERM)
 
     def on_fit_start(self, trainer: Any, *_: Any) -> None:
-        if self._stage and trainer.strategy.broadcast(str(self._resumed)) != str(self._resumed):
+        resumed = self._resumed.name if self._resumed else ""  # with a store, each node has it in a folder of its own
+        if self._stage and stages.of_rank_zero(resumed, trainer.strategy.root_device) != resumed:
             raise RuntimeError("instrument: the ranks' models differ, so they would resume from different checkpoints")
         if self._resumed and self._stage and self._stage.had_ended:
             trainer.should_stop = True  # it had stopped early

@@ -101,3 +101,16 @@ def _calling_lines() -> list[str]:
             lines.append(linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip())
         frame = frame.f_back
     return lines
+
+
+def of_rank_zero(text: str, device: Any) -> str:
+    """Broadcast a short text as bytes. torch's own way would unpickle what comes from the network."""
+    import torch
+    from torch import distributed
+
+    if not distributed.is_available() or not distributed.is_initialized():
+        return text
+    place = "cpu" if distributed.get_backend() in ("gloo", "mpi") else device
+    data = torch.tensor(list(text.encode().ljust(1024)), dtype=torch.uint8, device=place)
+    distributed.broadcast(data, 0)
+    return bytes(data.tolist()).decode().rstrip(" ")

@@ -14,6 +14,7 @@ class Jax(Launcher):
     def rank_env(self, world: World, rank: int) -> Env:
         return {
             "JAX_COORDINATOR_ADDRESS": world.head.address,
+            "JAX_COORDINATOR_BIND_ADDRESS": world.head.address,
             "JAX_NUM_PROCESSES": str(world.size),
             "JAX_PROCESS_ID": str(rank),
         }

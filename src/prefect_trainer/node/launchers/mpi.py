@@ -7,9 +7,9 @@ parent of every rank, and sees which fails first.
 
 from __future__ import annotations
 
-import hmac
 import json
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -17,10 +17,12 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.node import channel
+from prefect_trainer.node import channel, gate
 from prefect_trainer.node.errors import SetupError
 from prefect_trainer.node.launchers import Env, Launcher, Start
 from prefect_trainer.node.topology import World
@@ -39,7 +41,7 @@ _IN_PLACE_OF_SSH = """
 import json, os, socket, sys
 order = json.loads(os.environ["TRAINER_MPI"])
 with socket.create_connection(order["head"]) as head:
-    head.sendall(json.dumps([order["token"], sys.argv[1], " ".join(sys.argv[2:])]).encode() + b"\\n")
+    head.sendall((order["token"] + json.dumps([sys.argv[1], " ".join(sys.argv[2:])]) + "\\n").encode())
     head.recv(1)
 """
 
@@ -103,27 +105,23 @@ def _relay(listener: socket.socket, token: str, nodes: int) -> None:
     waiting: dict[str, socket.socket] = {}
     commands: dict[str, str] = {}
     callers = []
-    while len(waiting) < nodes - 1 or len(commands) < nodes - 1:
-        callers.append(caller := listener.accept()[0])  # it stays open, or mpirun would think its daemon gone
-        caller.settimeout(10)
-        try:
-            given, name, command = json.loads(caller.makefile().readline())
-        except (OSError, ValueError, TypeError):
-            continue
-        if hmac.compare_digest(str(given), token) and command:
-            commands[name] = command
-        elif hmac.compare_digest(str(given), token):
-            waiting[name] = caller
-    listener.close()
+    with closing(gate.Gate(listener, token)) as admitted:
+        for caller in islice(admitted, 2 * (nodes - 1)):
+            callers.append(caller)  # it stays open, or mpirun would think its daemon gone
+            name, command = json.loads(caller.makefile().readline())
+            if command:
+                commands[name] = command
+            else:
+                waiting[name] = caller
     for name, caller in waiting.items():
         caller.sendall(json.dumps(commands[name]).encode() + b"\n")
     threading.Event().wait()
 
 
 def _lead(order: dict[str, Any], env: Env, folder: Path) -> int:
-    slots, (_, port) = order["slots"], order["head"]
+    slots, (host, port) = order["slots"], order["head"]
     if len(slots) > 1:
-        listener = socket.create_server(("", port), backlog=1024)
+        listener = socket.create_server((host if re.fullmatch(r"[\d.]+", host) else "", port), backlog=1024)
         threading.Thread(target=_relay, args=(listener, order["token"], len(slots)), daemon=True).start()
     (folder / "hosts").write_text("".join(f"{_name_of(node)} slots={count}\n" for node, count in enumerate(slots)))
     (folder / "relay").write_text(
@@ -140,12 +138,12 @@ def _lead(order: dict[str, Any], env: Env, folder: Path) -> int:
 def _follow(order: dict[str, Any], env: Env) -> int:
     while True:
         try:
-            head = socket.create_connection(order["head"], 3)
+            head = gate.connect(order["head"], order["token"], 3)
             break
         except OSError:
             time.sleep(0.02)
     head.settimeout(None)
-    head.sendall(json.dumps([order["token"], _name_of(order["node"]), ""]).encode() + b"\n")
+    head.sendall(json.dumps([_name_of(order["node"]), ""]).encode() + b"\n")
     return subprocess.call(["sh", "-c", json.loads(head.makefile().readline())], env=env)
 
 

@@ -13,7 +13,7 @@ import sys
 
 from prefect_trainer.node import channel
 from prefect_trainer.node.errors import SetupError
-from prefect_trainer.node.inject import garbage
+from prefect_trainer.node.inject import garbage, torch_store
 from prefect_trainer.node.inject.torch_groups import wait_for_store
 from prefect_trainer.node.launchers import Start
 from prefect_trainer.node.launchers.torch_direct import TorchDirect, torchrun_flags
@@ -55,6 +55,7 @@ LAUNCHER = Torchrun()
 def main() -> None:
     with garbage.Pause(freeze=True):
         from torch.distributed import run
+    torch_store.narrow()
     if os.environ["PET_NODE_RANK"] != "0":
         wait_for_store(os.environ["PET_MASTER_ADDR"], int(os.environ["PET_MASTER_PORT"]))
     address = os.fsencode(channel.address(os.environ[channel.FOLDER])).hex()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hmac
 import ipaddress
 import json
 import os
@@ -10,11 +9,13 @@ import queue
 import socket
 import subprocess
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
+from itertools import islice
 from typing import Any
 
 from prefect_trainer.node.bootstrap.programs import python_argv
 from prefect_trainer.node.errors import SetupError
+from prefect_trainer.node.gate import Gate
 from prefect_trainer.node.host import facts
 from prefect_trainer.node.slurm.folder import JobFolder, Order
 from prefect_trainer.node.spec import SPEC, NodeSpec
@@ -37,9 +38,12 @@ class Crew:
         self.news: queue.SimpleQueue[tuple[str, Message]] = queue.SimpleQueue()
         self.hosts: dict[str, str] = {}
         self._links: dict[str, socket.socket] = {}
-        self._token = NodeSpec.parse(next(iter(order.env.values()))[SPEC]).token
-        listener = socket.create_server(("", 0), backlog=1024)
-        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        token, self._size = NodeSpec.parse(next(iter(order.env.values()))[SPEC]).token, len(order.argv)
+        # With no subnet, workers find us by our name, which may resolve to any of our addresses.
+        address = "127.0.0.1" if self._size == 1 else _own_address(order.subnet)
+        listener = socket.create_server((address if self._size == 1 or order.subnet else "", 0), backlog=1024)
+        port = listener.getsockname()[1]
+        threading.Thread(target=self._accept, args=(Gate(listener, token),), daemon=True).start()
         self._steps = []
         for number, step in enumerate(order.steps):
             argv = [
@@ -53,7 +57,7 @@ class Crew:
                 *python_argv(step.python[-1], _WORKER),
             ]
             argv += [order.library, str(folder.path), str(order.attempt), str(number)]
-            argv += [_own_address(order.subnet), str(listener.getsockname()[1])]
+            argv += [address, str(port)]
             self._steps.append(subprocess.Popen(argv, stdin=subprocess.DEVNULL, cwd="/"))
             threading.Thread(target=self._await, args=(self._steps[-1], step.nodes), daemon=True).start()
 
@@ -74,21 +78,20 @@ class Crew:
             with suppress(subprocess.TimeoutExpired):
                 step.wait(3)
 
-    def _accept(self, listener: socket.socket) -> None:
-        while True:
-            threading.Thread(target=self._listen, args=(listener.accept()[0],), daemon=True).start()
+    def _accept(self, gate: Gate) -> None:
+        with closing(gate):
+            for link in islice(gate, self._size):
+                threading.Thread(target=self._listen, args=(link,), daemon=True).start()
 
     def _listen(self, link: socket.socket) -> None:
         node = None
         with suppress(OSError, ValueError, KeyError, TypeError), link.makefile("rb") as lines:
-            hello = json.loads(lines.readline(4096))
-            if hmac.compare_digest(hello["token"], self._token):
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                node = hello["node"]
-                self._links[node], self.hosts[node] = link, hello["host"]
-                self.news.put((node, {"joined": True}))
-                for line in lines:
-                    self.news.put((node, json.loads(line)))
+            hello = json.loads(lines.readline())
+            node = hello["node"]
+            self._links[node], self.hosts[node] = link, hello["host"]
+            self.news.put((node, {"joined": True}))
+            for line in lines:
+                self.news.put((node, json.loads(line)))
         if node:
             self.news.put((node, {"gone": True}))
 

@@ -19,6 +19,7 @@ from prefect_trainer.node.slurm.folder import JOURNAL, MAIL, ORDERED, JobFolder,
 from prefect_trainer.node.spool_reader import CHUNK, KEPT_BEHIND
 
 LEAST_AGE, MOST_AGE = 1, 30  # of squeue's answer
+SWEEP_EVERY, TIME_TO_SUBMIT = 600, 400
 TIME_TO_LEAVE, TIME_TO_GO = 3, 60  # for an allocation by itself, and once it is cancelled
 
 
@@ -26,7 +27,7 @@ class Desk:
     def __init__(self, root: Path) -> None:
         self._jobs, self._lock = root / "jobs", threading.Lock()
         self._known: list[Allocation] = []
-        self._asked_at = self._changed_at = -float("inf")
+        self._asked_at = self._changed_at = self._swept_at = -float("inf")
 
     def programs(self) -> list[str]:
         return [name for name in ("sbatch", "apptainer", "singularity", "enroot") if shutil.which(name)]
@@ -149,7 +150,18 @@ class Desk:
                 if [(each.id, each.state) for each in found] != [(each.id, each.state) for each in self._known]:
                     self._changed_at = began
                 self._known, self._asked_at = found, began
+                if began > self._swept_at + SWEEP_EVERY:
+                    self._swept_at = began
+                    self._sweep_secrets()
             return [each for each in self._known if each.name.rpartition(".")[0] == job]
+
+    def _sweep_secrets(self) -> None:
+        """Of jobs that were cancelled in the queue with no one watching, so that nothing of ours ever ran."""
+        live = {each.name.rpartition(".")[0] for each in self._known if each.state not in OVER}
+        for path in self._jobs.glob("*/[0-9]*/order"):
+            with suppress(OSError, ValueError):
+                if path.parents[1].name not in live and time.time() - path.stat().st_mtime > TIME_TO_SUBMIT:
+                    JobFolder(path.parents[1]).forget_secrets(int(path.parent.name))
 
     def _folder(self, job: str) -> JobFolder:
         return JobFolder(self._jobs / job)

@@ -80,17 +80,19 @@ class Driver:
                 if has_succeeded or not self._go_on(ending, time.monotonic() - began):
                     return has_succeeded
         finally:
+            self._folder.forget_secrets(self._order.attempt)
             self._crew.dismiss()
 
     def _run_attempt(self) -> Ending:
         order, nodes, crew, ending = self._order, list(self._order.argv), self._crew, Ending()
         with suppress(OSError):
             disks.Fence(Path(order.output, OUR_FOLDER), order.job, order.attempt).take()
-        crew.ask(nodes[0], "listen")
+        crew.ask(nodes[0], "listen", address=crew.address_of(nodes[0]))
         head = f"{crew.address_of(nodes[0])}:{self._collect('port', nodes[:1])[0]['port']}"
         for node in nodes:
             crew.ask(node, "start", attempt=order.attempt, head=head, address=crew.address_of(node))
         self._collect("started", nodes)
+        self._folder.forget_secrets(order.attempt)  # before anyone is told that it runs, and so reads the order
         self._note("started", hosts=crew.hosts)
         kill_at = give_up_at = math.inf
         while len(ending.codes) < len(nodes) and (now := time.monotonic()) < give_up_at:
@@ -162,6 +164,7 @@ class Driver:
                 commands.submit(*following.submission, following.name, may_exist=False)
             except OSError as error:  # many sites take no jobs from compute nodes. The watcher submits it then.
                 print(f"The next allocation could not be asked for: {error}", file=sys.stderr)
+                self._folder.forget_secrets(following.attempt)
             else:
                 self._note("follows", choice=SUBMITTED, time_left=following.time_left)
 
@@ -267,4 +270,5 @@ def main(path: str, attempt: str) -> None:
     try:
         sys.exit(not Driver(folder, folder.order(int(attempt))).run())
     except SetupError as error:
+        folder.forget_secrets(int(attempt))
         sys.exit(str(error))

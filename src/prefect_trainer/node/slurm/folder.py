@@ -9,13 +9,14 @@ import json
 import os
 import time
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from prefect_trainer.node import disks
 from prefect_trainer.node.data import data
 from prefect_trainer.node.retries import Policy
+from prefect_trainer.node.spec import ROLE_RANK, SPEC
 
 JOURNAL, MAIL = "journal", "mail"  # by the driver, and for it
 ORDERED, RETRIED, SUBMITTED, LEFT = "ordered", "retried", "submitted", "left"  # what follows an attempt
@@ -32,7 +33,7 @@ class Step:
 
 @data
 class Order:
-    """All that an attempt needs. It holds the job's secrets."""
+    """All that an attempt needs. It holds the job's secrets, until its nodes have started."""
 
     job: str
     attempt: int
@@ -82,6 +83,14 @@ class JobFolder:
 
     def order(self, attempt: int) -> Order:
         return Order.parse(json.loads(_fresh(self.node_files(attempt, "order"))))
+
+    def forget_secrets(self, attempt: int) -> None:
+        """Leave of an order's variables only what `exec` needs."""
+        with suppress(OSError, ValueError):
+            order = self.order(attempt)
+            env = {node: {name: given[name] for name in (SPEC, ROLE_RANK)} for node, given in order.env.items()}
+            if env != order.env:
+                self.write_order(replace(order, env=env))
 
     def append(self, name: str, **fields: object) -> None:
         disks.refresh(self.path / name)

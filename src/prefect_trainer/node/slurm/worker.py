@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from prefect_trainer.node import disks
+from prefect_trainer.node import disks, gate
 from prefect_trainer.node.agent import machine
 from prefect_trainer.node.host import facts
 from prefect_trainer.node.slurm.folder import JobFolder
@@ -37,9 +37,9 @@ class Worker:
         with suppress(OSError):
             self._link.sendall(json.dumps(fields).encode() + b"\n")
 
-    def listen(self) -> None:
+    def listen(self, address: str) -> None:
         """For the head, which inherits the socket."""
-        self._listener = socket.create_server(("", 0), backlog=1024)
+        self._listener = socket.create_server((address, 0), backlog=1024)
         self.tell(port=self._listener.getsockname()[1])
 
     def start(self, attempt: int, head: str, address: str) -> None:
@@ -118,11 +118,10 @@ def main(path: str, attempt: str, step: str, driver: str, port: str, task: str, 
     spec = NodeSpec.parse(order.env[node][SPEC])
     if not disks.appear([spec.work], TIME_TO_SHOW):
         sys.exit(f"output: {host} does not see {order.output}. It must be on a disk that all nodes share.")
-    with socket.create_connection((driver, int(port)), 60) as link:
+    with gate.connect((driver, int(port)), spec.token, 60) as link:
         link.settimeout(None)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         worker = Worker(folder, node, link)
-        worker.tell(token=spec.token, node=node, host=host)
+        worker.tell(node=node, host=host)
         try:
             with suppress(ConnectionError):
                 for line in link.makefile("rb"):

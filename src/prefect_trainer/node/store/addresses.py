@@ -4,6 +4,9 @@ from __future__ import annotations
 
 CLIENTS = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}  # by scheme, which is also the name of our extra
 LOGIN = "TRAINER_STORE_LOGIN"  # JSON: the launching side's AWS_ variables, or the replicas. Ranks do not get it.
+LOGIN_FILE = "TRAINER_STORE_LOGIN_FILE"  # in a container, whose variables the engine shows: a file with that JSON
+LOGIN_FILES = ".prefect-trainer-login-"  # how the names of those start, in the output
+KEY = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 REPLICAS = "replicas"  # in place of an address
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
-from prefect_trainer.node import checkpoints, files
+from prefect_trainer.node import checkpoints, files, gate
 from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
 from prefect_trainer.node.store.base import Store, each
 from prefect_trainer.node.store.disk import DiskStore, states
@@ -100,7 +100,8 @@ class ReplicaStore(Store):
                 with content, closing(http.client.HTTPConnection(server, timeout=self._patience)) as connection:
                     blocks = _exactly(content, int(headers.get("Content-Length", 0))) if body else None
                     target = "/" + quote(name, errors="surrogateescape")
-                    connection.request(method, target, blocks, {"Authorization": self._token, **headers})
+                    connection.sock = gate.connect((connection.host, connection.port), self._token, self._patience)
+                    connection.request(method, target, blocks, headers)
                     if (answer := connection.getresponse()).status == 200:
                         return [take(answer)]
                     fault, began = answer.read().decode() or f"status {answer.status}", began - self._patience
