@@ -239,7 +239,8 @@ class Record(BaseModel):
         job = fields["plan"]["job"]
         for part in (job, *job["roles"].values(), *fields["plan"]["groups"]):
             _hide_values(part)
-        for settings in (fields["backend"], fields["backend"].get("container") or {}):
+        container = fields["backend"].get("container")
+        for settings in (fields["backend"], container if isinstance(container, dict) else {}):
             for name in ("env", "setup", "extra_options", "pod_patch"):
                 settings.pop(name, None)
         return json.dumps(fields, default=str)
