@@ -323,7 +323,7 @@ def test_a_dry_run_is_what_the_engine_gets(site, data, monkeypatch):
     def settled(requests):
         """Without what is drawn afresh: the id, the gang's token, the subnet and the time."""
         text = re.sub(r"look-[0-9a-f]{10}", "ID", json.dumps(requests))
-        text = re.sub(r'\b[0-9a-f]{16}\b|(?<=")\d{10}(?=")|<a free /28 of [\d./]+>|10\.213[\d.]+/28(?=")', "", text)
+        text = re.sub(r'\b[0-9a-f]{32}\b|(?<=")\d{10}(?=")|<a free /28 of [\d./]+>|10\.213[\d.]+/28(?=")', "", text)
         return [request for request in json.loads(text) if "helper" not in json.dumps(request)]
 
     assert len(shown) >= 2

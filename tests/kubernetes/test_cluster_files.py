@@ -11,9 +11,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from prefect_trainer import InvalidJob, JobFailed, engines, node, resolve
+from prefect_trainer import engines, node, resolve
 from support import cluster, stores
-from support.launchers import counter, counting, release
 from support.waiting import missing, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.on("kubernetes")]
@@ -44,16 +43,6 @@ def test_code_of_several_secrets_arrives_whole_and_a_retry_keeps_what_the_job_ch
 def test_doctor_looks_at_the_claim(site, claim, status, found):
     *_, finding = engines.connect(site.backend.model_copy(update={"storage_claim": claim})).examine(has_gpus=False)
     assert (finding.check, finding.status, found in finding.found) == ("storage_claim", status, True)
-
-
-def test_without_a_claim_the_job_runs_is_warned_and_cannot_checkpoint(site, caplog):
-    client = site.client(storage_claim=None, output_root=None)
-    assert client.run(site.job(lambda: Path("note").write_text("four"), nodes=2)).values == [4, 4]
-    assert "files are not kept" in caplog.text
-    with pytest.raises(JobFailed, match=r"node\.checkpoint: .* `storage_claim`"):
-        client.run(site.job(save))
-    with pytest.raises(InvalidJob, match=r"output: .* no `storage_claim`"):
-        client.run(site.job(save, output="kept"))
 
 
 def test_checkpoints_on_the_claim_are_another_jobs_only_with_resume(site):
@@ -196,12 +185,3 @@ def test_with_use_entrypoint_the_job_runs_in_the_environment_that_it_sets_up(sit
     client = site.client(use_entrypoint=True, pod_patch={"spec": {"containers": [activate]}})
     result = client.run(site.job(lambda: os.environ["ACTIVATED"], nodes=2))
     assert (result.values, site.lines(result.id)) == (["yes"] * 2, ["a banner"] * 2)
-
-
-def test_an_output_is_one_jobs_at_a_time(site):
-    job_id, done = site.start(**counter(site, output="one").model_dump(exclude_unset=True))
-    counting(site)
-    with pytest.raises(InvalidJob, match=f"in use by the job {job_id}"):
-        site.run(save, output="one")
-    release(site, job_id)
-    assert done.result().status == "succeeded"

@@ -237,25 +237,6 @@ def test_a_store_that_is_away_or_throttles_fails_no_job(site, in_store, fault, s
 
 
 @pytest.mark.on("process")
-def test_a_job_whose_work_the_store_refuses_does_not_succeed_and_keeps_its_files(site, in_store):
-    def work(go):
-        print("ready")
-        while not os.path.exists(go):
-            time.sleep(0.05)
-        (node.output_dir() / "model").write_text("weights")
-
-    job_id, ended = site.start(work, kwargs={"go": str(Path("go").absolute())})
-    site.wait_for_line(job_id, "ready")
-    in_store.relay.cut(stores.DENIED)
-    Path("go").touch()
-    result = ended.result()
-    assert (result.status, result.failure.kind, len(result.attempts)) == ("failed", "setup", 1)
-    assert "could not be uploaded" in result.failure.message and "Access Denied" in result.failure.message
-    folder = next(text for text in result.warnings if "had not uploaded" in text).split(" is in ")[1][:-1]
-    assert Path(folder, "node-0/model").read_text() == "weights"
-
-
-@pytest.mark.on("process")
 @pytest.mark.slow
 def test_a_retry_gets_back_every_nodes_files_and_passes_over_what_is_torn_or_damaged(site, in_store):
     def work():

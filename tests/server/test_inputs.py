@@ -105,7 +105,7 @@ def test_every_kind_of_input_reaches_every_node_read_only_and_is_fetched_once(si
 
 
 @pytest.mark.xdist_group("s3")
-def test_a_changed_object_is_fetched_again_and_the_cache_serves_with_a_warning_when_s3_is_away(site, s3, caplog):
+def test_a_changed_object_is_fetched_again_and_no_old_copy_is_used_when_s3_is_away(site, s3):
     prefix = put(s3, {"a": "old"})
     with Relay(s3[0]) as relay:
         job = {"inputs": {"data": f"s3://bucket/{prefix}"}, "env": stores.s3_variables(relay.port)}
@@ -113,8 +113,12 @@ def test_a_changed_object_is_fetched_again_and_the_cache_serves_with_a_warning_w
         put(s3, {"a": "new"}, prefix)
         assert site.run(read_inputs, **job).value == {"data": {"a": "new"}}
         relay.cut()
-        assert site.run(read_inputs, **job).value == {"data": {"a": "new"}}
-    assert any(line.levelname == "WARNING" and "may be out of date" in line.message for line in caplog.records)
+        put(s3, {"a": "newest"}, prefix)
+        job_id, ended = site.start(read_inputs, **job, retry_delay=1)
+        until(lambda: site.client().get(job_id).retry_in)
+        relay.mend()
+        result = ended.result()
+    assert (result.attempts[0].failure.kind, result.value) == ("setup", {"data": {"a": "newest"}})
 
 
 @pytest.mark.xdist_group("s3")
@@ -134,7 +138,7 @@ def test_a_module_of_the_project_does_not_shadow_one_that_the_fetch_needs(site, 
     assert site.run(read_inputs, **job).value == {"data": {"README.md": "about"}}
 
 
-def test_an_unchanged_repository_costs_one_request_and_a_pinned_one_none(site, hub, caplog):
+def test_an_unchanged_repository_costs_one_request_and_a_pinned_one_none(site, hub):
     job = {"inputs": {"data": "hf://datasets/team/data/README.md"}, "env": hub.variables}
     site.run(read_inputs, **job)
     hub.files["README.md"] = "changed"
@@ -147,8 +151,7 @@ def test_an_unchanged_repository_costs_one_request_and_a_pinned_one_none(site, h
     refused = site.fail(read_inputs, **job | {"env": hub.variables | {"HF_TOKEN": "revoked"}})
     assert "401" in refused.failure.message
     hub.status = 503
-    assert site.run(read_inputs, **job).value == {"data": {"README.md": "changed"}}
-    assert "may be out of date" in caplog.text
+    assert site.run(read_inputs, **pinned).value == {"data": {"README.md": "changed"}}
 
 
 def test_a_fetch_that_is_cut_short_is_never_seen_and_racing_jobs_share_the_next(site, hub, caplog):
@@ -225,5 +228,5 @@ def test_two_machines_that_see_no_lock_of_the_other_both_get_a_whole_input(site,
     both = [fetching("one"), fetching("other")]
     until(lambda: len(hub.downloads) > len(set(hub.downloads)))
     hub.flowing.set()
-    (folder,) = {Path(process.communicate()[0].decode().splitlines()[-1]) for process in both}
-    assert {name: (folder / name).read_text() for name in hub.files} == hub.files
+    folders = [Path(process.communicate()[0].decode().splitlines()[-1]) for process in both]
+    assert [{name: (folder / name).read_text() for name in hub.files} for folder in folders] == [hub.files] * 2

@@ -146,9 +146,8 @@ class ClusterSite(Site):
 
     def leftovers(self, job_id):
         """But for the record, which waits for its TTL, and deleted pods that have nothing running."""
-        found = [
-            (kind, item) for kind in ("jobs", "services", "secrets", "pods") for item in self.objects(kind, job_id)
-        ]
+        kinds = ("jobs", "services", "secrets", "networkpolicies", "pods")
+        found = [(kind, item) for kind in kinds for item in self.objects(kind, job_id)]
         return [
             f"{kind}/{item['metadata']['name']}" for kind, item in found if not (kind == "pods" and _is_going(item))
         ]

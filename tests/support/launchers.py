@@ -10,6 +10,8 @@ import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 from prefect_trainer.engines import registry
 from prefect_trainer.storage import records
 from support.servers import kill_tree
@@ -89,20 +91,32 @@ def assert_counted_once(site, job_id, attempt=1):
         assert counts == [f"count {number}" for number in range(int(last.removeprefix("last ")))]
 
 
-def deploy(flow, entrypoint, **parameters):
+def deploy(flow, entrypoint, concurrency_limit=None, **parameters):
     """A new run of a deployment, waiting to be executed."""
     from prefect.client.orchestration import get_client
 
     with get_client(sync_client=True) as api:
         deployment = api.create_deployment(
-            api.create_flow_from_name(flow), uuid.uuid4().hex, entrypoint=entrypoint, path=os.getcwd()
+            api.create_flow_from_name(flow),
+            uuid.uuid4().hex,
+            entrypoint=entrypoint,
+            path=os.getcwd(),
+            concurrency_limit=concurrency_limit,
         )
         return api.create_flow_run_from_deployment(deployment, parameters=parameters).id
 
 
-def executing(run_id):
+def executing(run_id, env=None):
     """What a worker starts for a run: a runner, whose child is the flow's process."""
-    return running("-m", "prefect", "flow-run", "execute", run_id)
+    return running("-m", "prefect", "flow-run", "execute", run_id, env=env)
+
+
+@contextmanager
+def elsewhere(home):
+    """Meanwhile this process is another launcher, which knows none of our jobs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREFECT_TRAINER_HOME", str(home))
+        yield
 
 
 def saved_backend(site):

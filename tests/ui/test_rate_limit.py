@@ -1,6 +1,7 @@
 """What many jobs of one process ask of Prefect's API."""
 
 import threading
+import time
 import uuid
 from contextlib import ExitStack
 
@@ -10,7 +11,7 @@ from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.states import Cancelling
 
 from prefect_trainer.reporting import live, polling
-from prefect_trainer.storage.records import Origin
+from prefect_trainer.reporting.stop_requests import Lineage
 from support.waiting import until
 
 
@@ -22,8 +23,7 @@ def twenty(prefect_server, monkeypatch):
     monkeypatch.setattr(polling, "_poller", polling._Poller())
     with ExitStack() as stack, get_client(sync_client=True) as api:
         runs = [api.create_flow_run(flow(name=uuid.uuid4().hex)(lambda: None)).id for _ in range(20)]
-        origins = {run: Origin(workspace="", lineage=[(str(run), 1)]) for run in runs}
-        yield {run: stack.enter_context(polling.watching_for_cancel(origin)) for run, origin in origins.items()}
+        yield {run: stack.enter_context(polling.watching_for_cancel(Lineage([str(run)], time.time()))) for run in runs}
 
 
 def test_one_request_asks_after_every_job_and_only_the_cancelled_one_is_told(twenty, monkeypatch):

@@ -29,6 +29,7 @@ _WORKSPACE = SimpleNamespace(
     is_on_network_disk=False,
     is_seen_by_watcher=True,
     has_own_disks=False,
+    goes_with_nodes=False,
 )
 
 
