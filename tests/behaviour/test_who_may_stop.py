@@ -6,6 +6,7 @@ import pytest
 from prefect.client.orchestration import get_client
 from prefect.states import Cancelling, Pending
 
+from prefect_trainer.storage import records
 from support import launchers
 from support.launchers import assert_counted_once, counter, counting, program, release, running
 from support.runs import Run
@@ -48,9 +49,8 @@ def drain(site, run):
     return job_id
 
 
-def wait_until_followed(site, job_id):
-    seen = len(site.lines(job_id))
-    until(lambda: len(site.lines(job_id)) > seen + 20, 240, "the new flow's watcher")
+def wait_until_followed(job_id):
+    until(lambda: records.load(job_id).is_watched(), 240, "the new flow's watcher")
 
 
 def assert_saved_and_gone(site, job_id):
@@ -63,7 +63,7 @@ def test_a_job_trains_through_a_drain_of_its_flows_pod_and_a_cancel_then_leaves_
     job_id = drain(site, run := deploy(site))
     pods = {pod["metadata"]["uid"] for pod in site.objects("pods", job_id)}
     with launchers.executing(run.id, AS_A_POD) as pod:
-        wait_until_followed(site, job_id)
+        wait_until_followed(job_id)
         assert {pod["metadata"]["uid"] for pod in site.objects("pods", job_id)} == pods
         get_client(sync_client=True).set_flow_run_state(run.id, Cancelling())
         pod.wait()
@@ -77,7 +77,7 @@ def test_a_job_trains_through_a_drain_of_its_flows_pod_and_a_cancel_then_leaves_
 def test_a_drained_run_comes_back_to_the_same_ranks(site, prefect_server, shape):
     job_id = drain(site, run := deploy(site, shape))
     with launchers.executing(run.id, AS_A_POD) as pod:
-        wait_until_followed(site, job_id)
+        wait_until_followed(job_id)
         release(site, job_id)
         pod.wait()
     (result,) = site.own_jobs()

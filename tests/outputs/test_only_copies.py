@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from prefect_trainer import EngineError, InvalidJob, JobFailed, node
+from prefect_trainer import InvalidJob, JobFailed, node
+from prefect_trainer.spec.errors import TrainerError
 from support import hosts, launchers, stores
 from support.buckets import files_under, reaching
 from support.waiting import until
@@ -65,6 +66,23 @@ def test_what_was_not_uploaded_stays_on_its_node_until_the_output_is_deleted(sit
     assert not site.leftovers(result.id)
 
 
+@pytest.mark.on("ssh")
+def test_a_model_whose_replica_does_not_fit_stays_on_its_host(site, tmp_path):
+    host, disk = hosts.names()[0], f"/tmp/small-{os.urandom(4).hex()}"
+    setup = [*hosts.SETUP, f"export PREFECT_TRAINER_HOME={disk}"]
+    client = site.client(hosts=[host], setup=setup, output_root=None)
+    hosts.as_root(host, "mount", "--mkdir", "-t", "tmpfs", "-o", "size=32m", "tests", disk)
+    try:
+        with pytest.raises(JobFailed, match="No space left") as failed:
+            client.run(site.job(lambda: Path("model").write_bytes(b"w" * 20_000_000)))
+        (model,) = client.download(failed.value.result.id, tmp_path, "work/model")
+        assert model.stat().st_size == 20_000_000
+        client.delete(failed.value.result.id, output=True)
+        assert not hosts.as_root(host, "find", disk, "-name", "model")
+    finally:
+        hosts.as_root(host, "umount", "--lazy", disk)
+
+
 @pytest.mark.on("process")
 def test_a_job_has_not_succeeded_until_its_files_are_merged_and_wait_finishes_that(
     site, in_store, monkeypatch, tmp_path
@@ -74,7 +92,7 @@ def test_a_job_has_not_succeeded_until_its_files_are_merged_and_wait_finishes_th
     async def refuse(*_, **__):
         raise PermissionError("Access Denied")
 
-    with monkeypatch.context() as patch, pytest.raises(EngineError, match="Access Denied") as refusal:
+    with monkeypatch.context() as patch, pytest.raises(TrainerError, match="Access Denied") as refusal:
         patch.setattr(S3FileSystem, "_cp_file", refuse)  # in this process alone, so the nodes' uploads go through
         site.run(write_models, nodes=2)
     (unfinished,) = site.own_jobs()
@@ -85,7 +103,9 @@ def test_a_job_has_not_succeeded_until_its_files_are_merged_and_wait_finishes_th
 
 @pytest.fixture
 def no_claim(site):
-    site.backend = site.backend.model_copy(update={"storage_claim": None, "output_root": None})
+    before, site.backend = site.backend, site.backend.model_copy(update={"storage_claim": None, "output_root": None})
+    yield
+    site.backend = before
 
 
 @pytest.mark.on("kubernetes")

@@ -21,13 +21,13 @@ def shared_output(site):
 @pytest.mark.slow_on("docker", "podman")
 def test_a_second_launcher_is_refused_the_output_of_a_running_job(site, tmp_path):
     output = shared_output(site)
-    job_id, done = site.start(**counter(site, output=output, nodes=1).model_dump(exclude_unset=True))
+    job_id = site.client().submit(counter(site, output=output, nodes=1))
     counting(site)
     for home in (os.environ["PREFECT_TRAINER_HOME"], tmp_path / "colleague"):
         with elsewhere(home), pytest.raises(InvalidJob, match=f"in use by the job {job_id}"):
             site.run(lambda: 1, output=output)
     release(site, job_id)
-    assert done.result().status == "succeeded"
+    assert site.client().wait(job_id).status == "succeeded"
     with elsewhere(tmp_path / "colleague"):
         assert site.run(lambda: 1, output=output).value == 1
 
@@ -35,12 +35,12 @@ def test_a_second_launcher_is_refused_the_output_of_a_running_job(site, tmp_path
 @pytest.mark.on("slurm")
 def test_a_second_launcher_is_refused_the_output_of_a_queued_job(site, tmp_path):
     output = shared_output(site)
-    job_id, done = site.start(lambda: "first", client=site.client(options=["--begin=now+600"]), output=output)
+    job_id = site.client(options=["--begin=now+600"]).submit(site.job(lambda: "first", output=output))
     (allocation,) = until(lambda: slurm.queue(job_id))
     with elsewhere(tmp_path / "colleague"), pytest.raises(InvalidJob, match=f"in use by the job {job_id}"):
         site.run(lambda: "second", output=output)
     slurm.on_login("scontrol", "update", f"jobid={allocation}", "starttime=now")
-    assert done.result().value == "first"
+    assert site.client().wait(job_id).value == "first"
 
 
 def save_on_demand():

@@ -113,7 +113,7 @@ def executing(run_id, env=None):
 
 @contextmanager
 def elsewhere(home):
-    """Meanwhile this process is another launcher, which knows none of our jobs."""
+    """Meanwhile this process is another launcher, with its own home. None of its threads may be watching a job."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PREFECT_TRAINER_HOME", str(home))
         yield

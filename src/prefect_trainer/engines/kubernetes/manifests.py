@@ -124,7 +124,7 @@ def job(settings: KubernetesSettings, launch: PodLaunch, group: Group, provision
         "ttlSecondsAfterFinished": ttl(settings),
         "template": merged(template, {"metadata": marks, "spec": {"restartPolicy": "Never"}}),
     }
-    # The cluster counts it from the Job's admission. It would also end pods that only wait for their files to be fetched.
+    # The cluster counts it from the Job's admission. It would also end pods that wait for their files to be fetched.
     if launch.time_left is not None and not launch.workspace.goes_with_nodes:
         spec["activeDeadlineSeconds"] = math.ceil(max(launch.time_left, 0)) + _grace(launch) + TIME_TO_EXIT
     if settings.queue:

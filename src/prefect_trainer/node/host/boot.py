@@ -5,7 +5,6 @@ It imports nothing of ours, and can say that a Python is too old.
 
 import hashlib
 import os
-import shutil
 import sys
 
 GREETING = b"\n@prefect-trainer-host "  # login scripts may print before it
@@ -25,20 +24,14 @@ def main(digest: str, shared: "str | None" = None) -> None:
         sys.exit(f"{error.filename} cannot be made: {error.strerror}")
     if os.stat(root).st_uid != os.getuid():
         sys.exit(f"{root} is another user's")
-    is_there = _digest(library) == digest  # a scratch disk is purged file by file
+    is_there = digest_of(read(library)) == digest  # a scratch disk is purged file by file
     os.write(1, GREETING + (b"has\n" if is_there else b"lacks\n"))
     if not is_there:
         import io
         import zipfile
 
-        partial = library + "-" + str(os.getpid())
-        zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read(int(sys.stdin.buffer.readline())))).extractall(partial)
-        for name in _sources(library) - _sources(partial):
-            os.remove(os.path.join(library, name))
-        for name in _sources(partial):  # one by one, since running jobs and other connections use the folder
-            os.makedirs(os.path.dirname(os.path.join(library, name)), exist_ok=True)
-            os.replace(os.path.join(partial, name), os.path.join(library, name))
-        shutil.rmtree(partial)
+        archive = zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))))
+        restore(library, {name: archive.read(name) for name in archive.namelist()})
     os.utime(library)
     sys.path.insert(0, library)
     sys.dont_write_bytecode = False
@@ -55,17 +48,29 @@ def digest_of(files: "dict[str, bytes]") -> str:
     return whole.hexdigest()[:20]
 
 
-def _sources(library: str) -> "set[str]":
-    paths = (os.path.join(folder, name) for folder, _, names in os.walk(library) for name in names)
-    return {path[len(library) + 1 :] for path in paths if path.endswith(".py")}
-
-
-def _digest(library: str) -> str:
+def read(library: str) -> "dict[str, bytes]":
     files = {}
-    for name in _sources(library):
-        with open(os.path.join(library, name), "rb") as file:
-            files[name] = file.read()
-    return digest_of(files)
+    for folder, _, names in os.walk(library):
+        for path in (os.path.join(folder, name) for name in names if name.endswith(".py")):
+            with open(path, "rb") as file:
+                files[os.path.relpath(path, library)] = file.read()
+    return files
+
+
+def restore(library: str, files: "dict[str, bytes]") -> None:
+    """Make the folder hold these. It goes file by file, since running jobs and other connections use the folder."""
+    found = read(library)
+    for name in found.keys() - files.keys():
+        os.remove(os.path.join(library, name))
+    for name, content in files.items():
+        if found.get(name) == content:
+            continue
+        path = os.path.join(library, name)
+        partial = path + "." + os.urandom(4).hex()
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(partial, "wb") as file:
+            file.write(content)
+        os.replace(partial, path)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from prefect_trainer.node import cache, files
 from prefect_trainer.node.bootstrap import packages, workdir
 from prefect_trainer.node.bootstrap.programs import run_program
 from prefect_trainer.node.errors import SetupError
+from prefect_trainer.node.host import boot
 from prefect_trainer.node.host.wire import Stream
 
 Tree = dict[str, str]  # a file's name to its key, which is its digest, and `x` if it is executable; "" for a folder
@@ -25,6 +26,7 @@ Tree = dict[str, str]  # a file's name to its key, which is its digest, and `x` 
 class Caches:
     def __init__(self, root: Path, library: Path) -> None:
         self._root, self._library, self._files = root, library, root / "files"
+        self._sources = boot.read(str(library))
         self._installs: set[threading.Thread] = set()
         self._is_ending = False
 
@@ -71,9 +73,10 @@ class Caches:
 
     def make_bundle(self, folder: str, tree: Tree) -> None:
         """With a link to the library, whose bytecode all jobs then share."""
+        boot.restore(str(self._library), self._sources)  # a purge may have been at either since we logged in
         if not os.path.isdir(folder):
             self.make_folder(folder, tree)
-        for name, key in tree.items():  # a purge may have been at it since the job's last attempt
+        for name, key in tree.items():
             if key and not _matches(Path(folder, name), key):
                 files.write_whole(Path(folder, name), functools.partial(self.write, key))
         if os.path.lexists(f"{folder}/prefect_trainer"):
