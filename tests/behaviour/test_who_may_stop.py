@@ -13,7 +13,7 @@ from support.runs import Run
 from support.waiting import until
 
 AS_A_POD = {"PREFECT_FLOW_RUN_EXECUTE_SIGTERM_BEHAVIOR": "reschedule"}
-IMPORTS = "import asyncio\nfrom prefect import flow, task\nfrom prefect_trainer import tasks, train\n"
+IMPORTS = "from prefect import flow, task\nfrom prefect_trainer import tasks, train\n"
 PARENTS = {
     "subflow": "@flow\ndef main(): train(job, backend)",
     "own steps": """
@@ -50,7 +50,8 @@ def drain(site, run):
 
 
 def wait_until_followed(job_id):
-    until(lambda: records.load(job_id).is_watched(), 240, "the new flow's watcher")
+    saves = records.load(job_id).serial
+    until(lambda: records.load(job_id).serial > saves + 3, 240, "the new flow's watcher")
 
 
 def assert_saved_and_gone(site, job_id):
@@ -69,6 +70,25 @@ def test_a_job_trains_through_a_drain_of_its_flows_pod_and_a_cancel_then_leaves_
         pod.wait()
     assert_saved_and_gone(site, job_id)
     assert len(site.client().get(job_id).attempts) == 1
+
+
+@pytest.mark.on("process")
+@pytest.mark.slow
+def test_a_cancel_stops_a_job_that_its_drained_run_has_not_attached_to_yet(site, prefect_server, tmp_path):
+    body = """
+        import os, pathlib, time
+        if signal := os.environ.get("HELD_UP"):
+            tasks.prepare_job = lambda *_: (pathlib.Path(signal).touch(), time.sleep(600))
+        @flow
+        def main(): train(job, backend)
+    """
+    path = program(site, counter(site), IMPORTS + textwrap.dedent(body))
+    job_id = drain(site, run := Run(launchers.deploy("main", f"{path.name}:main")))
+    with launchers.executing(run.id, {"HELD_UP": str(tmp_path / "held up")}) as pod:
+        until((tmp_path / "held up").exists)
+        get_client(sync_client=True).set_flow_run_state(run.id, Cancelling())
+        pod.wait()
+    assert_saved_and_gone(site, job_id)
 
 
 @pytest.mark.parametrize("shape", ["train", *PARENTS])

@@ -19,7 +19,7 @@ from prefect_trainer.spec.errors import JobFailed, TrainerError
 from prefect_trainer.spec.job import as_job
 from prefect_trainer.spec.result import JobResult
 from prefect_trainer.storage import records
-from prefect_trainer.tasks.for_train import steps_of
+from prefect_trainer.tasks.for_train import steps_of, stopping_left_jobs
 from prefect_trainer.tasks.names import name_of
 
 LAST_WORDS = 3  # seconds, of the few that a cancelled run has left after its clean-up
@@ -41,8 +41,9 @@ def train(job: JobParameter, backend: BackendParameter = None, catalog: CatalogP
             container if the job has an image or mounts, else process.
         catalog: More runtimes than the built-in ones.
     """
-    where = resolve.backend(backend)
-    handle = tasks.prepare_job(as_job(job), where, resolve.catalog(catalog))
+    with stopping_left_jobs():
+        where = resolve.backend(backend)
+        handle = tasks.prepare_job(as_job(job), where, resolve.catalog(catalog))
     try:
         result = run_attempts(handle.id, steps_of(handle, where))
         tasks.record_artifacts(result)

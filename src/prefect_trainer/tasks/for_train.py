@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import httpx
 from prefect import State, task
 from prefect.exceptions import Pause, TerminationSignal
 from prefect.states import Cancelled, Failed
 
 from prefect_trainer.lifecycle import attempts, finish, launch
 from prefect_trainer.lifecycle.loop import Steps
+from prefect_trainer.lifecycle.persistence import is_under_way
 from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.reporting import runs
 from prefect_trainer.reporting.figures import shortened
 from prefect_trainer.reporting.stop_requests import means_stop
+from prefect_trainer.spec.errors import TrainerError
 from prefect_trainer.spec.result import JobHandle, JobResult
 from prefect_trainer.storage import records
 from prefect_trainer.tasks import steps
@@ -55,6 +60,22 @@ def steps_of(handle: JobHandle, backend: Backend) -> Steps:
         clean_up=partial(minding_suspension, partial(steps.clean_up, handle, backend)),
         means_stop=means_stop,
     )
+
+
+@contextmanager
+def stopping_left_jobs() -> Iterator[None]:
+    """For a cancel that comes before a retried run has attached to the jobs that its last try left running."""
+    try:
+        yield
+    except (TerminationSignal, Pause) as error:
+        with suppress(httpx.HTTPError, OSError, TrainerError):
+            left = [each for each in records.all_records() if each.origin and is_under_way(each)]
+            left = [each for each in left if not each.is_watched()]
+            origin = runs.current_origin() if left else None
+            for record in left:
+                if origin and record.origin and record.origin.root == origin.root and means_stop(error, record):
+                    steps_of(record.job_handle(), None).clean_up()
+        raise
 
 
 @task(task_run_name=task_name("launch {job}, attempt {attempt}"), **OPTIONS)
