@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.bench import Bench, WrongResult
 from prefect_trainer.spec.errors import TrainerError
 
-BY_DEFAULT = ("imports", "launch", "release", "flow", "failure", "gang_stop", "recovery", "steps", "logs", "scale")
+BY_DEFAULT = ("imports", "launch", "flow", "failure", "gang_stop", "recovery", "steps", "logs", "scale")
 BY_DEFAULT += ("store", "restart", "preload")
 ROWS = (*BY_DEFAULT, "quiet", "goodput", "ssh", "slurm", "power_loss")
 

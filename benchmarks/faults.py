@@ -81,7 +81,7 @@ class Victim:
     def __init__(self, site: Any, start: dict, dice: random.Random, restart: list[str], stack: ExitStack) -> None:
         from prefect.client.orchestration import get_client
 
-        from prefect_trainer.storage import records
+        from prefect_trainer.state import records
         from support import disks, launchers, servers
         from support.waiting import until
 

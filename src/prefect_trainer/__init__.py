@@ -5,15 +5,22 @@ This file is also shipped to every node, so it imports nothing until a name is a
 
 from importlib import import_module as _import_module
 
+__version__ = "0.1.0"
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from prefect_trainer.client import Client as Client
     from prefect_trainer.flows import train as train
     from prefect_trainer.lifecycle.early_stop import stop_when as stop_when
+    from prefect_trainer.spec.errors import DamagedRecord as DamagedRecord
+    from prefect_trainer.spec.errors import EngineError as EngineError
     from prefect_trainer.spec.errors import EngineUnavailable as EngineUnavailable
     from prefect_trainer.spec.errors import InvalidJob as InvalidJob
     from prefect_trainer.spec.errors import JobFailed as JobFailed
     from prefect_trainer.spec.errors import JobNotFound as JobNotFound
+    from prefect_trainer.spec.errors import LeftRunning as LeftRunning
+    from prefect_trainer.spec.errors import SetupError as SetupError
+    from prefect_trainer.spec.errors import TrainerError as TrainerError
     from prefect_trainer.spec.job import Job as Job
     from prefect_trainer.spec.result import Failure as Failure
     from prefect_trainer.spec.result import JobHandle as JobHandle
@@ -22,6 +29,8 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Client": "client",
+    "DamagedRecord": "spec.errors",
+    "EngineError": "spec.errors",
     "EngineUnavailable": "spec.errors",
     "Failure": "spec.result",
     "InvalidJob": "spec.errors",
@@ -30,7 +39,10 @@ _HOMES = {
     "JobHandle": "spec.result",
     "JobNotFound": "spec.errors",
     "JobResult": "spec.result",
+    "LeftRunning": "spec.errors",
     "Runtime": "spec.runtime",
+    "SetupError": "spec.errors",
+    "TrainerError": "spec.errors",
     "stop_when": "lifecycle.early_stop",
     "train": "flows",
 }

@@ -8,30 +8,36 @@ import re
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
 from prefect_trainer import resolve
 from prefect_trainer.engines.base import AnyEngine
-from prefect_trainer.lifecycle import background, early_stop, finding, measures, outputs, reading, unwatched, visiting
-from prefect_trainer.lifecycle.colleagues import ForeignJob, stop_nodes
-from prefect_trainer.lifecycle.deleting import delete_damaged, delete_ended, delete_output, refuse_unless_removable
-from prefect_trainer.lifecycle.finish import clean_up
-from prefect_trainer.lifecycle.loop import exiting_on_sigterm, plain_steps, run_attempts
-from prefect_trainer.lifecycle.prepare import dry_run, prepare
+from prefect_trainer.lifecycle import background, early_stop, outputs
+from prefect_trainer.lifecycle.cleanup.deleting import (
+    delete_damaged,
+    delete_ended,
+    delete_output,
+    refuse_unless_removable,
+)
+from prefect_trainer.lifecycle.cleanup.finish import clean_up
+from prefect_trainer.lifecycle.inspect import finding, job_metrics, live_nodes, reading, unwatched
+from prefect_trainer.lifecycle.inspect.colleagues import ForeignJob, stop_nodes
+from prefect_trainer.lifecycle.run.loop import exiting_on_sigterm, plain_steps, run_attempts
+from prefect_trainer.lifecycle.run.prepare import dry_run, prepare
 from prefect_trainer.lifecycle.session import Context, engine_of
 from prefect_trainer.local import owners
 from prefect_trainer.local.console import Console
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import DamagedRecord, InvalidJob, JobFailed, JobNotFound, TrainerError
 from prefect_trainer.spec.job import Job, as_job
 from prefect_trainer.spec.result import ENDED, Event, JobResult, LogLine, Report, Usage
 from prefect_trainer.spec.runtime import CatalogSettings
-from prefect_trainer.storage import history, records
-from prefect_trainer.storage.records import Record
+from prefect_trainer.state import history, records
+from prefect_trainer.state.records import Record
 
 JobLike = Job | Mapping[str, Any] | str | os.PathLike[str]
 _POLL = 0.05
@@ -162,19 +168,19 @@ class Client:
 
     def metrics(self, job_id: str) -> builtins.list[Report]:
         """Every report of every rank and attempt."""
-        return measures.reports(self._find(job_id), self._context)
+        return job_metrics.reports(self._find(job_id), self._context)
 
     def usage(self, job_id: str) -> builtins.list[Usage]:
         """Each node's use of CPUs, memory and GPUs, as last sampled."""
-        return measures.usage(self._find(job_id), self._context)
+        return job_metrics.usage(self._find(job_id), self._context)
 
     def stacks(self, job_id: str) -> str:
         """Every rank's Python stack now, with equal ones folded. The first line says who is where."""
-        return visiting.stacks_of(*self._nodes_of(job_id))
+        return live_nodes.stacks_of(*self._nodes_of(job_id))
 
     def _execute(self, job_id: str, node: int | str, command: builtins.list[str], console: Console) -> int:
         engine, job_id, names = self._nodes_of(job_id)
-        return visiting.execute(engine, job_id, str(reading.node_name(node, names)), command, console)
+        return live_nodes.execute(engine, job_id, str(reading.node_name(node, names)), command, console)
 
     def _nodes_of(self, job_id: str) -> tuple[AnyEngine, str, builtins.list[str]]:
         job = self._find(job_id)
@@ -195,7 +201,7 @@ class Client:
         found = [(record.created_at, self._result(self._current(record))) for record in own]
 
         def look(job: ForeignJob) -> tuple[datetime, JobResult] | None:
-            with suppress(TrainerError):  # it has gone meanwhile, or is of a newer release
+            with ignoring(TrainerError):  # it has gone meanwhile, or is of a newer release
                 return (job.created_at(), job.result()) if job.exists() else None
             return None
 

@@ -9,19 +9,19 @@ import sys
 from pathlib import Path
 
 from prefect_trainer import resolve
+from prefect_trainer._remote.setup import fetch
 from prefect_trainer.catalog.lookup import list_runtimes
-from prefect_trainer.engines import remote_inputs
 from prefect_trainer.engines.base import Variables
-from prefect_trainer.engines.inputs import fetch_env
+from prefect_trainer.engines.common import remote_inputs
+from prefect_trainer.engines.common.inputs import fetch_env
 from prefect_trainer.lifecycle import variables
 from prefect_trainer.local.home import home
-from prefect_trainer.node.bootstrap import fetch
+from prefect_trainer.outputs.remote_output import is_remote
 from prefect_trainer.packaging import digests
 from prefect_trainer.packaging.versions import local_version
 from prefect_trainer.planning.planner import make_blueprint, with_defaults
 from prefect_trainer.spec.job import Job, Role, as_job
 from prefect_trainer.spec.runtime import CatalogSettings, Runtime
-from prefect_trainer.storage.remote_output import is_remote
 
 # These are covered by what they lead to, and not by their paths, which differ in each of a worker's copies.
 _BY_CONTENT = {"script", "function", "kwargs", "code", "inputs", "packages", "roles", "git_ref", "dockerfile"}

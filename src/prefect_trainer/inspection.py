@@ -11,7 +11,7 @@ from prefect_trainer.client import Client
 from prefect_trainer.engines import registry
 from prefect_trainer.spec.errors import JobFailed
 from prefect_trainer.spec.job import Job
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 
 _PROBE = """\
 import os, platform, shutil, subprocess

@@ -12,12 +12,12 @@ import pytest
 
 from prefect_trainer import InvalidJob, JobFailed
 from prefect_trainer.engines.container import networks
-from prefect_trainer.lifecycle.prepare import prepare
+from prefect_trainer.lifecycle.run.prepare import prepare
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.runtime import CatalogSettings
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support import docs
 from support.remotes import shared_folder
 from support.sites import CONTAINERS

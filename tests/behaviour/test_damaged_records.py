@@ -8,7 +8,7 @@ import pytest
 
 from prefect_trainer import JobNotFound, node
 from prefect_trainer.local.home import home
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support.launchers import counter, counting
 from support.waiting import until
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer import JobFailed, node
+from prefect_trainer._remote.common import spool
 from prefect_trainer.local.home import home
-from prefect_trainer.node import spool
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support import disks
 from support.launchers import assert_counted_once, counter, counting, release
 from support.waiting import until

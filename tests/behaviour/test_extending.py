@@ -47,6 +47,6 @@ def test_another_package_adds_an_engine_through_its_entry_point(site, tmp_path):
 @pytest.mark.on("process")
 def test_a_module_in_launchers_is_a_launcher(site, tmp_path):
     shutil.copytree(ROOT / "src", tmp_path / "src")
-    (tmp_path / "src/prefect_trainer/node/launchers/ring.py").write_text(blocks("architecture.md", "python")[1])
+    (tmp_path / "src/prefect_trainer/_remote/launchers/ring.py").write_text(blocks("architecture.md", "python")[1])
     one, after_one, other, after_other = python(tmp_path / "src", "-c", USE_THE_LAUNCHER).split()
     assert (after_one, after_other) == (f"127.0.0.1:{other}", f"127.0.0.1:{one}")

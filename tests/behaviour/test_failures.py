@@ -258,7 +258,7 @@ def test_an_abort_on_the_way_out_hides_neither_a_value_nor_an_exception(site):
     assert site.fail(lambda: os.abort()).failure.signal == "SIGABRT"
 
 
-@pytest.mark.parametrize("victim", ["torchrun", "supervisor", "keeper", "both"])
+@pytest.mark.parametrize("victim", ["torchrun", "supervisor", "reaper", "both"])
 @pytest.mark.on("process")
 def test_no_worker_outlives_a_killed_launcher_or_supervisor(site, victim):
     def fit():
@@ -271,12 +271,12 @@ def test_no_worker_outlives_a_killed_launcher_or_supervisor(site, victim):
     runtime = "torch-distributed" if victim == "torchrun" else "plain"
     job_id, done = site.start(fit, runtime=runtime, interruption_retries=0)
     site.wait_for_line(job_id, "ready")
-    keeper = site.keeper(job_id, "node-0")
-    (supervisor,) = keeper.children()
+    reaper = site.reaper(job_id, "node-0")
+    (supervisor,) = reaper.children()
     torchrun = [child for child in supervisor.children() if child.cmdline()[-1].endswith("torchrun")]
     if victim == "both":
-        keeper.suspend()
-    for process in {"torchrun": torchrun, "supervisor": [supervisor], "keeper": [keeper], "both": [supervisor, keeper]}[
+        reaper.suspend()
+    for process in {"torchrun": torchrun, "supervisor": [supervisor], "reaper": [reaper], "both": [supervisor, reaper]}[
         victim
     ]:
         process.kill()
@@ -294,7 +294,7 @@ def test_a_frozen_node_does_not_hold_up_a_failure(site):
 
     job_id, done = site.start(fit, nodes=2)
     site.wait_for_line(job_id, "ready", 2)
-    site.keeper(job_id, "node-1").children()[0].suspend()
+    site.reaper(job_id, "node-1").children()[0].suspend()
     (site.output(site.client().get(job_id)) / "work/go").touch()
     assert done.result().failure.message == "ValueError: now"
 

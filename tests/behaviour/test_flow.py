@@ -9,7 +9,7 @@ from prefect.client.schemas.filters import ArtifactFilter, LogFilter, TaskRunFil
 from prefect.states import Cancelling
 
 from prefect_trainer import InvalidJob, JobFailed, node, tasks, train
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support.runs import Run
 from support.waiting import until
 

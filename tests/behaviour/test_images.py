@@ -218,7 +218,7 @@ def test_an_entry_point_that_cannot_lead_the_node_still_gives_its_environment(si
     ],
 )
 def test_an_entry_point_that_runs_something_else_is_left_out(site, entrypoint, monkeypatch):
-    monkeypatch.setattr(entrypoints, "PATIENCE", 1)
+    monkeypatch.setattr(entrypoints, "ENTRYPOINT_TIMEOUT", 1)
     assert site.run(environment, image=site.build(f"ENTRYPOINT {entrypoint}")).value["cwd"] == "/workspace"
 
 

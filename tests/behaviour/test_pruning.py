@@ -8,15 +8,16 @@ from prefect.client.orchestration import get_client
 from prefect.states import Cancelled, Crashed, Running
 
 from prefect_trainer.flows import prune_jobs
-from prefect_trainer.lifecycle import launch, prune
-from prefect_trainer.lifecycle.prepare import prepare
+from prefect_trainer.lifecycle.cleanup import prune
+from prefect_trainer.lifecycle.run import launch
+from prefect_trainer.lifecycle.run.prepare import prepare
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.local import owners
 from prefect_trainer.local.home import home
 from prefect_trainer.reporting import runs
 from prefect_trainer.spec.runtime import CatalogSettings
-from prefect_trainer.storage import records
-from prefect_trainer.storage.records import Origin
+from prefect_trainer.state import records
+from prefect_trainer.state.records import Origin
 from prefect_trainer.transports.containers import helpers
 from prefect_trainer.transports.containers.specs import ContainerSpec
 from support.launchers import counter, counting, program, release, running

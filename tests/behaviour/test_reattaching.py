@@ -15,7 +15,7 @@ from prefect.states import Scheduled
 
 from prefect_trainer.local import owners
 from prefect_trainer.local.home import home
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support import launchers
 from support.docs import ROOT
 from support.launchers import assert_counted_once, counter, counting, program, release, running

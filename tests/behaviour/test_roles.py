@@ -64,16 +64,16 @@ def test_roles_find_a_service_which_is_stopped_when_they_finish(site):
     roles = {
         "the-tally": {"function": tally, "service": True},
         "lead": {"env": {"COLOUR": "red"}},
-        "crew": {"nodes": 2, "processes_per_node": 2},
+        "workers": {"nodes": 2, "processes_per_node": 2},
     }
     result = site.run(call_tally, roles=roles, env={"COLOUR": "blue"})
     values = result.values[:5]
     assert [value["who"] for value in values] == [
         "lead 0 0 5 red",
-        "crew 0 1 5 blue",
-        "crew 0 2 5 blue",
-        "crew 1 3 5 blue",
-        "crew 1 4 5 blue",
+        "workers 0 1 5 blue",
+        "workers 0 2 5 blue",
+        "workers 1 3 5 blue",
+        "workers 1 4 5 blue",
     ]
     assert sorted(value["count"] for value in values) == [1, 2, 3, 4, 5]
     assert "told to stop" in site.lines(result.id)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer import InvalidJob, Job
-from prefect_trainer.storage import history, records
+from prefect_trainer.state import history, records
 from support.projects import write
 from support.waiting import until
 

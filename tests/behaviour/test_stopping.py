@@ -10,7 +10,7 @@ import pytest
 from prefect.client.orchestration import get_client
 from prefect.states import Cancelling
 
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support import launchers
 from support.launchers import counter, counting, program, running
 from support.runs import Run

@@ -6,7 +6,7 @@ import pytest
 from prefect.client.orchestration import get_client
 from prefect.flow_runs import resume_flow_run, suspend_flow_run
 
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support import launchers
 from support.launchers import counter, counting, release
 from support.runs import Run

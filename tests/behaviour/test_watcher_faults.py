@@ -11,9 +11,10 @@ import psutil
 import pytest
 
 from prefect_trainer import EngineUnavailable, node
-from prefect_trainer.lifecycle import attempts, persistence
+from prefect_trainer.lifecycle import retrying
+from prefect_trainer.lifecycle.run import attempts
 from prefect_trainer.spec.errors import EngineError, LeftRunning
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from prefect_trainer.supervision.observer import Observer
 from support.launchers import assert_counted_once, counter, counting, program, release, running
 from support.servers import Relay
@@ -34,7 +35,7 @@ def abandon(site, job, env=None):
 @process_only
 def test_a_watcher_that_must_give_up_leaves_the_job_running_and_says_how_to_attach(site, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(persistence, "PATIENCE", 0.5)
+        patch.setattr(retrying, "RETRY_TIMEOUT", 0.5)
         patch.setattr(attempts, "watch", lambda *_: 1 / 0)
         with pytest.raises(LeftRunning, match=r"ZeroDivisionError[\s\S]*left running.*status --wait"):
             site.client().run(counter(site))
@@ -58,7 +59,7 @@ def test_a_flow_that_gives_up_does_not_stop_the_job_in_its_finally(site, prefect
             tasks.clean_up(handle)
 
     with monkeypatch.context() as patch, pytest.raises(LeftRunning):
-        patch.setattr(persistence, "PATIENCE", 0.5)
+        patch.setattr(retrying, "RETRY_TIMEOUT", 0.5)
         patch.setattr(attempts, "watch", lambda *_: 1 / 0)
         composed()
     release(site, job_id := counting(site))
@@ -167,7 +168,7 @@ def test_when_a_nodes_output_cannot_be_read_its_exit_code_decides(site, monkeypa
 @pytest.mark.on("docker")
 @pytest.mark.slow
 def test_a_stop_while_the_engine_is_away_leaves_nothing_once_it_is_back(site, monkeypatch):
-    monkeypatch.setattr(persistence, "SHORT_PATIENCE", 0.5)
+    monkeypatch.setattr(retrying, "SHORT_RETRY_TIMEOUT", 0.5)
     with Relay(site.api.address.removeprefix("unix://")) as relay:
         client = site.client(host=f"tcp://127.0.0.1:{relay.port}")
         job_id, done = site.start(client=client, **counter(site).model_dump(exclude_unset=True))
@@ -186,8 +187,8 @@ def test_a_node_that_was_spawned_but_never_noted_does_not_run(site, tmp_path):
     body = """
         import os
         from prefect_trainer.engines.process import engine
-        write = engine.write_whole
-        engine.write_whole = lambda path, text: os._exit(1) if path.suffix == ".owner" else write(path, text)
+        write = engine.write_atomically
+        engine.write_atomically = lambda path, text: os._exit(1) if path.suffix == ".owner" else write(path, text)
         Client(backend).run(job)
     """
     job = site.job(command=["sh", "-c", f"echo $TRAINER_ATTEMPT >> {tmp_path}/ran"])
@@ -248,7 +249,7 @@ def test_each_warning_is_on_the_result_once(site):
 def test_a_frozen_node_is_lost_after_node_timeout_and_a_busy_or_paused_gang_is_not(site):
     job_id, done = site.start(**counter(site, node_timeout=2, interruption_retries=0).model_dump(exclude_unset=True))
     counting(site)
-    agents = [site.keeper(job_id, name).children()[0] for name in ("node-0", "node-1")]
+    agents = [site.reaper(job_id, name).children()[0] for name in ("node-0", "node-1")]
     for action in (psutil.Process.suspend, lambda _: time.sleep(2), psutil.Process.resume):  # as a laptop sleeps
         for agent in agents:
             action(agent)

@@ -6,7 +6,7 @@ import pytest
 from prefect.client.orchestration import get_client
 from prefect.states import Cancelling, Pending
 
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support import launchers
 from support.launchers import assert_counted_once, counter, counting, program, release, running
 from support.runs import Run

@@ -1,11 +1,12 @@
-"""A program written against a release keeps working. `public_names.txt` only ever gains lines.
+"""A program that follows a release's user docs keeps working. `public_names.txt` has the names that they show.
 
-Run this file to print today's lines.
+Run this file, with `tests` on PYTHONPATH, to print today's lines.
 """
 
 import dataclasses
 import enum
 import inspect
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from pydantic import BaseModel
 from prefect_trainer.cli.parser import build_parser
 from prefect_trainer.spec.job import Resources, Role
 from prefect_trainer.spec.result import Attempt, Event, LogLine, NodeResult
+from support.docs import ROOT
 
 PACKAGES = ("", ".blocks", ".flows", ".kubeflow", ".node", ".tasks")
 REACHED_THROUGH_OTHERS = (Resources, Role, Attempt, Event, LogLine, NodeResult)
@@ -67,11 +69,26 @@ def public_names():
         )
 
 
-def test_the_public_names_and_signatures_are_those_that_are_pinned():
-    pinned, today = set(Path(__file__).with_name("public_names.txt").read_text().splitlines()), set(public_names())
-    assert sorted(pinned - today) == [], "these would break users' programs"
-    assert sorted(today - pinned) == [], "add these to public_names.txt, or make them private"
+def documented_names():
+    """Those whose every word is in the user docs. A default or a position is none of them."""
+    pages = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.name != "architecture.md")]
+    text = " ".join(page.read_text() for page in pages)
+    shown = {
+        *re.findall(r"\w+", text),
+        *re.findall(r"-*\w[\w-]*", text),
+        *(each.__name__ for each in REACHED_THROUGH_OTHERS),
+    }
+    for line in public_names():
+        name = re.sub(r"\(\w+:|=.*| is a .*", " ", line)
+        if shown.issuperset(re.findall(r"[\w-]+", name)):
+            yield line
+
+
+def test_the_documented_names_and_signatures_are_those_that_are_pinned():
+    pinned = set(Path(__file__).with_name("public_names.txt").read_text().splitlines())
+    assert sorted(pinned - set(public_names())) == [], "these would break users' programs"
+    assert sorted(set(documented_names()) - pinned) == [], "add these to public_names.txt"
 
 
 if __name__ == "__main__":
-    print(*sorted(set(public_names())), sep="\n")
+    print(*sorted(set(documented_names())), sep="\n")

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer import Client, Job, blocks, node
-from prefect_trainer.lifecycle import identity
+from prefect_trainer.lifecycle.run import identity
 from prefect_trainer.spec.errors import TrainerError
-from prefect_trainer.storage import history, records
+from prefect_trainer.state import history, records
 
 SAMPLES = Path(__file__).with_name("format-1")
 SAVED_BLOCKS = json.loads((SAMPLES / "blocks.json").read_text())

@@ -127,7 +127,7 @@ def test_the_rank_that_raised_is_named_and_not_its_peers(site, heading, line):
 def test_xgboost_workers_wait_for_a_tracker_that_is_slow_to_start(site):
     late = Path("late")
     late.mkdir()
-    # Longer than the workers' own patience.
+    # Longer than the workers' own timeout.
     (late / "sitecustomize.py").write_text(
         "import sys, time\nif 'xgboost_tracker' in sys.orig_argv[-1]: time.sleep(15)"
     )

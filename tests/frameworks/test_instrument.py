@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from prefect_trainer.storage import history, records
+from prefect_trainer.state import history, records
 from support import frameworks
 
 SCRIPTS = Path(__file__).with_name("scripts")

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from prefect_trainer import InvalidJob, node
-from prefect_trainer.node.agent import machine
+from prefect_trainer._remote.common import machine
 from support.waiting import until
 
 pytestmark = [pytest.mark.gpu, pytest.mark.on("process"), pytest.mark.xdist_group("gpus")]

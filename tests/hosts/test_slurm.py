@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer import InvalidJob
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support import hosts, index, launchers, slurm
 from support.hosts import train, undisturbed
 from support.waiting import until

@@ -90,7 +90,7 @@ def test_a_host_that_cannot_be_logged_in_to_is_passed_over_and_none_is_an_error_
 
 @pytest.mark.slow
 def test_an_output_root_that_is_not_shared_and_a_subnet_that_hosts_are_not_in_are_named(site, monkeypatch):
-    monkeypatch.setattr("prefect_trainer.engines.ssh.preparing.TIME_TO_SHOW", 1)
+    monkeypatch.setattr("prefect_trainer.engines.ssh.staging.TIME_TO_SHOW", 1)
     site.backend = site.backend.model_copy(update={"output_root": "/tmp/own-disk"})
     assert "does not see what" in site.fail(lambda: 1).failure.message
     site.backend = site.backend.model_copy(update={"output_root": None, "subnet": "192.0.2.0/24"})

@@ -14,7 +14,7 @@ from prefect_trainer.kubeflow.configs import catalog_of
 from prefect_trainer.kubeflow.torchtune import finetune_kwargs
 from prefect_trainer.recipes.finetune import FUNCTION
 from prefect_trainer.recipes.finetune.settings import FinetuneSettings
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support import docs, frameworks, gpus, stores
 from support.waiting import missing, until
 

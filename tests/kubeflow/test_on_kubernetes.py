@@ -4,7 +4,7 @@ import uuid
 import pytest
 
 from prefect_trainer import kubeflow as sdk
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support import cluster
 
 

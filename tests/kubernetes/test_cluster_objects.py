@@ -11,13 +11,13 @@ import yaml
 
 from prefect_trainer import InvalidJob, Job
 from prefect_trainer.catalog.lookup import find_runtime
-from prefect_trainer.lifecycle import launch, loop
-from prefect_trainer.lifecycle.prepare import prepare
+from prefect_trainer.lifecycle.run import launch, loop
+from prefect_trainer.lifecycle.run.prepare import prepare
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.spec.job import Resources
 from prefect_trainer.spec.runtime import CatalogSettings
-from prefect_trainer.storage import records
-from prefect_trainer.storage.records import Origin
+from prefect_trainer.state import records
+from prefect_trainer.state.records import Origin
 from support import cluster
 from support.docs import ROOT, blocks
 from support.frameworks import example_job

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from prefect_trainer import InvalidJob, JobFailed, node
-from prefect_trainer.spec.errors import TrainerError
+from prefect_trainer import InvalidJob, JobFailed, TrainerError, node
 from support import hosts, launchers, stores
 from support.buckets import files_under, reaching
 from support.waiting import until

@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from prefect_trainer.engines.process import claims
+from prefect_trainer.engines.process import reservations
 from support import gpus
 
 pytestmark = pytest.mark.on("process")
@@ -39,7 +39,7 @@ def use(tmp_path, monkeypatch):
 
     yield set_use
     for gpu in ids:
-        (claims.FOLDER / gpu).unlink(missing_ok=True)
+        (reservations.FOLDER / gpu).unlink(missing_ok=True)
 
 
 def visible():

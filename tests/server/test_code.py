@@ -10,7 +10,7 @@ import pytest
 
 from prefect_trainer import InvalidJob
 from prefect_trainer.packaging import snapshot
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support.projects import write
 from support.sites import CONTAINERS
 

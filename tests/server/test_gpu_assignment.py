@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefect_trainer.engines.gpus import assign
+from prefect_trainer.engines.common.gpus import assign
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.job import Resources

@@ -10,8 +10,8 @@ import time
 import pytest
 
 from prefect_trainer import InvalidJob, Job, JobFailed
-from prefect_trainer.engines.process import claims
-from prefect_trainer.storage import records
+from prefect_trainer.engines.process import reservations
+from prefect_trainer.state import records
 from prefect_trainer.transports.containers.helpers import helper_spec
 from support import docs, gpus
 from support.sites import CONTAINERS
@@ -57,7 +57,7 @@ def ids(site, tmp_path, monkeypatch):
     found = gpus.pretend(tmp_path / "bin", monkeypatch) if site.name == "process" else gpus.of_engine(site)
     yield found
     for gpu in found if site.name == "process" else ():
-        (claims.FOLDER / gpu).unlink(missing_ok=True)
+        (reservations.FOLDER / gpu).unlink(missing_ok=True)
 
 
 @pytest.fixture
@@ -323,4 +323,4 @@ def test_the_documented_jobs_get_the_documented_gpus(site, ids):
         requests = site.client().dry_run(Job.from_file("job.yaml"))["requests"]
         counts.append([request["env"]["CUDA_VISIBLE_DEVICES"].count("GPU-") for request in requests])
     assert counts == [[4], [2, 1, 1]]
-    assert not os.path.exists(claims.FOLDER / ids[0])
+    assert not os.path.exists(reservations.FOLDER / ids[0])

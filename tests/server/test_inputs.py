@@ -219,7 +219,7 @@ def test_two_machines_that_see_no_lock_of_the_other_both_get_a_whole_input(site,
         code = (
             f"import fcntl, os; fcntl.flock = lambda *_: None; real = os.uname()\n"
             f"os.uname = lambda: os.uname_result((real[0], {machine!r}, *real[2:]))\n"
-            "from prefect_trainer.node.bootstrap import fetch\n"
+            "from prefect_trainer._remote.setup import fetch\n"
             f"fetch.main('hf://datasets/team/data', {str(tmp_path)!r})"
         )
         return subprocess.Popen([sys.executable, "-c", code], env=os.environ | hub.variables, stdout=subprocess.PIPE)

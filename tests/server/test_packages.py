@@ -13,7 +13,7 @@ import pytest
 from prefect_trainer import InvalidJob, JobFailed
 from prefect_trainer.local.home import home
 from prefect_trainer.packaging.requirements import read_requirements
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support.index import PASSWORD, package_images, package_index
 from support.projects import write
 from support.sites import CONTAINERS

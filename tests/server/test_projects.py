@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from prefect_trainer import InvalidJob
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support import index, remotes
 
 PROJECT = """

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from prefect_trainer import InvalidJob, train
-from prefect_trainer.node.frames import GpuSample, Sample
+from prefect_trainer._remote.protocol.frames import GpuSample, Sample
 from prefect_trainer.reporting import usage
 from support import gpus
 from support.runs import Run

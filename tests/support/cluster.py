@@ -11,10 +11,10 @@ import psutil
 import yaml
 
 from prefect_trainer import EngineUnavailable, InvalidJob
-from prefect_trainer.local.home import write_whole
-from prefect_trainer.node.bootstrap.order import START
+from prefect_trainer._remote.protocol.bundle_layout import START
+from prefect_trainer.local.home import write_atomically
 from prefect_trainer.spec.kubernetes import KubernetesSettings
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from prefect_trainer.transports.kubernetes import Refused, log_in
 from support.sites import Site
 from support.waiting import missing, until
@@ -92,7 +92,7 @@ def account(namespace):
         "current-context": "tests",
     }
     path = Path(os.environ["PREFECT_TRAINER_TEST_RUN"], f"{namespace}.kubeconfig")
-    write_whole(path, yaml.safe_dump(config))
+    write_atomically(path, yaml.safe_dump(config))
     return str(path)
 
 

@@ -17,12 +17,13 @@ from errno import EIO, ENOSPC
 from prefect_trainer import Client, Job, engines
 from prefect_trainer.engines.base import Engine
 from prefect_trainer.engines.registry import of_kind
-from prefect_trainer.lifecycle import loop, persistence
-from prefect_trainer.lifecycle.prepare import prepare
+from prefect_trainer.lifecycle import retrying
+from prefect_trainer.lifecycle.run import loop
+from prefect_trainer.lifecycle.run.prepare import prepare
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.spec.errors import EngineUnavailable, LeftRunning
 from prefect_trainer.spec.runtime import CatalogSettings
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 
 FILE_EVENTS = {"open", "fcntl.flock", "subprocess.Popen"}
 FILE_EVENTS |= {f"os.{name}" for name in ("rename", "mkdir", "remove", "rmdir", "scandir", "listdir", "truncate")}
@@ -90,7 +91,7 @@ def run(saboteur, backend, job):
 
 def main(kind, settings, job, seed, share):
     logging.disable()
-    persistence.PATIENCE = 20
+    retrying.RETRY_TIMEOUT = 20
     backend, job = of_kind(kind).settings(**json.loads(settings)), Job(**json.loads(job))
     saboteur = Saboteur()
     saboteur.dice = dice = random.Random(int(seed))

@@ -4,7 +4,7 @@ import itertools
 import os
 import uuid
 
-from prefect_trainer.engines.container import claims
+from prefect_trainer.engines.container import reservations
 from prefect_trainer.spec.errors import SetupError
 from support.waiting import missing, until
 
@@ -23,7 +23,7 @@ def pretend(folder, monkeypatch, count=4, use="0"):
 
 def of_engine(site):
     try:
-        found = claims.inventory(site.api, site.image("python"), site.backend, {}).gpus
+        found = reservations.inventory(site.api, site.image("python"), site.backend, {}).gpus
     except SetupError:
         found = []
     if len(found) != 4:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from prefect_trainer import engines, node
 from prefect_trainer.spec.ssh import SSHSettings
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support import machines
 from support.sites import Site
 from support.waiting import missing, until
@@ -84,8 +84,8 @@ class HostSite(Site):
         if self.has_images:
             as_root(host, "docker", "kill", f"--signal={signal}", f"{job_id}-a{attempt}-{name}")
             return
-        keeper = f"read k _ < /home/lab/.prefect-trainer/host-$(hostname)/jobs/{job_id}/{attempt}/{name}.owner"
-        as_root(host, "sh", "-c", f"{keeper}; kill -{signal} {whom}")
+        reaper = f"read k _ < /home/lab/.prefect-trainer/host-$(hostname)/jobs/{job_id}/{attempt}/{name}.owner"
+        as_root(host, "sh", "-c", f"{reaper}; kill -{signal} {whom}")
 
     def kill_node(self, job_id, name):
         self._signal(job_id, name, "KILL", "$(pgrep -P $k)")

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer.engines import registry
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support.servers import kill_tree
 from support.waiting import until
 

@@ -14,7 +14,7 @@ from prefect_trainer import Client, EngineUnavailable, Job, JobFailed, engines
 from prefect_trainer.local import owners
 from prefect_trainer.local.home import home
 from prefect_trainer.spec.backends import ContainerSettings, ProcessSettings
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support import images
 from support.waiting import missing, until
 
@@ -173,17 +173,17 @@ class ProcessSite(Site):
     def leftovers(self, job_id):
         return self.processes(job_id) + list(home("processes").glob(job_id))
 
-    def keeper(self, job_id, node):
+    def reaper(self, job_id, node):
         return psutil.Process(owners.pid_of(next(home("processes").glob(f"{job_id}/*/{node}.owner")).read_text()))
 
     def kill_node(self, job_id, node):
-        until(self.keeper(job_id, node).children, what="the agent")[0].kill()
+        until(self.reaper(job_id, node).children, what="the agent")[0].kill()
 
     def remove_node(self, job_id, node):
-        self.keeper(job_id, node).kill()
+        self.reaper(job_id, node).kill()
 
     def preempt_node(self, job_id, node):
-        self.keeper(job_id, node).send_signal(signal.SIGTERM)
+        self.reaper(job_id, node).send_signal(signal.SIGTERM)
 
 
 class ContainerSite(Site):

@@ -77,5 +77,5 @@ class SlurmSite(hosts.HostSite):
 
     def _signal(self, job_id, node, name, whom="$k"):
         files = f"TRAINER_NODE_FILES=.*/{job_id}/[0-9]*/{node}$"
-        keeper = f"k=$(grep -lsaz '{files}' /proc/[0-9]*/environ | cut -d/ -f3 | sort -n | head -1)"
-        hosts.as_root(self.host_of(job_id, node), "sh", "-c", f"{keeper}; kill -{name} {whom}")
+        reaper = f"k=$(grep -lsaz '{files}' /proc/[0-9]*/environ | cut -d/ -f3 | sort -n | head -1)"
+        hosts.as_root(self.host_of(job_id, node), "sh", "-c", f"{reaper}; kill -{name} {whom}")

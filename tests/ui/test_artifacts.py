@@ -17,12 +17,12 @@ from markdown_it import MarkdownIt
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from prefect_trainer import Failure, JobResult, node, train
-from prefect_trainer.node.frames import Report
+from prefect_trainer._remote.protocol.frames import Report
 from prefect_trainer.reporting import curves, series
 from prefect_trainer.reporting.artifacts import key_of
 from prefect_trainer.reporting.pace import Pace
 from prefect_trainer.reporting.summary import summary
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support.runs import Run
 from support.servers import Relay
 from support.waiting import until

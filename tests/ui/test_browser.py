@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from prefect_trainer import Job
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support import browser, docs
 from support.browser import press
 from support.runs import Run

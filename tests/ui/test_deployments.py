@@ -28,7 +28,7 @@ from prefect.workers.process import ProcessWorker
 from blocks.examples import save_examples
 from deployments.alerts import create_alert
 from prefect_trainer import Job, JobFailed, resolve, train
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from support import docs
 from support.runs import Run
 from support.servers import free_port, is_healthy

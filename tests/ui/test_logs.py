@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from prefect_trainer import train
-from prefect_trainer.node import text
-from prefect_trainer.node.text import Lines
+from prefect_trainer._remote.common import text
+from prefect_trainer._remote.common.text import Lines
 from prefect_trainer.reporting import log_share
 from prefect_trainer.reporting.log_share import LogShare
 from support.runs import Run

@@ -3,11 +3,11 @@
 import pytest
 
 from prefect_trainer import Failure, Job
+from prefect_trainer._remote.protocol.frames import Exit, Fault, Saved
 from prefect_trainer.catalog.lookup import find_runtime
-from prefect_trainer.node.frames import Exit, Fault, Saved
 from prefect_trainer.planning.planner import make_blueprint
 from prefect_trainer.spec.runtime import CatalogSettings
-from prefect_trainer.storage.progress import NodeEnd, NodeProgress, WatchState
+from prefect_trainer.state.progress import NodeEnd, NodeProgress, WatchState
 from prefect_trainer.supervision import account
 from prefect_trainer.supervision.diagnosis import diagnose
 from prefect_trainer.supervision.retries import next_retry

@@ -4,9 +4,12 @@ import pickle
 
 import pytest
 
-from prefect_trainer.spec.errors import DamagedRecord, SetupError
-from prefect_trainer.transports import kubernetes
+import prefect_trainer
+from prefect_trainer import DamagedRecord, SetupError, TrainerError
+from prefect_trainer._remote.store.objects import StoreError
+from prefect_trainer.transports import hosts, kubernetes
 from prefect_trainer.transports.containers import api
+from support.docs import ROOT
 
 
 @pytest.mark.parametrize(
@@ -15,6 +18,8 @@ from prefect_trainer.transports.containers import api
         (api.Refused(403, "docker: no"), "docker: no"),
         (kubernetes.Refused(403, "no"), "Kubernetes refused: no"),
         (kubernetes._Busy("later", 3), "later"),
+        (hosts.HostDown("gpu1", "it does not answer"), "gpu1: it does not answer"),
+        (StoreError("s3://a/b", TimeoutError("late")), "s3://a/b: TimeoutError: late"),
         (SetupError("no index", transient=True), "no index"),
         (DamagedRecord("a"), "The record of job a is damaged. Remove it with `prefect-trainer delete a`."),
     ],
@@ -22,3 +27,11 @@ from prefect_trainer.transports.containers import api
 def test_an_error_with_fields_survives_pickling(error, text):
     copy = pickle.loads(pickle.dumps(error))
     assert (type(copy), str(copy), vars(copy)) == (type(error), text, vars(error))
+
+
+def test_every_exported_error_is_a_trainer_error_and_is_documented():
+    exported = {name: getattr(prefect_trainer, name) for name in prefect_trainer.__all__ if name != "train"}
+    errors = [name for name, value in exported.items() if isinstance(value, type) and issubclass(value, Exception)]
+    page = (ROOT / "docs/jobs.md").read_text()
+    assert "TrainerError" in errors and all(issubclass(exported[name], TrainerError) for name in errors)
+    assert [name for name in errors if f"| `{name}` |" not in page] == []

@@ -3,7 +3,7 @@ import zipfile
 
 import pytest
 
-from prefect_trainer.node.agent.file_formats import is_whole
+from prefect_trainer._remote.common.file_formats import is_whole
 
 
 def write_zip(path):

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from prefect_trainer.node import log_lines as logs
-from prefect_trainer.storage.growing import Folders
-from prefect_trainer.storage.history import LogReader
+from prefect_trainer._remote.protocol import log_lines as logs
+from prefect_trainer.state.append_only import Folders
+from prefect_trainer.state.history import LogReader
 
 
 @pytest.fixture

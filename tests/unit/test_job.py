@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefect_trainer import Client, InvalidJob, Job
-from prefect_trainer.lifecycle.identity import slug
+from prefect_trainer.lifecycle.run.identity import slug
 from prefect_trainer.spec.units import format_duration, format_size, seconds, size_in_bytes
 from support.docs import blocks
 

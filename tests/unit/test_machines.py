@@ -5,17 +5,17 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from prefect_trainer import Client, InvalidJob, Job
+from prefect_trainer._remote.slurm import driver
 from prefect_trainer.catalog.lookup import find_runtime
-from prefect_trainer.engines.slurm import orders, staging
+from prefect_trainer.engines.slurm import job_requests, staging
 from prefect_trainer.engines.ssh import network, placement
 from prefect_trainer.engines.ssh.placement import Offer
-from prefect_trainer.node.slurm import driver
 from prefect_trainer.planning.planner import make_blueprint
 from prefect_trainer.spec.result import Attempt, Failure, NodeResult
 from prefect_trainer.spec.runtime import CatalogSettings
 from prefect_trainer.spec.slurm import SlurmSettings
 from prefect_trainer.spec.ssh import SSHSettings
-from prefect_trainer.storage.progress import HostRecord, TimeSpent, WatchState
+from prefect_trainer.state.progress import HostRecord, TimeSpent, WatchState
 from prefect_trainer.supervision import bad_hosts, goodput
 from prefect_trainer.transports.hosts import HostFacts, Interface
 
@@ -40,8 +40,8 @@ def plan_of(**fields):
 def test_nodes_are_spread_where_that_fits_and_a_gang_gets_all_or_none(fields, free, hosts):
     present = {host: [f"{host}{n}" for n in range(4)] for host in "abc"}
     offers = [Offer(host, present[host], present[host][:count]) for host, count in zip("abc", free, strict=True)]
-    seats = placement.place(plan_of(**fields), offers)
-    assert (seats and "".join(seat.host for seat in seats.values())) == hosts
+    placements = placement.place(plan_of(**fields), offers)
+    assert (placements and "".join(each.host for each in placements.values())) == hosts
 
 
 def test_the_fastest_common_network_is_tried_first_and_dockers_own_never():
@@ -88,11 +88,11 @@ def test_a_backends_name_with_no_host_is_refused():
 def test_under_pyxis_the_image_is_imported_by_enroots_name_and_given_to_srun():
     assert staging._conversion("nvcr.io/nvidia/pytorch:25", "pyxis")[-1] == "docker://nvcr.io#nvidia/pytorch:25"
     paths = {"folder": "/r/jobs/id", "bundle": "/r/b", "output": "/out", "images": {"image": "/r/i.sqsh"}}
-    ready = orders.ClusterProvision(
+    ready = job_requests.ClusterProvision(
         facts=HostFacts.model_construct(root="/r"), runner="pyxis", environments={}, **paths
     )
     plan = plan_of(image="image")
-    flags, python = orders.python_of(ready, plan.groups[0], plan)
+    flags, python = job_requests.python_of(ready, plan.groups[0], plan)
     assert (flags[0], python, "/out/work:/workspace" in flags[1]) == ("--container-image=/r/i.sqsh", ["python3"], True)
 
 

@@ -7,7 +7,7 @@ from urllib.parse import quote, quote_plus, urlencode
 
 import pytest
 
-from prefect_trainer.node.text import Masker
+from prefect_trainer._remote.common.text import Masker
 
 FORMS = [str, repr, ascii, json.dumps, quote, quote_plus, shlex.quote, lambda text: quote(text, safe="")]
 FORMS += [lambda text: urlencode({"t": text}), lambda text: json.dumps(text, ensure_ascii=False)]

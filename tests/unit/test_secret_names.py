@@ -2,7 +2,7 @@
 
 import pytest
 
-from prefect_trainer.node import secret_names
+from prefect_trainer._remote.common import secret_names
 
 VALUE = "a1b2c3d4e5f6a7b8c9"
 

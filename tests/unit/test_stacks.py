@@ -2,7 +2,7 @@
 
 import pytest
 
-from prefect_trainer.node.frames import Dump
+from prefect_trainer._remote.protocol.frames import Dump
 from prefect_trainer.supervision.stacks import overview
 
 C10D = "/usr/lib/python3.11/site-packages/torch/distributed/distributed_c10d.py"

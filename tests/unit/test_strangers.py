@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from prefect_trainer.node import gate
-from prefect_trainer.node.agent.messages import Envelope
+from prefect_trainer._remote.agent.messages import Envelope
+from prefect_trainer._remote.common import gate
 from support.waiting import until
 
 TOKEN = "0123456789abcdef" * 2

@@ -5,8 +5,8 @@ import io
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefect_trainer.node import frames
-from prefect_trainer.storage.progress import NodeProgress, WatchState
+from prefect_trainer._remote.protocol import frames
+from prefect_trainer.state.progress import NodeProgress, WatchState
 from prefect_trainer.supervision import account
 from prefect_trainer.supervision.monitor import Heard, Polled
 from prefect_trainer.supervision.reader import gathered

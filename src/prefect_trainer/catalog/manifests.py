@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from prefect_trainer.node import launchers
+from prefect_trainer._remote import launchers
 from prefect_trainer.spec.documents import is_null
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.manifest_fields import (

@@ -9,7 +9,6 @@ import os
 import re
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -17,7 +16,8 @@ from urllib.parse import quote
 import httpx
 
 from prefect_trainer.catalog.manifests import KUBEFLOW_FOLDER
-from prefect_trainer.local.home import home, write_whole
+from prefect_trainer.local.debug import ignoring
+from prefect_trainer.local.home import home, write_atomically
 from prefect_trainer.spec.documents import MAX_BYTES
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.runtime import CatalogSettings, Runtime
@@ -57,12 +57,12 @@ def read(source: str, catalog: CatalogSettings, parse: Callable[[str, Texts], li
     except (ValueError, httpx.InvalidURL) as error:
         raise InvalidJob(f"{shown}: {error}") from None
     runtimes = parse(shown, fresh)  # first, so that a broken answer never replaces a good copy
-    write_whole(copy, json.dumps({"format": FORMAT, "fetched_at": time.time(), "files": fresh}))
+    write_atomically(copy, json.dumps({"format": FORMAT, "fetched_at": time.time(), "files": fresh}))
     return runtimes
 
 
 def _load(copy: Path) -> tuple[float, Texts]:
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    with ignoring(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(copy.read_bytes())
         if stored["format"] == FORMAT:
             return stored["fetched_at"], stored["files"]

@@ -22,6 +22,10 @@ def execute(argv: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's text may not fit the locale
+    if arguments.verbose:
+        from prefect_trainer.cli.output import show_debug_log
+
+        show_debug_log()
     try:
         module, _, name = arguments.handler.partition(":")
         status: int | None = getattr(import_module(f"{__name__}.{module}"), name)(arguments)

@@ -9,7 +9,6 @@ import shutil
 import subprocess
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Literal
 
 import httpx
@@ -19,18 +18,19 @@ from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 
 from prefect_trainer import engines, resolve
+from prefect_trainer._remote.common.workdir import OUR_FOLDER
+from prefect_trainer._remote.store.addresses import is_store
+from prefect_trainer._remote.store.objects import ObjectStore
 from prefect_trainer.cli.output import print_json, print_table, show_notes
 from prefect_trainer.client import Client
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import Finding
 from prefect_trainer.inspection import inspect_runtime
-from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
-from prefect_trainer.node.store.addresses import is_store
-from prefect_trainer.node.store.objects import ObjectStore
+from prefect_trainer.local.debug import ignoring, log_ignored
+from prefect_trainer.outputs.store_output import require_client
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import InvalidJob, TrainerError
-from prefect_trainer.storage.places import local_root
-from prefect_trainer.storage.store_output import require_client
+from prefect_trainer.state.places import local_root
 
 GIB = 1 << 30
 DRIVER_FOR_CUDA_12, DRIVER_FOR_CUDA_13 = 525, 580
@@ -82,6 +82,7 @@ def _gpus() -> Finding:
         remedy = "Jobs on this machine can use only CPUs. If it has an NVIDIA GPU, install the driver."
         return Finding(check="GPUs", status="warning", found="no nvidia-smi", remedy=remedy)
     except (OSError, subprocess.SubprocessError):
+        log_ignored()
         listed = []
     if not listed:
         remedy = "Run `nvidia-smi` to see why. After an update of the driver, restart the machine."
@@ -93,8 +94,9 @@ def _driver() -> Finding:
     try:
         answer = _output_of(["nvidia-smi", "--query-gpu=driver_version,compute_cap", "--format=csv,noheader"])
     except (OSError, subprocess.SubprocessError):  # before 510 it does not know `compute_cap`
+        log_ignored()
         answer = ""
-        with suppress(OSError, subprocess.SubprocessError):
+        with ignoring(OSError, subprocess.SubprocessError):
             answer = _output_of(["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"])
     if not (parts := re.match(r"((\d+)\.[\d.]+)(?:, (\d+))?", answer)):
         return Finding(check="GPU driver", status="warning", found="nvidia-smi does not tell its version")
@@ -132,7 +134,7 @@ def _shared_memory() -> Finding:
 def _store(address: str) -> Finding:
     try:
         require_client(address)
-        ObjectStore(address.rstrip("/"), os.environ, patience=0).sizes(OUR_FOLDER)
+        ObjectStore(address.rstrip("/"), os.environ, timeout=0).sizes(OUR_FOLDER)
     except (InvalidJob, OSError) as error:
         remedy = "This machine needs a login to the store, from its own AWS_ variables or from each job's `secrets`."
         return Finding(check="output", status="warning", found=str(error), remedy=remedy)
@@ -176,6 +178,7 @@ def _prefect() -> Finding:
         remedy = "Check PREFECT_API_URL, and PREFECT_API_KEY or PREFECT_API_AUTH_STRING."
         return Finding(check="Prefect", status="failed", found=f"{url}: {error.response.status_code}", remedy=remedy)
     except httpx.HTTPError:
+        log_ignored()
         return Finding(check="Prefect", status="failed", found=f"{url} does not answer", remedy=start)
     return Finding(check="Prefect", found=f"{prefect.__version__}, with {url}")
 

@@ -9,11 +9,11 @@ from dataclasses import asdict
 from prefect_trainer import resolve
 from prefect_trainer.cli.output import print_json, print_table, say, show_notes
 from prefect_trainer.client import Client
-from prefect_trainer.lifecycle import freeing
+from prefect_trainer.lifecycle.cleanup import prune_outputs
 from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.outputs.downloading import size_text
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.units import seconds
-from prefect_trainer.storage.downloading import size_text
 
 
 def copy(arguments: Namespace) -> None:
@@ -23,7 +23,7 @@ def copy(arguments: Namespace) -> None:
         print_json(paths)
 
 
-def prune_outputs(arguments: Namespace) -> None:
+def prune_old_outputs(arguments: Namespace) -> None:
     if not (arguments.outputs and arguments.older_than) or arguments.crashed_for:
         raise InvalidJob("--outputs and --older-than go together, as in --older-than 30d, and without --crashed-for")
     try:
@@ -32,7 +32,7 @@ def prune_outputs(arguments: Namespace) -> None:
         raise InvalidJob(f"--older-than: {error}") from None
     show_notes(logging.WARNING)
     context = Context(resolve.backend(arguments.backend), secrets=resolve.secrets)
-    freed = freeing.free(context, older_than, arguments.dry_run)
+    freed = prune_outputs.free(context, older_than, arguments.dry_run)
     if arguments.json:
         return print_json([asdict(each) for each in freed])
     if not freed:

@@ -15,7 +15,7 @@ from prefect_trainer.flows import train
 from prefect_trainer.reporting.observer import Audience, watched_by
 from prefect_trainer.spec.errors import JobFailed, TrainerError
 from prefect_trainer.spec.job import Job
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from prefect_trainer.supervision.observer import Observer
 
 SERVER_START = 180  # a temporary server's first start can take longer than Prefect's default of 20 seconds

@@ -5,21 +5,21 @@ from __future__ import annotations
 import logging
 import sys
 from argparse import Namespace
-from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 
 from prefect_trainer import resolve
-from prefect_trainer.cli.files import prune_outputs
+from prefect_trainer._remote.protocol.log_lines import source_name
+from prefect_trainer.cli.files import prune_old_outputs
 from prefect_trainer.cli.output import exit_status, local_time, print_fields, print_json, print_table, say, show_notes
 from prefect_trainer.client import Client
-from prefect_trainer.lifecycle import prune as pruning
+from prefect_trainer.lifecycle.cleanup import prune as pruning
 from prefect_trainer.lifecycle.session import Context
-from prefect_trainer.node.log_lines import source_name
+from prefect_trainer.local.debug import ignoring
+from prefect_trainer.outputs.downloading import size_text
 from prefect_trainer.reporting.figures import metrics_text, span_text, time_taken, value_text
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.result import JobResult
 from prefect_trainer.spec.units import seconds
-from prefect_trainer.storage.downloading import size_text
 
 
 def list_jobs(arguments: Namespace) -> None:
@@ -104,7 +104,7 @@ def delete(arguments: Namespace) -> None:
 
 def prune(arguments: Namespace) -> None:
     if arguments.outputs or arguments.older_than:
-        return prune_outputs(arguments)
+        return prune_old_outputs(arguments)
     try:
         crashed_for = seconds(arguments.crashed_for or pruning.CRASHED_FOR)
     except ValueError as error:
@@ -176,7 +176,7 @@ def _describe(result: JobResult) -> None:
 def _moment(option: str, text: str | None) -> datetime | None:
     if text is None:
         return None
-    with suppress(ValueError):
+    with ignoring(ValueError):
         return datetime.now(timezone.utc) - timedelta(seconds=seconds(text))
     try:
         return datetime.fromisoformat(text.replace("Z", "+00:00"))

@@ -11,6 +11,7 @@ from datetime import datetime
 
 from pydantic import BaseModel
 
+from prefect_trainer.local import debug
 from prefect_trainer.spec.result import JobResult
 
 _COLOURS = {"succeeded": "green", "running": "cyan", "queued": "yellow", "failed": "red", "cancelled": "magenta"}
@@ -50,6 +51,13 @@ def print_fields(fields: Mapping[str, object]) -> None:
 def say(text: str) -> None:
     """For people. Standard output is kept for data."""
     print(text, file=sys.stderr, flush=True)
+
+
+def show_debug_log() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    debug.logger.handlers, debug.logger.propagate = [handler], False
+    debug.logger.setLevel(logging.DEBUG)
 
 
 def show_notes(level: int) -> None:

@@ -6,6 +6,8 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
+from prefect_trainer import __version__
+
 _BACKEND = "a name such as process, docker, kubernetes, ssh:HOST,HOST or slurm:LOGIN, or a saved block's type-slug/name"
 _CATALOG = "a saved catalog's runtime-catalog/name"
 _MOMENT = "a time such as 2030-01-31T09:00, or how long ago, such as 10m"
@@ -14,9 +16,7 @@ _STATUSES = ("queued", "running", "succeeded", "failed", "cancelled")
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib.metadata import version
-
-        print(f"{parser.prog} {version('prefect-trainer')}")
+        print(f"{parser.prog} {__version__}")
         parser.exit()
 
 
@@ -50,6 +50,7 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("id", metavar="ID", help="the job's id, as `list` shows it, or the start of it")
         if backend:
             sub.add_argument("-b", "--backend", metavar="B", help=backend)
+        sub.add_argument("--verbose", action="store_true", help="log each call to an engine or host, for a bug report")
         if json:
             sub.add_argument("--json", action="store_true", help=f"print {json}")
         return sub

@@ -14,7 +14,7 @@ from prefect_trainer import resolve
 from prefect_trainer.cli.output import exit_status, print_json, say, show_notes
 from prefect_trainer.cli.overrides import load_job
 from prefect_trainer.client import Client
-from prefect_trainer.lifecycle.loop import exiting_on_sigterm
+from prefect_trainer.lifecycle.run.loop import exiting_on_sigterm
 
 
 def run(arguments: Namespace) -> int:

@@ -7,7 +7,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import IO
 
 from rich.console import Console
@@ -16,8 +16,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from prefect_trainer.node.frames import Report
-from prefect_trainer.node.log_lines import labelled
+from prefect_trainer._remote.protocol.frames import Report
+from prefect_trainer._remote.protocol.log_lines import labelled
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.reporting.figures import metrics_text, time_taken, value_text
 from prefect_trainer.reporting.pace import Pace
 from prefect_trainer.spec.result import ENDED, Event, Failure, JobResult
@@ -50,7 +51,7 @@ class Terminal(Observer):
     def output(self, source: str, text: str) -> None:
         self._recent.append(text[-4000:])
         lines = labelled(f"[{source}] ", text)
-        with suppress(OSError):  # a closed pipe or terminal is no reason to end the job
+        with ignoring(OSError):  # a closed pipe or terminal is no reason to end the job
             if self._live and self._lines.isatty():
                 self._console.print(Text.from_ansi(lines))
             else:
@@ -105,7 +106,7 @@ class Terminal(Observer):
         return detail.strip().rpartition("\n")[2] in "\n".join("\n".join(self._recent).splitlines()[-50:])
 
     def _tell(self, text: str, style: str = "") -> None:
-        with suppress(OSError):
+        with ignoring(OSError):
             if text and self._errors.isatty():
                 self._console.print(Text(text, style))
             elif text:
@@ -115,7 +116,7 @@ class Terminal(Observer):
         row, share = Table.grid(padding=(0, 1)), self._pace.share
         label = Text("".join(filter(str.isprintable, text)), no_wrap=True, overflow="ellipsis")
         row.add_row(ProgressBar(total=None if share is None else 1, completed=share or 0, width=24), label)
-        with suppress(OSError):
+        with ignoring(OSError):
             if self._live is None:
                 self._live = Live(console=self._console, transient=True, auto_refresh=False, redirect_stdout=False)
                 self._live.start()
@@ -123,6 +124,6 @@ class Terminal(Observer):
 
     def _hide_bar(self) -> None:
         live, self._live, self._said = self._live, None, ""
-        with suppress(OSError):
+        with ignoring(OSError):
             if live:
                 live.stop()

@@ -4,7 +4,7 @@ from prefect_trainer.engines.base import Engine, Launch, NodeState, Provision
 from prefect_trainer.engines.process.engine import ProcessEngine
 from prefect_trainer.engines.registry import Registration, connect
 from prefect_trainer.spec.backends import BackendSettings
-from prefect_trainer.storage.records import Handle
+from prefect_trainer.state.records import Handle
 
 __all__ = [
     "BackendSettings",

@@ -13,21 +13,22 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel
 
+from prefect_trainer._remote.common.secret_names import SHORTEST, in_env, may_be_secret
+from prefect_trainer._remote.common.text import Masker
+from prefect_trainer._remote.protocol.spec import ROLE_RANK, SPEC, NodeSpec
+from prefect_trainer._remote.protocol.spec import Group as NodeGroup
+from prefect_trainer.local import debug
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.waiting import Progress
-from prefect_trainer.node.secret_names import SHORTEST, in_env, may_be_secret
-from prefect_trainer.node.spec import ROLE_RANK, SPEC, NodeSpec
-from prefect_trainer.node.spec import Group as NodeGroup
-from prefect_trainer.node.text import Masker
+from prefect_trainer.outputs.remote_output import RunPython
+from prefect_trainer.outputs.workspace import Workspace
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import EngineError
 from prefect_trainer.spec.script_fields import from_output
 from prefect_trainer.spec.units import seconds
-from prefect_trainer.storage.places import Place, local_place
-from prefect_trainer.storage.records import Handle, Record
-from prefect_trainer.storage.remote_output import RunPython
-from prefect_trainer.storage.workspace import Workspace
+from prefect_trainer.state.places import Place, local_place
+from prefect_trainer.state.records import Handle, Record
 
 Gpus = dict[str, list[str]]  # node to UUIDs
 W = TypeVar("W", bound=Workspace)
@@ -58,7 +59,7 @@ class Waiting:
 
 
 @dataclass(frozen=True)
-class Aftermath:
+class SchedulerVerdict:
     """What a scheduler knows of an attempt's end, and its nodes do not."""
 
     cause: str = ""  # of an interruption
@@ -68,7 +69,7 @@ class Aftermath:
 
 
 @dataclass(frozen=True)
-class Successor:
+class NextAttempt:
     """The next attempt, which the job has started by itself."""
 
     handle: Handle
@@ -105,7 +106,8 @@ class Variables:
 
     def masker(self) -> Masker:
         """It knows the launching side's own keys too, which a program that we run here may print."""
-        given = ((self.copied | self.secrets)[name] for name in self.masked())
+        given = [(self.copied | self.secrets)[name] for name in self.masked()]
+        debug.add_secrets(given)
         return Masker([*given, *(os.environ[name] for name in in_env(os.environ))])
 
 
@@ -295,10 +297,10 @@ class Engine(ABC, Generic[W, P, R]):
         """End the nodes now. Their output should stay readable."""
 
     def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
-        """Run `node.visitor` in a running node, by the engine's own means and rights. Gives its exit code."""
+        """Run `exec_client` in a running node, by the engine's own means and rights. Gives its exit code."""
         raise EngineError(f"The {self.name} engine cannot run a command in a node.")
 
-    def carrier(self, claims: frozenset[str], image: str) -> AbstractContextManager[RunPython]:
+    def helper_pod(self, claims: frozenset[str], image: str) -> AbstractContextManager[RunPython]:
         """Something in which Python runs with these claims mounted."""
         raise EngineError(f"The {self.name} engine has no claims.")
 
@@ -310,12 +312,12 @@ class Engine(ABC, Generic[W, P, R]):
         """Those that we have built and not used since. Gives the name and size of each."""
         yield from ()
 
-    def aftermath(self, handle: Handle) -> Aftermath:
+    def scheduler_verdict(self, handle: Handle) -> SchedulerVerdict:
         """Of an attempt that has ended, and not succeeded."""
-        return Aftermath()
+        return SchedulerVerdict()
 
-    def successor(self, handle: Handle, forestall: bool) -> Successor | None:
-        """With `forestall`, a job that has not gone on by itself yet waits for `submit` or `remove`."""
+    def next_attempt(self, handle: Handle, prevent_retry: bool) -> NextAttempt | None:
+        """With `prevent_retry`, a job that has not gone on by itself yet waits for `submit` or `remove`."""
         return None
 
     def abandon(self, handle: Handle, nodes: list[str]) -> None:

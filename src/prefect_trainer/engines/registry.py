@@ -15,7 +15,7 @@ from prefect_trainer.engines.base import AnyEngine
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import EngineUnavailable
 from prefect_trainer.spec.job import Job
-from prefect_trainer.storage.records import Record
+from prefect_trainer.state.records import Record
 
 ENTRY_POINTS = "prefect_trainer.engines"
 
@@ -87,7 +87,8 @@ def connect(settings: BackendSettings) -> AnyEngine:
 
 @cache
 def _built_in() -> list[Registration]:
-    packages = (module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.ispkg)
+    modules = pkgutil.iter_modules([str(Path(__file__).parent)])
+    packages = (module.name for module in modules if module.ispkg and module.name != "common")
     return sorted((import_module(f"{__package__}.{name}").ENGINE for name in packages), key=lambda each: each.order)
 
 

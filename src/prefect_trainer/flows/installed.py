@@ -10,9 +10,9 @@ from typing import Any, ParamSpec, TypeVar
 from prefect import Flow
 from prefect.types.entrypoint import EntrypointType
 
+from prefect_trainer._remote.common import secret_names
+from prefect_trainer._remote.common.text import Masker
 from prefect_trainer.flows.parameters import storable
-from prefect_trainer.node import secret_names
-from prefect_trainer.node.text import Masker
 from prefect_trainer.reporting import tracebacks
 
 P = ParamSpec("P")

@@ -5,7 +5,7 @@ from prefect.logging import get_run_logger
 from prefect_trainer import resolve
 from prefect_trainer.flows.installed import installed_flow
 from prefect_trainer.flows.parameters import BackendParameter
-from prefect_trainer.lifecycle.prune import CRASHED_FOR, prune
+from prefect_trainer.lifecycle.cleanup.prune import CRASHED_FOR, prune
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.reporting.runs import current_workspace
 from prefect_trainer.spec.errors import InvalidJob
@@ -25,10 +25,10 @@ def prune_jobs(
         dry_run: Only say what would be removed.
     """
     try:
-        patience = seconds(crashed_for)
+        crashed_seconds = seconds(crashed_for)
     except ValueError as error:
         raise InvalidJob(f"crashed_for: {error}") from None
     logger, settings = get_run_logger(), resolve.backend(backend)
-    pruned = prune(settings, Context(settings, Observer(logger)), current_workspace(), patience, dry_run)
+    pruned = prune(settings, Context(settings, Observer(logger)), current_workspace(), crashed_seconds, dry_run)
     logger.info("%s: %s", "Would remove" if dry_run else "Removed", ", ".join(pruned) or "nothing")
     return pruned

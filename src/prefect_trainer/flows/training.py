@@ -1,6 +1,5 @@
 """The `train` flow."""
 
-from contextlib import suppress
 from typing import cast
 
 import httpx
@@ -12,13 +11,14 @@ from prefect.states import Cancelled
 from prefect_trainer import resolve, tasks
 from prefect_trainer.flows.installed import installed_flow
 from prefect_trainer.flows.parameters import BackendParameter, CatalogParameter, JobParameter
-from prefect_trainer.lifecycle.loop import run_attempts
-from prefect_trainer.lifecycle.persistence import is_under_way
+from prefect_trainer.lifecycle.retrying import is_under_way
+from prefect_trainer.lifecycle.run.loop import run_attempts
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.reporting import artifacts, runs
 from prefect_trainer.spec.errors import JobFailed, TrainerError
 from prefect_trainer.spec.job import as_job
 from prefect_trainer.spec.result import JobResult
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from prefect_trainer.tasks.for_train import steps_of, stopping_left_jobs
 from prefect_trainer.tasks.names import name_of
 
@@ -52,7 +52,7 @@ def train(job: JobParameter, backend: BackendParameter = None, catalog: CatalogP
             get_run_logger().warning(
                 "No one has asked to stop job %s, so it is left running for the next try.", handle.id
             )
-        with suppress(httpx.HTTPError, OSError, ValueError, artifacts.TooSlow, TrainerError):
+        with ignoring(httpx.HTTPError, OSError, ValueError, artifacts.TooSlow, TrainerError):
             is_suspended = isinstance(error, Pause)
             artifacts.record(records.load(handle.id).result(), None if is_suspended else LAST_WORDS)
             if is_suspended:

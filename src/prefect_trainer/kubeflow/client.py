@@ -24,8 +24,8 @@ from prefect_trainer.local.home import home
 from prefect_trainer.local.locks import locked
 from prefect_trainer.spec import runtime as ours
 from prefect_trainer.spec.errors import EngineError, InvalidJob, JobFailed
-from prefect_trainer.storage import records
-from prefect_trainer.storage.records import Record
+from prefect_trainer.state import records
+from prefect_trainer.state.records import Record
 
 RUNTIME_LABEL = "trainjob-runtime"  # marks the jobs that were started here
 _POLL = 0.1

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from prefect_trainer.kubeflow.torchtune import finetune_kwargs
 from prefect_trainer.kubeflow.trainers import PYPI, BuiltinTrainer, CustomTrainer, CustomTrainerContainer, Trainer
 from prefect_trainer.kubeflow.views import fine_tunes
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.recipes import finetune
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.references import Substitution
@@ -63,7 +63,7 @@ def _function(trainer: CustomTrainer) -> dict[str, Any]:
 
 def _survives_json(value: object) -> bool:
     """Kubeflow passes arguments as Python text, so tuples, sets and number keys arrive as they were."""
-    with suppress(TypeError, ValueError):
+    with ignoring(TypeError, ValueError):
         return bool(json.loads(json.dumps(value)) == value)
     return False
 

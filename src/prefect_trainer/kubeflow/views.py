@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from prefect_trainer._remote import launchers
 from prefect_trainer.kubeflow.results import UNKNOWN, Runtime, RuntimeKind, RuntimeTrainer, Step, TrainerType, TrainJob
-from prefect_trainer.node import launchers
 from prefect_trainer.recipes import finetune
 from prefect_trainer.spec import runtime as ours
 from prefect_trainer.spec.job import Resources
-from prefect_trainer.storage.records import Record
+from prefect_trainer.state.records import Record
 
 CREATED, RUNNING, COMPLETE, FAILED = STATUSES = ("Created", "Running", "Complete", "Failed")
 _POD_PHASES = {CREATED: "Pending", COMPLETE: "Succeeded"}

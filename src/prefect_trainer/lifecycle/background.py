@@ -10,12 +10,13 @@ import threading
 
 from pydantic import SecretStr
 
+from prefect_trainer._remote.common.programs import python_argv
 from prefect_trainer.engines import registry
 from prefect_trainer.lifecycle import variables
 from prefect_trainer.lifecycle.session import Context, Watcher
+from prefect_trainer.local.debug import log_ignored
 from prefect_trainer.local.locks import locked_for_a_child
-from prefect_trainer.node.bootstrap.programs import python_argv
-from prefect_trainer.storage.records import Record
+from prefect_trainer.state.records import Record
 
 _FINISHING = "PREFECT_TRAINER_FINISHING"
 
@@ -53,6 +54,7 @@ def _spawn(
     try:
         output = (record.control / "watcher.txt").open("a")
     except OSError:  # a stop needs no free space
+        log_ignored()
         output = open(os.devnull, "a")  # noqa: SIM115
     with output:
         process = subprocess.Popen(

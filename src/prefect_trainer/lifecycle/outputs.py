@@ -10,15 +10,15 @@ from functools import partial
 from pathlib import Path
 
 from prefect_trainer.engines import registry
-from prefect_trainer.engines.inputs import fetch_env
-from prefect_trainer.engines.outputs import Opener
+from prefect_trainer.engines.common.inputs import fetch_env
+from prefect_trainer.engines.common.outputs import Opener
 from prefect_trainer.lifecycle import variables
-from prefect_trainer.lifecycle.colleagues import ForeignJob
+from prefect_trainer.lifecycle.inspect.colleagues import ForeignJob
 from prefect_trainer.lifecycle.session import Context, engine_of
+from prefect_trainer.outputs import downloading
+from prefect_trainer.outputs.base import Output
 from prefect_trainer.spec.errors import InvalidJob, TrainerError
-from prefect_trainer.storage import downloading
-from prefect_trainer.storage.outputs import Output
-from prefect_trainer.storage.records import Record
+from prefect_trainer.state.records import Record
 
 
 def opener(context: Context) -> Opener:

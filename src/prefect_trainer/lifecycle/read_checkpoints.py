@@ -8,15 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from prefect_trainer.engines import registry, remote_inputs
+from prefect_trainer._remote.common import checkpoints
+from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine
-from prefect_trainer.engines.outputs import Opener
+from prefect_trainer.engines.common import remote_inputs
+from prefect_trainer.engines.common.outputs import Opener
 from prefect_trainer.lifecycle import outputs
 from prefect_trainer.lifecycle.session import Session
-from prefect_trainer.node import checkpoints
+from prefect_trainer.outputs.base import Output
 from prefect_trainer.spec.errors import EngineError, InvalidJob
-from prefect_trainer.storage import records
-from prefect_trainer.storage.outputs import Output
+from prefect_trainer.state import records
 
 _IN_A_CHECKPOINT = re.compile(rf"(?P<output>.+)/checkpoints/(?P<name>{checkpoints.NAME.pattern})(/.*)?")
 

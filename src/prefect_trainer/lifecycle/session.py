@@ -5,40 +5,41 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 from typing import Any
 
 from prefect_trainer import engines
+from prefect_trainer._remote.common.text import Masker
+from prefect_trainer._remote.protocol.frames import Report
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine, Launch, Variables
 from prefect_trainer.lifecycle import early_stop, variables
 from prefect_trainer.lifecycle.variables import SecretLoader
 from prefect_trainer.local import owners
+from prefect_trainer.local.debug import ignoring, log_ignored
 from prefect_trainer.local.locks import locked
-from prefect_trainer.node.frames import Report
-from prefect_trainer.node.text import Masker
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable
 from prefect_trainer.spec.result import Event
-from prefect_trainer.storage import history, records
-from prefect_trainer.storage.records import Record, now
-from prefect_trainer.storage.scribe import Scribe
+from prefect_trainer.state import history, records
+from prefect_trainer.state.log_writer import LogWriter
+from prefect_trainer.state.records import Record, now
 from prefect_trainer.supervision import bad_hosts
 from prefect_trainer.supervision.account import public_report
 from prefect_trainer.supervision.observer import Guarded, Observer
 from prefect_trainer.supervision.retries import may_restart_in_place, passed_over
 
-PATIENCE_WITH_LOGS = 5  # at a step's end, for a disk to take what is left of them
+LOG_FLUSH_TIMEOUT = 5  # at a step's end, for a disk to take what is left of them
 
 
 @dataclass(frozen=True)
 class Watcher:
     """A module with a `main` like that of `watcher`, and the variables that it needs."""
 
-    module: str = "prefect_trainer.lifecycle.watcher"
+    module: str = "prefect_trainer.lifecycle.run.watcher"
     env: dict[str, str] = field(default_factory=dict, repr=False)
 
 
@@ -50,7 +51,7 @@ class Context:
     observer: Observer = field(default_factory=Observer)
     secrets: SecretLoader = lambda names: {}
     adopted: bool = False  # our variables are not the launcher's
-    patience: float | None = None  # with a step that keeps failing, in place of the usual
+    retry_timeout: float | None = None  # with a step that keeps failing, in place of the usual
     finisher: Callable[[], Watcher] = Watcher  # for a clean-up that is handed over
 
 
@@ -58,7 +59,7 @@ class Session:
     def __init__(self, record: Record, context: Context) -> None:
         self.record, self.context = record, context
         self.observer = Guarded(context.observer, lambda text: self.record.warn(text))
-        self.scribe = Scribe(record.files, self.warn_once)
+        self.log_writer = LogWriter(record.files, self.warn_once)
         self._has_published_stop = False
 
     @cached_property
@@ -82,7 +83,7 @@ class Session:
 
     def _publish_stop(self) -> None:
         """Write the stop to the backend before the nodes hear of it, so that no other watcher takes it for a fault."""
-        with suppress(EngineError, OSError):  # it must be carried out all the same
+        with ignoring(EngineError, OSError):  # it must be carried out all the same
             if self.record.suspended_at:  # a mark would cancel the run that resumes it
                 self.commit()
             elif not self.engine.cancelled_by(self.record.id):
@@ -126,6 +127,7 @@ class Session:
         try:
             secrets = variables.load_secrets(self.record, self.context.secrets, lambda _: None)
         except Exception:  # the loader is the caller's, and none of its faults may end a running job
+            log_ignored()
             return None
         return (
             Variables(variables.copied(job.copy_env), secrets | self.record.plan.written_secrets()).masker()
@@ -135,7 +137,7 @@ class Session:
 
     def announce(self, verb: str, message: str, details: dict[str, Any] | None = None) -> None:
         event = Event(time=now(), verb=verb, attempt=len(self.record.attempts), message=message, details=details or {})
-        self.scribe.append_line(history.EVENTS, history.event_line(event))
+        self.log_writer.append_line(history.EVENTS, history.event_line(event))
         self.observer.event(event)
 
     def commit(self) -> None:
@@ -144,7 +146,8 @@ class Session:
             if warning := self.engine.store_record(self.record):
                 self.warn_once(warning)
         except EngineUnavailable:
-            pass  # the local record stands, and the next commit tries again
+            log_ignored()
+            # the local record stands, and the next commit tries again
         except EngineError as error:
             self.warn_once(f"The job's record is not kept on {self.engine.name}, for other machines to find: {error}")
 
@@ -155,9 +158,9 @@ def open_session(job_id: str, context: Context) -> Iterator[Session]:
         session = Session(records.load(job_id), context)
         warnings = len(session.record.warnings)
         yield session
-        session.scribe.finish(PATIENCE_WITH_LOGS)
+        session.log_writer.finish(LOG_FLUSH_TIMEOUT)
         if len(session.record.warnings) > warnings:
-            with suppress(OSError):
+            with ignoring(OSError):
                 session.record.save()
 
 

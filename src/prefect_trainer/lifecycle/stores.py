@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
+from prefect_trainer._remote.common import files
+from prefect_trainer._remote.store import shipped_client, written
 from prefect_trainer.lifecycle.outputs import login
 from prefect_trainer.lifecycle.session import Session
-from prefect_trainer.node import files
-from prefect_trainer.node.bootstrap import shipped_client
-from prefect_trainer.node.store import written
+from prefect_trainer.local.debug import ignoring
+from prefect_trainer.outputs import store_output
+from prefect_trainer.outputs.store_output import StoreOutput
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable, InvalidJob, TrainerError
-from prefect_trainer.storage import store_output
-from prefect_trainer.storage.records import Record
-from prefect_trainer.storage.store_output import StoreOutput
+from prefect_trainer.state.records import Record
 
 
 def record_copy(session: Session) -> Record | None:
@@ -34,7 +34,7 @@ def holding(session: Session, is_live: Callable[[Record], bool]) -> Iterator[Non
         yield
     except BaseException:
         if not record.live_attempt:
-            with suppress(OSError):
+            with ignoring(OSError):
                 output.release(record.id)
         raise
 
@@ -64,7 +64,7 @@ def close(session: Session) -> None:
         return
     files.discard(record.folder / "node" / shipped_client.NAME)
     try:
-        session.scribe.finish(0)
+        session.log_writer.finish(0)
         _open(session).close(record.model_copy(update={"cleaned": True}))
     except (OSError, TrainerError) as error:
         session.warn_once(f"The job's logs and record are only in {record.folder}: {error}")

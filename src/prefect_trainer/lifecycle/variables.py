@@ -7,13 +7,13 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 
+from prefect_trainer._remote.common import secret_names
 from prefect_trainer.engines import registry
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.home import read_notes
-from prefect_trainer.node import secret_names
 from prefect_trainer.spec.errors import InvalidJob, SetupError
-from prefect_trainer.storage.records import Record
+from prefect_trainer.state.records import Record
 
 SecretLoader = Callable[[Mapping[str, str]], dict[str, str]]
 _DIGESTS = "variables.json"
@@ -42,14 +42,14 @@ def load_secrets(record: Record, load: SecretLoader, warn: Callable[[str], None]
 
 def known_secrets(record: Record, load: SecretLoader) -> dict[str, str]:
     """For a clean-up, which must not wait for Prefect, nor fail for it."""
-    with suppress(Exception):  # the loader is the caller's
+    with ignoring(Exception):  # the loader is the caller's
         return _last_secrets.get(record.id) or load_secrets(record, load, lambda _: None)
     return {}
 
 
 def forget(record: Record) -> None:
     _last_secrets.pop(record.id, None)
-    with suppress(OSError):
+    with ignoring(OSError):
         (record.control / _DIGESTS).unlink()
 
 
@@ -69,7 +69,7 @@ def remember(record: Record) -> None:
         name: value for name, value in given.items() if name not in asked_for and _may_store(name, value)
     }
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-    with suppress(OSError), open(os.open(record.control / _DIGESTS, flags, 0o600), "w") as file:
+    with ignoring(OSError), open(os.open(record.control / _DIGESTS, flags, 0o600), "w") as file:
         json.dump(notes, file)
 
 

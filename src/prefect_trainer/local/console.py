@@ -8,11 +8,12 @@ import termios
 import threading
 import tty
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO
 
-from prefect_trainer.node.errors import TrainerError
+from prefect_trainer._remote.protocol.errors import TrainerError
+from prefect_trainer.local.debug import ignoring
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Console:
             return
 
         def tell_size(*_: object) -> None:
-            with suppress(OSError, TrainerError):  # the command may have ended
+            with ignoring(OSError, TrainerError):  # the command may have ended
                 resize(os.get_terminal_size(self.stdout.fileno()))
 
         modes, handler = termios.tcgetattr(self.stdin), signal.signal(signal.SIGWINCH, tell_size)
@@ -54,7 +55,7 @@ class Console:
 
 
 def _forward(source: int, send: Callable[[bytes], object]) -> None:
-    with suppress(OSError):  # the command has ended, or reads no more
+    with ignoring(OSError):  # the command has ended, or reads no more
         while data := os.read(source, 1 << 15):
             send(data)
         send(b"")

@@ -6,9 +6,10 @@ import errno
 import json
 import os
 import uuid
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from prefect_trainer.local.debug import ignoring
 
 
 def home(*parts: str) -> Path:
@@ -29,11 +30,11 @@ def home(*parts: str) -> Path:
 def _make_private(folder: Path) -> None:
     folder.mkdir(0o700, exist_ok=True)
     if folder.stat().st_mode & 0o077:
-        with suppress(OSError):  # it is not ours, or its disk is read-only
+        with ignoring(OSError):  # it is not ours, or its disk is read-only
             folder.chmod(0o700)
 
 
-def write_whole(path: Path, text: str, *, sync: bool = False) -> None:
+def write_atomically(path: Path, text: str, *, sync: bool = False) -> None:
     """Replace a file so that a reader, or a crash, meets either the old text or the new."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -59,5 +60,5 @@ def read_notes(path: Path) -> dict[str, Any]:
 
 def write_notes(path: Path, notes: dict[str, Any]) -> None:
     """For a cache, which a full disk must not turn into a failure."""
-    with suppress(OSError):
-        write_whole(path, json.dumps({"format": 1, **notes}))
+    with ignoring(OSError):
+        write_atomically(path, json.dumps({"format": 1, **notes}))

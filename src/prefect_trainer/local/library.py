@@ -3,7 +3,7 @@
 from pathlib import Path
 
 FOLDER = Path(__file__).parents[1]
-PACKAGES = ("node", "recipes")
+PACKAGES = ("_remote", "node", "recipes")
 # The shipped `node` comes first; the rest of the package is still found wherever it is installed.
 _EXTEND_PATH = """
 import os as _os, sys as _sys

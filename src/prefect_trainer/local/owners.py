@@ -6,10 +6,11 @@ import getpass
 import os
 import re
 import socket
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from prefect_trainer.local.debug import ignoring, log_ignored
 
 
 def _machine() -> str:
@@ -33,6 +34,7 @@ def person() -> str:
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
+        log_ignored()
         user = str(os.getuid())
     return f"{user}@{socket.gethostname()}"
 
@@ -54,6 +56,6 @@ def is_alive(owner: str) -> bool | None:
 
 
 def is_suspended(owner: str) -> bool:
-    with suppress(psutil.Error):
+    with ignoring(psutil.Error):
         return bool(is_alive(owner)) and psutil.Process(pid_of(owner)).status() == psutil.STATUS_STOPPED
     return False

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from prefect_trainer.node.bootstrap.programs import Progress as Progress
+from prefect_trainer._remote.common.programs import Progress as Progress
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -27,7 +27,7 @@ def in_background(work: Callable[[], T]) -> Future[T]:
     return future
 
 
-def patiently(work: Callable[[], T], progress: Progress) -> T:
+def interruptibly(work: Callable[[], T], progress: Progress) -> T:
     """Wait for work that may block. If the job is stopped meanwhile, the work is abandoned."""
     future = in_background(work)
     while not wait([future], timeout=0.2).done:

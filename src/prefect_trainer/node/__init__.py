@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from prefect_trainer.node import channel, checkpoints
+from prefect_trainer._remote.common import checkpoints
+from prefect_trainer._remote.rank import channel
 
 __all__ = ["checkpoint", "latest_checkpoint", "output_dir", "report", "should_stop"]
 

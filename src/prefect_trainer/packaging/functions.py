@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from prefect_trainer.packaging.definitions import Sources
-from prefect_trainer.packaging.homes import Homes, origin
-from prefect_trainer.packaging.parcel import CANNOT_PICKLE, Parcel, PicklerType
+from prefect_trainer.packaging.module_locations import ModuleLocations, origin
 from prefect_trainer.packaging.picklers import BytecodePickler, Context, SourcePickler
+from prefect_trainer.packaging.serialized_callable import CANNOT_PICKLE, PicklerType, SerializedCallable
 from prefect_trainer.packaging.top_level import TopLevels
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.fields import function_name, survives_json
@@ -33,8 +33,8 @@ class Packed:
 
 
 def new_context(function: Callable[..., Any] | None, root: Path | None, shipped: Collection[str]) -> Context:
-    homes, sources = Homes(origin(function)[0] if function else None, root, shipped), Sources()
-    return Context(homes, sources, TopLevels(homes, sources))
+    locations, sources = ModuleLocations(origin(function)[0] if function else None, root, shipped), Sources()
+    return Context(locations, sources, TopLevels(locations, sources))
 
 
 def pack(function: Callable[..., Any], kwargs: dict[str, Any], root: Path | None, shipped: Collection[str]) -> Packed:
@@ -46,10 +46,10 @@ def pack(function: Callable[..., Any], kwargs: dict[str, Any], root: Path | None
         for form, pickler_type in forms.items():
             try:
                 context.imported = set()
-                parcel = Parcel(pickler_type, context, function)
+                serialized = SerializedCallable(pickler_type, context, function)
                 imported |= context.imported
-                given = {} if survives_json(kwargs) else {f"kwargs-{form}": parcel.pickled(kwargs)}
-                payloads |= {form: parcel.close(), **given}
+                given = {} if survives_json(kwargs) else {f"kwargs-{form}": serialized.pickled(kwargs)}
+                payloads |= {form: serialized.close(), **given}
             except CANNOT_PICKLE as error:
                 faults[form] = str(error)
         warnings = context.top_levels.warnings(imported)
@@ -64,7 +64,7 @@ def pack(function: Callable[..., Any], kwargs: dict[str, Any], root: Path | None
         "python": "{}.{}".format(*sys.version_info),
         "pickle": "pickle" in payloads,
         "why_no_source": faults.get("source"),
-        "modules": [name for name in context.homes.namespaces if name != "__main__"],
+        "modules": [name for name in context.locations.namespaces if name != "__main__"],
     }
     return Packed(facts, payloads, warnings)
 
@@ -76,8 +76,8 @@ def pack_kwargs(kwargs: dict[str, Any]) -> dict[str, bytes]:
     with one_at_a_time:
         context = new_context(None, None, ())
         try:
-            parcel = Parcel(SourcePickler, context, None)
-            pickled = parcel.pickled(kwargs)
+            serialized = SerializedCallable(SourcePickler, context, None)
+            pickled = serialized.pickled(kwargs)
         except CANNOT_PICKLE as error:
             raise InvalidJob(f"kwargs: they cannot travel as they are: {error}. Use plain values.") from None
     if "__main__" in context.imported:

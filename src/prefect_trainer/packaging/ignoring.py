@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
+
+from prefect_trainer.local.debug import ignoring
 
 
 class Pattern(NamedTuple):
@@ -30,7 +31,7 @@ def parse_rules(content: bytes, file: str = ".prefectignore") -> Patterns:
         line = re.sub(r"(?<!\\) +$", "", line)
         body = re.sub(r"/\*\*$", "/**/*", line.removesuffix("/"))
         if body.removeprefix("!") and not line.startswith("#"):
-            with suppress(ValueError, re.error):  # git passes over a pattern that it cannot read
+            with ignoring(ValueError, re.error):  # git passes over a pattern that it cannot read
                 for pattern in GitIgnoreSpec.from_lines([_marked(body)]).patterns:
                     if regex := getattr(pattern, "regex", None):
                         patterns.append(

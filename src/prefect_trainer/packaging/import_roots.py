@@ -7,11 +7,11 @@ import re
 import site
 import sys
 import sysconfig
-from contextlib import suppress
 from pathlib import Path
 
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.packaging import snapshot
-from prefect_trainer.packaging.homes import is_installed
+from prefect_trainer.packaging.module_locations import is_installed
 from prefect_trainer.packaging.snapshot import File
 from prefect_trainer.spec.errors import InvalidJob
 
@@ -76,7 +76,7 @@ def _imported(source: bytes) -> set[str]:
 
 
 def _module_files(folder: Path, name: str) -> dict[str, File]:
-    with suppress(InvalidJob):  # too large, or not ours to read
+    with ignoring(InvalidJob):  # too large, or not ours to read
         if (folder / name / "__init__.py").is_file() and not any((folder / name).rglob("*.so")):
             return snapshot.working_tree(folder, set(), name).files
         if (folder / f"{name}.py").is_file():

@@ -1,4 +1,4 @@
-"""Picklers that carry the user's functions and classes, as bytecode or as source. `node.revive` is their other half."""
+"""Pickling the user's functions and classes, as bytecode or as source. `_remote.rank.deserialize` rebuilds them."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from typing import IO, Any
 
 import cloudpickle
 
-from prefect_trainer.node import modules, revive
+from prefect_trainer._remote.rank import deserialize, modules
 from prefect_trainer.packaging import definitions, references
 from prefect_trainer.packaging.definitions import Sources
-from prefect_trainer.packaging.homes import Homes, Namespace, owner
+from prefect_trainer.packaging.module_locations import ModuleLocations, Namespace, owner
 from prefect_trainer.packaging.top_level import TopLevels, is_plain
 
 PROTOCOL = 4
@@ -46,13 +46,13 @@ class Call:
 class Context:
     """What the pickles of one callable share."""
 
-    homes: Homes
+    locations: ModuleLocations
     sources: Sources
     top_levels: TopLevels
     imported: set[str] = dataclasses.field(default_factory=set)  # the modules that nodes will import for themselves
 
 
-class Carrier:
+class PicklerBase:
     """What both picklers do.
 
     The callable's own pickle holds all that it uses. A later one has `elsewhere`, which stands in for what another
@@ -65,7 +65,7 @@ class Carrier:
         self.carried: list[Any] = []  # the functions and classes that went by value
         self.needs: set[tuple[str, str]] = set()  # by module and name
         self.open_modules: set[str] = set()  # those of which any name may be looked up
-        self._context, self._homes, self._elsewhere = context, context.homes, elsewhere
+        self._context, self._locations, self._elsewhere = context, context.locations, elsewhere
         self._private: dict[int, Namespace] = {}
 
     def persistent_id(self, value: Any) -> str | None:
@@ -84,18 +84,18 @@ class Carrier:
             return importlib.import_module, (value.__name__,)
         if isinstance(value, CellType):
             filled = value != CellType()
-            return revive.cell, (), (value.cell_contents,) if filled else None, None, None, revive.fill_cell
+            return deserialize.cell, (), (value.cell_contents,) if filled else None, None, None, deserialize.fill_cell
         if isinstance(value, pathlib.Path):  # its module has another name in some versions
-            return revive.path, (self._context.top_levels.moved.get(id(value)) or str(value),)
-        if isinstance(value, FunctionType) and ("<" in value.__qualname__ or self._homes.travels(value.__module__)):
+            return deserialize.path, (self._context.top_levels.moved.get(id(value)) or str(value),)
+        if isinstance(value, FunctionType) and ("<" in value.__qualname__ or self._locations.travels(value.__module__)):
             return self._function(value)
-        if isinstance(value, type) and (self._homes.travels(value.__module__) or "<" in value.__qualname__):
+        if isinstance(value, type) and (self._locations.travels(value.__module__) or "<" in value.__qualname__):
             self.carried.append(value)
             self._meet(vars(sys.modules.get(value.__module__, ModuleType(""))))
             return self._class(value)
-        if isinstance(value, CACHED) and self._homes.travels(value.__module__):  # it would pickle itself by name
+        if isinstance(value, CACHED) and self._locations.travels(value.__module__):  # it would pickle itself by name
             cached: Any = value
-            return revive.cached, (cached.__wrapped__, cached.cache_parameters())
+            return deserialize.cached, (cached.__wrapped__, cached.cache_parameters())
         self._context.imported.add(owner(value))
         return self._other(value)
 
@@ -110,23 +110,23 @@ class Carrier:
         raise NotImplementedError
 
     def _meet(self, namespace: Namespace) -> str | None:
-        name = self._homes.meet(namespace)
+        name = self._locations.meet(namespace)
         self._context.top_levels.read_new()
         return name
 
     def _file(self, file: str) -> str:
-        return self._homes.on_node(file) or file
+        return self._locations.on_node(file) or file
 
     def _function(self, function: FunctionType) -> Reduced:
         self.carried.append(function)
         code, cells = function.__code__, function.__closure__ or ()
-        if self._homes.travels(function.__globals__.get("__name__")):
+        if self._locations.travels(function.__globals__.get("__name__")):
             self._context.sources.use(code.co_filename, code.co_firstlineno)
         make, arguments = self._code(function)
         arguments += (self._namespace(function.__globals__), dict(zip(code.co_freevars, cells, strict=True)))
         used, imports = self._globals(code, function.__globals__, function.__globals__)
         state = used, {name: getattr(function, name) for name in _ATTRIBUTES}, imports
-        return make, arguments, state, None, None, revive.fill_function
+        return make, arguments, state, None, None, deserialize.fill_function
 
     def _namespace(self, original: Namespace) -> Call | Namespace:
         """A function of a library, such as a decorator's wrapper, gets a copy of the globals that it uses."""
@@ -139,7 +139,7 @@ class Carrier:
 
     def _is_imported(self, namespace: Namespace) -> bool:
         module = sys.modules.get(namespace.get("__name__", ""))
-        return bool(module and vars(module) is namespace and self._homes.is_shipped(module))
+        return bool(module and vars(module) is namespace and self._locations.is_shipped(module))
 
     def _globals(
         self, code: CodeType, original: Namespace, visible: Namespace, inner_only: bool = False
@@ -149,12 +149,12 @@ class Carrier:
         used, module = {name: visible[name] for name in names}, self._meet(original)
         if not module and self._is_imported(original):
             return {}, []
-        calls = [Call(revive.import_if_present, name) for name in references.submodules(code, used)]
+        calls = [Call(deserialize.import_if_present, name) for name in references.submodules(code, used)]
         for other, name in references.module_attributes(code, visible):
             if (other_name := self._meet(vars(other))) and self._elsewhere:
                 self.needs.add((other_name, name))
             elif other_name and not name.startswith("__"):
-                calls.append(Call(revive.module_with, other, {name: vars(other)[name]}))
+                calls.append(Call(deserialize.module_with, other, {name: vars(other)[name]}))
         if not module:
             return used, calls
         if references.looks_names_up(code):
@@ -165,12 +165,12 @@ class Carrier:
         return {name: value for name, value in used.items() if name not in left_out}, calls
 
 
-class BytecodePickler(Carrier, cloudpickle.Pickler):  # type: ignore[misc]
+class BytecodePickler(PicklerBase, cloudpickle.Pickler):  # type: ignore[misc]
     """For a node with our Python version. cloudpickle takes classes by value from the modules that it was told of."""
 
     def _code(self, function: FunctionType) -> tuple[Callable[..., Any], Reduced]:
         file = self._file(function.__code__.co_filename)
-        return revive.compiled_function, (Call(revive.code, marshal.dumps(function.__code__), file),)
+        return deserialize.compiled_function, (Call(deserialize.code, marshal.dumps(function.__code__), file),)
 
     def _class(self, cls: type) -> Any:
         module = sys.modules.get(cls.__module__)
@@ -181,7 +181,7 @@ class BytecodePickler(Carrier, cloudpickle.Pickler):  # type: ignore[misc]
     def _other(self, value: Any) -> Any:
         name = value.__module__ if isinstance(value, type | typing.TypeVar) else None
         module = sys.modules.get(name or "")
-        if not module or not self._homes.travels(name) or name in cloudpickle.list_registry_pickle_by_value():
+        if not module or not self._locations.travels(name) or name in cloudpickle.list_registry_pickle_by_value():
             return cloudpickle.Pickler.reducer_override(self, value)
         if isinstance(value, typing.TypeVar):
             return typing.TypeVar, (value.__name__,)
@@ -192,11 +192,11 @@ class BytecodePickler(Carrier, cloudpickle.Pickler):  # type: ignore[misc]
             cloudpickle.unregister_pickle_by_value(module)
 
 
-class SourcePickler(Carrier, pickle.Pickler):
+class SourcePickler(PicklerBase, pickle.Pickler):
     def _code(self, function: FunctionType) -> tuple[Callable[..., Any], Reduced]:
         code = function.__code__
         source = self._source(self._context.sources.function(code), code.co_filename, function.__globals__)
-        return revive.function, (source, code.co_name)
+        return deserialize.function, (source, code.co_name)
 
     def _other(self, value: Any) -> Any:
         return (typing.TypeVar, (value.__name__,)) if isinstance(value, typing.TypeVar) else NotImplemented
@@ -229,9 +229,9 @@ class SourcePickler(Carrier, pickle.Pickler):
         namespace = own if is_local else self._namespace(original)
         used, calls = self._globals(code, own, visible, inner_only=True)
         state = (namespace, used, _changeable(cls), calls)
-        return revive.class_, (source, cls.__name__, namespace, needed), state, None, None, revive.fill_class
+        return deserialize.class_, (source, cls.__name__, namespace, needed), state, None, None, deserialize.fill_class
 
-    def _source(self, node: definitions.Definition, file: str, original: Namespace) -> revive.Source:
+    def _source(self, node: definitions.Definition, file: str, original: Namespace) -> deserialize.Source:
         is_lazy = definitions.has_lazy_annotations(original)
         return definitions.text_of(node, file), self._file(file), definitions.first_line(node), is_lazy
 

@@ -6,12 +6,12 @@ import ast
 import dis
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from importlib.util import resolve_name
 from types import CodeType, ModuleType
 from typing import Any
 
-from prefect_trainer.packaging.homes import Namespace
+from prefect_trainer.local.debug import ignoring
+from prefect_trainer.packaging.module_locations import Namespace
 
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 
@@ -92,7 +92,7 @@ def _steps(code: CodeType) -> list[dis.Instruction]:
 
 
 def _imported(name: str, level: int, has_names: bool, package: str | None) -> ModuleType | None:
-    with suppress(ImportError):
+    with ignoring(ImportError):
         name = resolve_name("." * level + name, package)
         return sys.modules.get(name if has_names else name.partition(".")[0])
     return None

@@ -7,11 +7,11 @@ import os
 import re
 import shlex
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.packaging import projects, snapshot
 from prefect_trainer.packaging.snapshot import File
 from prefect_trainer.packaging.versions import local_version
@@ -94,7 +94,7 @@ class _Reader:
             if os.path.isabs(given):  # in the image
                 return [item.text()]
             raise InvalidJob(f"packages: {shown(path)} does not exist")
-        with suppress(InvalidJob):  # too large
+        with ignoring(InvalidJob):  # too large
             files = self._contents(path, is_index=item.option == "-f")
             if snapshot.fits(self.files | files):
                 shipped = self._ship(files) + (f"/{path.name}" if path.is_file() else "")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
@@ -13,7 +12,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from prefect_trainer.node.bootstrap.workdir import OUR_FOLDER
+from prefect_trainer._remote.common.workdir import OUR_FOLDER
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.packaging import git
 from prefect_trainer.packaging.ignoring import Rules, ignored, parse_rules
 from prefect_trainer.spec.errors import InvalidJob
@@ -168,7 +168,7 @@ def _is_code(folder: Path, outputs: set[Path]) -> bool:
 def _committed_anyway(root: Path, left_out: Collection[Path], outputs: set[Path]) -> dict[str, int]:
     """The sizes of the files that git tracks in spite of .gitignore, and that no .prefectignore lists."""
     listing = b""
-    with suppress(InvalidJob):  # there is no git to ask
+    with ignoring(InvalidJob):  # there is no git to ask
         listing = git.run(root, "ls-files", "-z", "--cached", "--ignored", "--exclude-per-directory=.gitignore")
     sizes, ours, above = {}, cache(partial(_rules_in, names=_IGNORE_FILES[1:])), _rules_above(root, _IGNORE_FILES[1:])
     for name in filter(None, os.fsdecode(listing).split("\0")):

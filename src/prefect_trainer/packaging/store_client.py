@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from prefect_trainer.node.bootstrap import shipped_client
+from prefect_trainer._remote.store import shipped_client
 
 _SERVICES = ("s3", "sts", "sso", "sso-oidc", "signin")  # of botocore's hundreds
 _COMPILED = (".so", ".pyd", ".dylib", ".c", ".pyx", ".pyi")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.packaging import functions, homes, import_roots
+from prefect_trainer.packaging import functions, import_roots, module_locations
 from prefect_trainer.packaging.snapshot import File
 from prefect_trainer.spec.errors import InvalidJob, shown
 from prefect_trainer.spec.fields import as_json
@@ -22,7 +22,7 @@ PYTHON = "${TRAINER_PYTHON}"
 _CALL = [
     PYTHON,
     "-c",
-    "import sys; sys.path[:] = filter(None, sys.path); from prefect_trainer.node.call import main; main()",
+    "import sys; sys.path[:] = filter(None, sys.path); from prefect_trainer._remote.rank.call import main; main()",
 ]
 
 
@@ -48,11 +48,11 @@ def default_code(role: Role, job: Job) -> tuple[Path, str] | None:
         path = _local(file, job)
         return (default_code_folder(_import_root(path)), "") if file not in job.files and path.parent.is_dir() else None
     if callable(role.function):
-        module, origin = homes.origin(role.function)
+        module, origin = module_locations.origin(role.function)
         if origin is None:
             return default_code_folder(Path.cwd()), ""
         root = _import_root(origin, module)
-        if not homes.is_installed(origin):
+        if not module_locations.is_installed(origin):
             return default_code_folder(root), ""
         package = root / module.partition(".")[0]
         return (root, package.name) if package.is_dir() and not any(package.rglob("*.so")) else None
@@ -111,7 +111,7 @@ def _target(role: Role, job: Job, root: Path | None, files: dict[str, File]) -> 
 def _by_value(
     function: Callable[..., Any], kwargs: dict[str, Any], root: Path | None, files: dict[str, File]
 ) -> Program:
-    (module, origin), first = homes.origin(function), "."
+    (module, origin), first = module_locations.origin(function), "."
     if origin and root and (import_root := _import_root(origin, module)).is_relative_to(root):
         first = import_root.relative_to(root).as_posix()
     packed = functions.pack(function, kwargs, root, files)
@@ -164,4 +164,4 @@ def _root_on_path(module: str) -> Path | None:
         return None
     spec = getattr(sys.modules.get(top), "__spec__", None) or importlib.util.find_spec(top)
     place = spec and next(iter(spec.submodule_search_locations or [spec.origin if spec.has_location else ""]), "")
-    return Path(place).parent if place and not homes.is_installed(Path(place)) else None
+    return Path(place).parent if place and not module_locations.is_installed(Path(place)) else None

@@ -12,13 +12,13 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.packaging.definitions import Sources
-from prefect_trainer.packaging.homes import Homes, Namespace, is_prefects, owner
+from prefect_trainer.packaging.module_locations import ModuleLocations, Namespace, is_prefects, owner
 from prefect_trainer.packaging.references import names_at_definition
 
 _SEEDS = re.compile(r"(random|numpy|torch|transformers|accelerate|(pytorch_)?lightning|tensorflow|keras)\b.*seed\w*")
@@ -44,17 +44,17 @@ def is_plain(value: object, depth: int = 6) -> bool:
 
 
 class TopLevels:
-    def __init__(self, homes: Homes, sources: Sources) -> None:
-        self.settings: list[dict[str, Any]] = []  # for `node.top_level`
+    def __init__(self, locations: ModuleLocations, sources: Sources) -> None:
+        self.settings: list[dict[str, Any]] = []  # for `_remote.rank.top_level`
         self.moved: dict[int, str] = {}  # by id, the paths that were made from `__file__`, as a node has them
         self._lost: dict[str, list[str]] = {}
-        self._homes, self._sources = homes, sources
+        self._locations, self._sources = locations, sources
         self._read: set[str] = set()
 
     def read_new(self) -> None:
-        for name in sorted(self._homes.namespaces.keys() - self._read):
+        for name in sorted(self._locations.namespaces.keys() - self._read):
             self._read.add(name)
-            namespace = self._homes.namespaces[name]
+            namespace = self._locations.namespaces[name]
             if isinstance(file := namespace.get("__file__"), str):
                 statements = self._sources.tree(file).body
                 self._find_paths(statements, namespace)
@@ -77,14 +77,14 @@ class TopLevels:
 
     def _changed(self, module: ModuleType | None) -> Iterator[str]:
         """The public constants of a shipped module that no longer have the value that its source gives them."""
-        if not module or not self._homes.is_shipped(module) or self._homes.travels(module.__name__):
+        if not module or not self._locations.is_shipped(module) or self._locations.travels(module.__name__):
             return
         statements = self._sources.tree(module.__file__).body
         mentions = [name for each in statements for name in names_at_definition(each, lazy_annotations=True)]
         for statement in statements:
             name = next(iter(_bound(statement)), "_")
             if isinstance(statement, ast.Assign | ast.AnnAssign) and name[0] != "_" and mentions.count(name) == 1:
-                with suppress(ValueError, TypeError, SyntaxError, KeyError):
+                with ignoring(ValueError, TypeError, SyntaxError, KeyError):
                     written, value = ast.literal_eval(statement.value or ""), vars(module)[name]
                     if is_plain(value) and value != written:
                         yield f"{module.__name__}.{name}"
@@ -95,7 +95,11 @@ class TopLevels:
             if names_at_definition(statement, lazy_annotations=True) & derived:
                 derived |= _bound(statement)
         for value in _parts([namespace[name] for name in derived if name in namespace]):
-            if isinstance(value, str | Path) and os.path.isabs(value) and (there := self._homes.on_node(str(value))):
+            if (
+                isinstance(value, str | Path)
+                and os.path.isabs(value)
+                and (there := self._locations.on_node(str(value)))
+            ):
                 self.moved[id(value)] = there
 
     def _sort(self, statements: list[ast.stmt], namespace: Namespace, file: str) -> None:
@@ -128,9 +132,9 @@ class TopLevels:
             return None
         for name in names_at_definition(statement, lazy_annotations=True) & namespace.keys():
             value = namespace[name]
-            if isinstance(value, ModuleType) and not self._homes.travels(value.__name__):
+            if isinstance(value, ModuleType) and not self._locations.travels(value.__name__):
                 imports[name] = (value.__name__, None)
-            elif callable(value) and not self._homes.travels(getattr(value, "__module__", None)):
+            elif callable(value) and not self._locations.travels(getattr(value, "__module__", None)):
                 module, _, attribute = _dotted(ast.Name(name), namespace).rpartition(".")
                 imports[name] = (module, attribute)
             elif value is os.environ:

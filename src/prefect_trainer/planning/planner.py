@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.node import launchers
+from prefect_trainer._remote import launchers
 from prefect_trainer.packaging import import_roots, snapshot, targets
 from prefect_trainer.packaging.builds import Build
 from prefect_trainer.packaging.requirements import read_requirements

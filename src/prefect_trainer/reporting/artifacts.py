@@ -20,11 +20,11 @@ from prefect.client.schemas.actions import ArtifactCreate
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.runtime import flow_run
 
-from prefect_trainer.node.frames import Report
+from prefect_trainer._remote.protocol.frames import Report
 from prefect_trainer.reporting import markdown, series, summary, usage
 from prefect_trainer.reporting.pace import Pace
 from prefect_trainer.spec.result import ENDED, JobResult
-from prefect_trainer.storage import history, records
+from prefect_trainer.state import history, records
 
 
 class TooSlow(Exception):
@@ -116,8 +116,8 @@ def board(job_id: str, name: str) -> Board:
     return _board(tuple(dict.fromkeys(runs)), job_id, name, not flow_run.id or max(lineage.values(), default=1) > 1)
 
 
-def record(result: JobResult, patience: float | None = None) -> None:
-    """Write all of a job's artifacts at once. Raises what the API raises, or `TooSlow` after `patience`."""
+def record(result: JobResult, timeout: float | None = None) -> None:
+    """Write all of a job's artifacts at once. Raises what the API raises, or `TooSlow` after `timeout`."""
     target = board(result.id, result.name)
     status = summary.status_of(result, records.find(result.id))
     if target.pace.step is None or not flow_run.id:  # we have not heard its reports
@@ -127,7 +127,7 @@ def record(result: JobResult, patience: float | None = None) -> None:
         partial(target.show_nodes, result),
         partial(target.show_progress, status),
     )
-    done, pending = wait([_closing(write) for write in writes], patience)
+    done, pending = wait([_closing(write) for write in writes], timeout)
     if pending:
         raise TooSlow
     for write in done:

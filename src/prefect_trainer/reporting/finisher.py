@@ -3,9 +3,9 @@
 import os
 import time
 
-from prefect_trainer.lifecycle import watcher
+from prefect_trainer.lifecycle.run import watcher
 from prefect_trainer.local import owners
-from prefect_trainer.storage import history, records
+from prefect_trainer.state import history, records
 
 TIME_FOR_LAST_WORDS = 6  # of the flow's own process, which must not come after ours
 
@@ -26,4 +26,4 @@ def main(what: str, job_id: str) -> None:
     announcer = events.Announcer(record.job_handle(), record.origin.lineage[-1][0])
     for event in history.events(record.files)[told:]:
         announcer.announce(event)
-    runs.patiently(lambda: artifacts.record(record.result()))
+    runs.retrying_outages(lambda: artifacts.record(record.result()))

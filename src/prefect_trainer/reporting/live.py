@@ -8,7 +8,7 @@ import time
 
 from prefect_trainer.reporting.artifacts import Board
 from prefect_trainer.reporting.polling import minding_the_limit, paced
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 
 PROGRESS_EVERY = 3
 SUMMARY_EVERY = 30

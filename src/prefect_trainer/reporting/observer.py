@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from prefect.logging import get_run_logger
 from prefect.logging.handlers import APILogHandler
 
-from prefect_trainer.node.frames import Report
-from prefect_trainer.node.log_lines import labelled
+from prefect_trainer._remote.protocol.frames import Report
+from prefect_trainer._remote.protocol.log_lines import labelled
 from prefect_trainer.reporting import artifacts
 from prefect_trainer.reporting.events import Announcer
 from prefect_trainer.reporting.live import LiveArtifacts
@@ -22,7 +22,7 @@ from prefect_trainer.reporting.log_share import LogShare, records_of
 from prefect_trainer.reporting.polling import Halt, watching_for_cancel
 from prefect_trainer.reporting.stop_requests import lineage_of
 from prefect_trainer.spec.result import ENDED, Event
-from prefect_trainer.storage.records import Record
+from prefect_trainer.state.records import Record
 from prefect_trainer.supervision.observer import Observer
 
 

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from typing import Any
 
-from prefect_trainer.node.frames import Report
+from prefect_trainer._remote.protocol.frames import Report
 from prefect_trainer.reporting.figures import metrics_text, span_text
 from prefect_trainer.supervision.account import is_number
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 from urllib.parse import urlsplit
 from uuid import UUID
@@ -19,11 +18,12 @@ from prefect.settings import get_current_settings
 from prefect.states import Cancelled
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
-from prefect_trainer.lifecycle.prune import RunState, Workspace
+from prefect_trainer.lifecycle.cleanup.prune import RunState, Workspace
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.reporting.stop_requests import has_kept_its_runs
-from prefect_trainer.storage.records import Origin
+from prefect_trainer.state.records import Origin
 
-API_PATIENCE = 600
+API_RETRY_TIMEOUT = 600
 _AWAY = (408, 429, 502, 503, 504)
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ def current_origin() -> Origin | None:
         return None
     runs = [context.flow_run]
     # A parent that has been deleted is no longer the root.
-    with suppress(ObjectNotFound), get_client(sync_client=True) as client:
+    with ignoring(ObjectNotFound), get_client(sync_client=True) as client:
         while runs[0].parent_task_run_id:
             parent = client.read_task_run(runs[0].parent_task_run_id).flow_run_id
             if parent is None:
@@ -85,10 +85,10 @@ def current_workspace() -> Workspace:
     return Workspace(workspace_id(), run_state)
 
 
-def patiently(work: Callable[[], T]) -> T:
+def retrying_outages(work: Callable[[], T]) -> T:
     """Ride out an API that is away: a job must not fail only because Prefect is being restarted."""
     return Retrying(
-        retry=retry_if_exception(_is_outage), stop=stop_after_delay(API_PATIENCE), wait=wait_fixed(1), reraise=True
+        retry=retry_if_exception(_is_outage), stop=stop_after_delay(API_RETRY_TIMEOUT), wait=wait_fixed(1), reraise=True
     )(work)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from prefect_trainer.node.frames import Report
+from prefect_trainer._remote.protocol.frames import Report
 from prefect_trainer.supervision.account import is_number
 
 MOST_METRICS = 12

@@ -20,9 +20,10 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import ObjectNotFound, Pause, TerminationSignal
 
+from prefect_trainer.local.debug import log_ignored
 from prefect_trainer.local.private_apis import enclosing_contexts
 from prefect_trainer.local.waiting import in_background
-from prefect_trainer.storage.records import Record
+from prefect_trainer.state.records import Record
 
 PAGE = 200
 READ_TIMEOUT = 8  # a process that has been signalled has 30 s in all
@@ -99,6 +100,7 @@ def means_stop(error: BaseException, record: Record) -> bool:
     try:
         return in_background(ask).result(READ_TIMEOUT)
     except (httpx.HTTPError, OSError, FutureTimeout):
+        log_ignored()
         return False
 
 

@@ -15,7 +15,7 @@ from prefect_trainer.reporting.figures import shortened, time_taken, value_text
 from prefect_trainer.reporting.series import Series
 from prefect_trainer.reporting.usage import MOST_NODES, Usage, gpu_sentence
 from prefect_trainer.spec.result import ENDED, Attempt, Failure, JobResult
-from prefect_trainer.storage.records import Record
+from prefect_trainer.state.records import Record
 from prefect_trainer.supervision import goodput
 
 MOST_ROWS = 50

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from prefect_trainer.node.frames import Sample
+from prefect_trainer._remote.protocol.frames import Sample
 from prefect_trainer.reporting.series import Series
 
 MOST_NODES = 4  # that are drawn

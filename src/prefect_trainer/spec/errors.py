@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from prefect_trainer.node.errors import SetupError as SetupError
-from prefect_trainer.node.errors import TrainerError as TrainerError
+from prefect_trainer._remote.protocol.errors import SetupError as SetupError
+from prefect_trainer._remote.protocol.errors import TrainerError as TrainerError
 
 if TYPE_CHECKING:
     from prefect_trainer.spec.result import JobResult
@@ -46,6 +46,10 @@ class NetworkInUse(EngineError):
     """All else of a job is removed, but the engine holds on to its network."""
 
 
+class FilesLost(TrainerError):
+    """Files of an ended job can no longer be brought to its output."""
+
+
 class JobFailed(TrainerError):
     """A job ended without succeeding. `result` says how."""
 
@@ -68,7 +72,3 @@ def shown(path: object) -> str:
     """A path for a message. It is quoted if it holds what the eye would miss, such as a space at its end."""
     text = str(path)
     return text if text.isprintable() and all(part == part.strip() for part in text.split("/")) else repr(text)
-
-
-class FilesLost(TrainerError):
-    """Files of an ended job can no longer be brought to its output."""

@@ -19,7 +19,7 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from prefect_trainer.node.text import is_deeper
+from prefect_trainer._remote.common.text import is_deeper
 from prefect_trainer.spec.documents import Bare, parse_documents, typed, unique
 from prefect_trainer.spec.units import Text
 

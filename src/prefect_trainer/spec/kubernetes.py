@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from prefect_trainer.node.store.addresses import is_store
+from prefect_trainer._remote.store.addresses import is_store
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.fields import JsonValues, Repository, Texts
 from prefect_trainer.spec.model import Variable
@@ -24,7 +24,7 @@ def label_fault(key: str, value: str) -> str | None:
     if _LABEL_KEY.fullmatch(key) and _LABEL_VALUE.fullmatch(value):
         return None
     return (
-        f"{key}={value!r} is not a Kubernetes label: use up to 63 letters, digits, dots, dashes and underscores, "
+        f"{key}={value!r} is not a Kubernetes label: use up to 63 commands, digits, dots, dashes and underscores, "
         "and put free text in the backend's `annotations`"
     )
 
@@ -78,7 +78,7 @@ class KubernetesSettings(BackendSettings):
     @classmethod
     def _name(cls, name: str | None) -> str | None:
         if name and not OBJECT_NAME.fullmatch(name):
-            raise ValueError(f"{name!r} is not a Kubernetes name: use lower-case letters, digits and dashes")
+            raise ValueError(f"{name!r} is not a Kubernetes name: use lower-case commands, digits and dashes")
         return name or None
 
     @field_validator("output_root")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from prefect_trainer.node import launchers
+from prefect_trainer._remote import launchers
 from prefect_trainer.spec.fields import Argv, JsonValues, Texts
 from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.model import Strict, Variable, suggest

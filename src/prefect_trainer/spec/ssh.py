@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from prefect_trainer.node.store.addresses import is_store
+from prefect_trainer._remote.store.addresses import is_store
 from prefect_trainer.spec.backends import BackendSettings, ContainerSettings
 from prefect_trainer.spec.fields import Argv
 from prefect_trainer.spec.model import suggest

@@ -8,9 +8,10 @@ from datetime import datetime, timezone
 from statistics import median
 from typing import Any, TypeGuard
 
-from prefect_trainer.node import checkpoints, frames
+from prefect_trainer._remote.common import checkpoints
+from prefect_trainer._remote.protocol import frames
 from prefect_trainer.spec.result import Report
-from prefect_trainer.storage.progress import NodeEnd, WatchState
+from prefect_trainer.state.progress import NodeEnd, WatchState
 from prefect_trainer.supervision.stream import Framed, Item
 
 STEP_TIME, STEPS_COMPARED, SLOWER = "step_time", 20, 1.25
@@ -53,9 +54,8 @@ def apply(state: WatchState, attempt: int, node: str, item: Item) -> list[Entry]
                 report.attempt = attempt
                 _take_report(state, report)
             entries += [item.frame, *_name_straggler(state, node, reports)]
-        case frames.Hello(checkpoint):
+        case frames.Hello():
             progress.end = None
-            state.resumed_from = _name(checkpoint) or state.resumed_from
             state.holds_gpus_from = state.holds_gpus_from or item.time
         case frames.Started(checkpoint, gpus, is_unproven):
             progress.gpus, progress.started_at, state.is_unproven = gpus, item.time, is_unproven

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from prefect_trainer.spec.result import Attempt
-from prefect_trainer.storage.progress import Ban, HostRecord
+from prefect_trainer.state.progress import Ban, HostRecord
 
 LOST_FOR = 90  # by then a cluster keeps off it by itself, if it is still away
 BANNED_FOR = 3600

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Literal, NamedTuple, cast
 
-from prefect_trainer.node import launchers
-from prefect_trainer.node.frames import Exit, Fault, Outcome
+from prefect_trainer._remote import launchers
+from prefect_trainer._remote.protocol.frames import Exit, Fault, Outcome
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.result import Failure
-from prefect_trainer.storage.progress import NodeEnd, NodeProgress, WatchState
+from prefect_trainer.state.progress import NodeEnd, NodeProgress, WatchState
 from prefect_trainer.supervision import remedies, stacks
 
 _CRASH = re.compile(r"(?!SyntaxError)[\w.]+(Error|Exception)\b")  # a SyntaxError is an old Python's
@@ -247,8 +247,7 @@ def _add_stacks(failure: Failure, state: WatchState) -> None:
     """At a deadline the ranks may be anywhere, so none is blamed."""
     reports = {name: node.end and node.end.exit_report for name, node in state.nodes.items()}
     seen = stacks.overview({name: report.dumps if report else None for name, report in reports.items()})
-    of_format_1 = [report.stacks for report in reports.values() if report]
-    parts = [seen.sentence if failure.kind == "timeout" else "", seen.stacks, *of_format_1]
+    parts = [seen.sentence if failure.kind == "timeout" else "", seen.stacks]
     failure.traceback = "\n\n".join(filter(None, parts)) or None
     if failure.kind == "stalled" and seen.sentence:
         failure.message += f": {seen.sentence}"

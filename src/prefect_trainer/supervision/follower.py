@@ -6,11 +6,11 @@ import logging
 import queue
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from prefect_trainer.engines.base import AnyEngine
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.spec.errors import EngineError
-from prefect_trainer.storage.records import Handle, Record
+from prefect_trainer.state.records import Handle, Record
 from prefect_trainer.supervision.journal import Journal
 from prefect_trainer.supervision.monitor import (
     Do,
@@ -25,7 +25,7 @@ from prefect_trainer.supervision.monitor import (
     Unreadable,
 )
 from prefect_trainer.supervision.observer import Observer
-from prefect_trainer.supervision.reader import Lookout, News, Poller, Reader, gathered
+from prefect_trainer.supervision.reader import HostPoller, News, Poller, Reader, gathered
 from prefect_trainer.supervision.stream import Cursor
 
 TICK = 0.25
@@ -53,34 +53,34 @@ class Follower:
         self._unsaved = self._has_warned = self._was_full = False
         self._copied_at = time.monotonic()
 
-    def run(self, patience: float | None = None) -> bool:
-        """False if the nodes still run after `patience` seconds."""
-        readers: list[Reader | Lookout] = [
+    def run(self, timeout: float | None = None) -> bool:
+        """False if the nodes still run after `timeout` seconds."""
+        readers: list[Reader | HostPoller] = [
             Reader(self._engine, self._handle, name, Cursor(progress), self._poller, self._news)
             for name, progress in self._record.watch.nodes.items()
             if not progress.end
         ]
         if self._engine.has_machines:
-            readers.append(Lookout(f"look after {self._record.id}", self._poller, self._news))
+            readers.append(HostPoller(f"look after {self._record.id}", self._poller, self._news))
         began = next_tick = time.monotonic()
         try:
             for reader in readers:
                 reader.start()
             while self._monitor.phase is not Phase.OVER:
-                if patience is not None and time.monotonic() - began > patience:
+                if timeout is not None and time.monotonic() - began > timeout:
                     self._save()
                     return False
                 if time.monotonic() >= next_tick:
                     self._tick()
                     next_tick = time.monotonic() + TICK
                     continue
-                with suppress(queue.Empty):
+                with ignoring(queue.Empty):
                     self._take_waiting(max(next_tick - time.monotonic(), 0))
         finally:
             for reader in readers:
                 reader.closed.set()
         if self._engine.has_machines and not self._poller.hosts:
-            with suppress(EngineError):
+            with ignoring(EngineError):
                 self._poller.states()
         self._note_hosts()
         return True
@@ -99,7 +99,7 @@ class Follower:
         self._unsaved |= isinstance(news, Heard | Unreadable)
         for action in self._monitor.step(news, time.time()):
             if action is Do.ASK_TO_STOP:
-                with suppress(EngineError):  # they are asked again
+                with ignoring(EngineError):  # they are asked again
                     self._engine.ask_to_stop(self._record.id)
             elif isinstance(action, Do):
                 self._kill()
@@ -112,7 +112,7 @@ class Follower:
         self._observer.tick()
         was_queued = self._record.watch.queued
         self._take(Tick(self._stop_requested(), backlog=self._was_full or self._news.full()))
-        self._journal.scribe.catch_up()
+        self._journal.log_writer.catch_up()
         self._note_hosts()
         self._unsaved |= was_queued != self._record.watch.queued
         if self._unsaved:
@@ -123,7 +123,7 @@ class Follower:
             node.host = self._poller.hosts.get(node.name, node.host)
 
     def _save(self) -> None:
-        if self._journal.scribe.is_behind:  # another watcher would skip what we have not written
+        if self._journal.log_writer.is_behind:  # another watcher would skip what we have not written
             return
         try:
             self._record.save()

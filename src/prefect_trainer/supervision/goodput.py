@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import pairwise
 
 from prefect_trainer.spec.result import Attempt
-from prefect_trainer.storage.progress import TimeSpent, WatchState
+from prefect_trainer.state.progress import TimeSpent, WatchState
 
 
 def add_attempt(spent: TimeSpent, state: WatchState, has_succeeded: bool) -> None:

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from prefect_trainer.node import frames, log_lines
-from prefect_trainer.storage import history
-from prefect_trainer.storage.records import Record
-from prefect_trainer.storage.scribe import Scribe
+from prefect_trainer._remote.protocol import frames, log_lines
+from prefect_trainer.state import history
+from prefect_trainer.state.log_writer import LogWriter
+from prefect_trainer.state.records import Record
 from prefect_trainer.supervision.account import Announcement, Entry, Lines
 from prefect_trainer.supervision.observer import Observer
 
@@ -22,10 +22,10 @@ Judge = Callable[[list[frames.Report]], None]
 
 class Journal:
     def __init__(
-        self, record: Record, scribe: Scribe, observer: Observer, announce: Announce, mask: Mask, judge: Judge
+        self, record: Record, log_writer: LogWriter, observer: Observer, announce: Announce, mask: Mask, judge: Judge
     ) -> None:
         self._judge, self._warned = judge, set[str]()
-        self.scribe, self._attempt, self._state = scribe, len(record.attempts), record.watch
+        self.log_writer, self._attempt, self._state = log_writer, len(record.attempts), record.watch
         self._observer, self._announce, self._mask = observer, announce, mask
         self._nothing_to_resume = ""
         if record.plan.job.resume and self._attempt == 1:
@@ -47,12 +47,12 @@ class Journal:
                 self._observer.note(logging.WARNING, text)
             case frames.Reports(reports):
                 lines = "".join(json.dumps(vars(report)) + "\n" for report in reports).encode()
-                self._state.metrics_size = self.scribe.append(history.METRICS, self._state.metrics_size, lines)
+                self._state.metrics_size = self.log_writer.append(history.METRICS, self._state.metrics_size, lines)
                 self._observer.reports(reports)
                 self._judge(reports)
             case frames.Sample():
                 line = json.dumps(entry, default=vars).encode() + b"\n"
-                self._state.usage_size = self.scribe.append(history.USAGE, self._state.usage_size, line)
+                self._state.usage_size = self.log_writer.append(history.USAGE, self._state.usage_size, line)
                 self._observer.sampled()
 
     def _log(self, lines: Lines) -> None:
@@ -63,5 +63,5 @@ class Journal:
         source = log_lines.source_name(lines.node, lines.log.rank)
         data = log_lines.format_lines(lines.time or time.time(), source, lines.log.stream, text)
         name = log_lines.log_name(self._attempt, lines.node)
-        progress.log_size = self.scribe.append(name, progress.log_size, data)
+        progress.log_size = self.log_writer.append(name, progress.log_size, data)
         self._observer.output(source, text)

@@ -12,11 +12,11 @@ import math
 from dataclasses import dataclass
 from enum import Enum
 
+from prefect_trainer._remote.agent.head.stalls import STALL_MARGIN
 from prefect_trainer.engines.base import NodeState
-from prefect_trainer.node.agent.stalls import STALL_MARGIN
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.units import seconds
-from prefect_trainer.storage.progress import NodeEnd, WatchState
+from prefect_trainer.state.progress import NodeEnd, WatchState
 from prefect_trainer.supervision import account
 from prefect_trainer.supervision.stream import Item
 

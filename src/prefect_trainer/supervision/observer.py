@@ -6,8 +6,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from prefect_trainer.node.frames import Report
-from prefect_trainer.node.log_lines import labelled
+from prefect_trainer._remote.protocol.frames import Report
+from prefect_trainer._remote.protocol.log_lines import labelled
 from prefect_trainer.spec.result import Event
 
 

@@ -7,19 +7,19 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import suppress
 
 from prefect_trainer.engines.base import AnyEngine, NodeState
+from prefect_trainer.local.debug import ignoring, log_ignored
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable
-from prefect_trainer.storage.records import Handle
+from prefect_trainer.state.records import Handle
 from prefect_trainer.supervision.monitor import EngineAway, Event, Heard, Polled, Unreachable, Unreadable
 from prefect_trainer.supervision.stream import Cursor, Item, joined
 
 _CLOCK_SLACK = 2  # the engine stamps a line a little after the node does, and `since` is in whole seconds
 
 LOOK_EVERY = 3
-PATIENCE_WITH_REFUSAL = 2  # before an output is called unreadable
-PATIENCE_WITH_OUTAGE = 60
+REFUSAL_TIMEOUT = 2  # before an output is called unreadable
+OUTAGE_TIMEOUT = 60
 News = queue.Queue[Event | BaseException]
 
 
@@ -67,7 +67,7 @@ class Poller:
         self._next = time.monotonic() + min(max(self._engine.poll_interval, 2 * took), 5)
 
 
-class _Teller(threading.Thread, ABC):
+class _ReaderThread(threading.Thread, ABC):
     def __init__(self, name: str, poller: Poller, news: News) -> None:
         super().__init__(daemon=True, name=name)
         self._poller, self._news = poller, news
@@ -84,11 +84,11 @@ class _Teller(threading.Thread, ABC):
 
     def _tell(self, news: Event | BaseException) -> None:
         while not self.closed.is_set():
-            with suppress(queue.Full):
+            with ignoring(queue.Full):
                 return self._news.put(news, timeout=0.5)
 
 
-class Lookout(_Teller):
+class HostPoller(_ReaderThread):
     """Asks which machines are unreachable. A reader of one of them would only hang."""
 
     def _work(self) -> None:
@@ -96,11 +96,12 @@ class Lookout(_Teller):
             try:
                 states = self._poller.states()
             except EngineError:
+                log_ignored()
                 states = {}
             self._tell(Unreachable(frozenset(name for name, state in states.items() if state.is_unreachable)))
 
 
-class Reader(_Teller):
+class Reader(_ReaderThread):
     def __init__(
         self, engine: AnyEngine, handle: Handle, node: str, cursor: Cursor, poller: Poller, news: News
     ) -> None:
@@ -156,7 +157,7 @@ class Reader(_Teller):
             self._failing_since = None
             return False
         self._failing_since = self._failing_since or time.monotonic()
-        patience = PATIENCE_WITH_OUTAGE if isinstance(error, EngineUnavailable) else PATIENCE_WITH_REFUSAL
-        is_lasting = time.monotonic() - self._failing_since > patience
+        timeout = OUTAGE_TIMEOUT if isinstance(error, EngineUnavailable) else REFUSAL_TIMEOUT
+        is_lasting = time.monotonic() - self._failing_since > timeout
         self._tell(Unreadable(self._node, str(error), is_lasting))
         return not is_lasting

@@ -3,7 +3,7 @@
 import re
 import signal
 
-from prefect_trainer.node.frames import Fault
+from prefect_trainer._remote.protocol.frames import Fault
 
 CUDA_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory|torch\.OutOfMemoryError|RESOURCE_EXHAUSTED: Out of mem")
 LEFT_EARLY = "Another rank left early: every rank must make the same collective calls."

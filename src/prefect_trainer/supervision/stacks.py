@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from prefect_trainer.node.frames import Dump
+from prefect_trainer._remote.protocol.frames import Dump
 
 MOST_NAMED = 5  # places, in the sentence
 _THREAD = re.compile(r"^(?:Current thread|Thread|Stack) .*:$", re.MULTILINE)
 _CALL = re.compile(r'^  File "(.*)", line (\d+|\?+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u(?!d[89a-f])[0-9a-f]{4}|U000[0-9a-f]{5})")
-_OURS = re.compile(r"^<(string|frozen runpy)>$|/prefect_trainer/node/|/runpy\.py$")
-_LIBRARY = re.compile(r"^<frozen |/(site|dist)-packages/|/lib(64)?/python\d|/prefect_trainer/node/|^<string>$")
+_OURS = re.compile(r"^<(string|frozen runpy)>$|/prefect_trainer/(node|_remote)/|/runpy\.py$")
+_LIBRARY = re.compile(
+    r"^<frozen |/(site|dist)-packages/|/lib(64)?/python\d|/prefect_trainer/(node|_remote)/|^<string>$"
+)
 _COLLECTIVE = re.compile(
     r"/torch/(distributed/|autograd/|nn/parallel/)|/jax/experimental/multihost|/xgboost/collective"
 )
@@ -58,11 +60,11 @@ class Overview:
 def overview(nodes: Mapping[str, list[Dump] | None]) -> Overview:
     """None stands for a node that did not answer."""
     by_rank: dict[int, list[Dump]] = defaultdict(list)
-    homes: dict[int, str] = {}
+    nodes_by_rank: dict[int, str] = {}
     for name, dumps in nodes.items():
         for dump in dumps or ():
             by_rank[dump.rank].append(dump)
-            homes[dump.rank] = name
+            nodes_by_rank[dump.rank] = name
     places: dict[Whereabouts, list[int]] = defaultdict(list)
     folded: dict[tuple[str, tuple[Thread, ...]], list[int]] = defaultdict(list)
     for rank, dumps in sorted(by_rank.items()):
@@ -81,7 +83,7 @@ def overview(nodes: Mapping[str, list[Dump] | None]) -> Overview:
     is_telling = any(dump.text or dump.state in _STATES for dumps in by_rank.values() for dump in dumps)
     odd = None if silent else _odd_one(ordered)
     return Overview(
-        "; ".join(parts) if is_telling else "", "\n".join(stacks), None if odd is None else (homes[odd], odd)
+        "; ".join(parts) if is_telling else "", "\n".join(stacks), None if odd is None else (nodes_by_rank[odd], odd)
     )
 
 

@@ -10,9 +10,9 @@ from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
-from prefect_trainer.node import frames
-from prefect_trainer.storage import format_1
-from prefect_trainer.storage.progress import NodeProgress
+from prefect_trainer._remote.protocol import frames
+from prefect_trainer.state import format_1
+from prefect_trainer.state.progress import NodeProgress
 
 _PARSERS: dict[str, TypeAdapter[Any]] = {frames.kind_of(kind): TypeAdapter(kind) for kind in get_args(frames.Frame)}
 

@@ -9,7 +9,8 @@ from prefect import task
 from prefect.logging import get_run_logger
 
 from prefect_trainer import resolve
-from prefect_trainer.lifecycle import finding, outputs
+from prefect_trainer.lifecycle import outputs
+from prefect_trainer.lifecycle.inspect import finding
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.spec.result import JobResult
 from prefect_trainer.supervision.observer import Observer

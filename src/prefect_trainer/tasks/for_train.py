@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,16 +12,18 @@ from prefect import State, task
 from prefect.exceptions import Pause, TerminationSignal
 from prefect.states import Cancelled, Failed
 
-from prefect_trainer.lifecycle import attempts, finish, launch
-from prefect_trainer.lifecycle.loop import Steps
-from prefect_trainer.lifecycle.persistence import is_under_way
+from prefect_trainer.lifecycle.cleanup import finish
+from prefect_trainer.lifecycle.retrying import is_under_way
+from prefect_trainer.lifecycle.run import attempts, launch
+from prefect_trainer.lifecycle.run.loop import Steps
 from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.reporting import runs
 from prefect_trainer.reporting.figures import shortened
 from prefect_trainer.reporting.stop_requests import means_stop
 from prefect_trainer.spec.errors import TrainerError
 from prefect_trainer.spec.result import JobHandle, JobResult
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from prefect_trainer.tasks import steps
 from prefect_trainer.tasks.names import task_name
 from prefect_trainer.tasks.steps import OPTIONS, Backend, context_for
@@ -68,7 +70,7 @@ def stopping_left_jobs() -> Iterator[None]:
     try:
         yield
     except (TerminationSignal, Pause) as error:
-        with suppress(httpx.HTTPError, OSError, TrainerError):
+        with ignoring(httpx.HTTPError, OSError, TrainerError):
             left = [each for each in records.all_records() if each.origin and is_under_way(each)]
             left = [each for each in left if not each.is_watched()]
             origin = runs.current_origin() if left else None

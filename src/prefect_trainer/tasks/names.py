@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from prefect_trainer.local.debug import log_ignored
 from prefect_trainer.planning.planner import job_name
 from prefect_trainer.reporting.figures import shortened
 from prefect_trainer.spec.errors import TrainerError
 from prefect_trainer.spec.job import as_job
 from prefect_trainer.spec.result import JobHandle, JobResult
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 
 
 def name_of(job: Any) -> str:
     try:
         name = job.name if isinstance(job, JobHandle | JobResult) else job_name(as_job(job))
     except TrainerError:
+        log_ignored()
         return "invalid job"
     return shortened("".join(filter(str.isprintable, name)), 60)
 

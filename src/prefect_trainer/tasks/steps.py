@@ -16,8 +16,9 @@ from prefect.settings import get_current_settings
 
 from prefect_trainer import resolve
 from prefect_trainer.client import JobLike
-from prefect_trainer.lifecycle import attempts, finish, launch, prepare
-from prefect_trainer.lifecycle.persistence import is_under_way, mark_left
+from prefect_trainer.lifecycle.cleanup import finish
+from prefect_trainer.lifecycle.retrying import is_under_way, mark_left
+from prefect_trainer.lifecycle.run import attempts, launch, prepare
 from prefect_trainer.lifecycle.session import Context, Watcher
 from prefect_trainer.reporting import artifacts, runs, stop_requests
 from prefect_trainer.reporting.observer import observing
@@ -26,7 +27,7 @@ from prefect_trainer.spec.errors import LeftRunning
 from prefect_trainer.spec.job import as_job
 from prefect_trainer.spec.result import JobHandle, JobResult
 from prefect_trainer.spec.runtime import CatalogSettings
-from prefect_trainer.storage import records
+from prefect_trainer.state import records
 from prefect_trainer.tasks.names import task_name
 
 Backend = BackendSettings | str | None
@@ -40,7 +41,7 @@ OPTIONS: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False, "r
 def context_for(backend: Backend, handle: JobHandle | None = None, is_suspending: bool = False) -> Iterator[Context]:
     with observing(records.load(handle.id) if handle else None, is_suspending) as observer:
         context = Context(
-            runs.patiently(lambda: resolve.backend(backend)), observer, resolve.secrets, finisher=_finisher
+            runs.retrying_outages(lambda: resolve.backend(backend)), observer, resolve.secrets, finisher=_finisher
         )
         yield context
         if handle and observer.is_suspending():  # Prefect will start no task to do this
@@ -57,7 +58,7 @@ def _finisher() -> Watcher:
 def prepare_job(job: JobLike, backend: Backend = None, catalog: CatalogSettings | str | None = None) -> JobHandle:
     """Check the job, snapshot its code and write its record. In a retried run, find the job that it had started."""
     with context_for(backend) as context:
-        context.secrets = lambda names: runs.patiently(lambda: resolve.secrets(names))
+        context.secrets = lambda names: runs.retrying_outages(lambda: resolve.secrets(names))
         return prepare.prepare(as_job(job), resolve.catalog(catalog), context, runs.current_origin())
 
 
@@ -88,7 +89,7 @@ def wait_for_job(handle: JobHandle, backend: Backend = None) -> JobResult:
 def record_artifacts(result: JobResult) -> None:
     """Put the job's summary, curves and nodes on the flow run. A failure to do so is only a warning."""
     try:
-        runs.patiently(lambda: artifacts.record(result))
+        runs.retrying_outages(lambda: artifacts.record(result))
     except (httpx.HTTPError, OSError, ValueError) as error:
         get_run_logger().warning("The artifacts of job %s could not be stored: %s", result.id, error)
 

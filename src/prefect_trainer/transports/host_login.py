@@ -10,21 +10,21 @@ import subprocess
 import tempfile
 import threading
 import zipfile
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import IO
 
+from prefect_trainer._remote.common import secret_names
+from prefect_trainer._remote.common.programs import python_argv
+from prefect_trainer._remote.host import boot
+from prefect_trainer._remote.store import addresses
 from prefect_trainer.local import library
-from prefect_trainer.node import secret_names
-from prefect_trainer.node.bootstrap.programs import python_argv
-from prefect_trainer.node.host import boot
-from prefect_trainer.node.store import addresses
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.spec.errors import EngineUnavailable
 from prefect_trainer.spec.ssh import FIXED_OPTIONS, LoginSettings
 
-PATIENCE = 90  # `setup` may be slow
+LOGIN_TIMEOUT = 90  # `setup` may be slow
 # The user's shell may be csh or fish. The script comes as input, so that it is in no command line.
 _READ_SCRIPT = 'read -r s; eval "$(printf %b "$s")"'
 _CHOOSE_SHELL = "case $SHELL in */bash|*/zsh) s=$SHELL;; *) s=$(command -v bash || echo sh);; esac"
@@ -85,16 +85,16 @@ def log_in(login: Login) -> subprocess.Popen[bytes]:
         except OSError as error:
             raise HostDown(host, f"`ssh` cannot be run here: {error.strerror}") from None
         assert process.stdin and process.stdout
-        timer = threading.Timer(PATIENCE, process.kill)
+        timer = threading.Timer(LOGIN_TIMEOUT, process.kill)
         timer.daemon = True
         timer.start()
         try:
-            with suppress(BrokenPipeError):
+            with ignoring(BrokenPipeError):
                 if _greet(process.stdin, process.stdout, _script(login)):
                     return process
         finally:
             timer.cancel()
-        with suppress(BrokenPipeError), process:
+        with ignoring(BrokenPipeError), process:
             process.stdout.read()
         errors.seek(0)
         raise HostDown(host, _explain(host, errors.read().decode(errors="replace")))

@@ -1,4 +1,4 @@
-"""One connection to each host, which all of this process's jobs share. `node.host` is its other end."""
+"""One connection to each host, which all of this process's jobs share. `_remote.host` is its other end."""
 
 from __future__ import annotations
 
@@ -10,16 +10,18 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import BaseModel
 
+from prefect_trainer._remote.host import commands
+from prefect_trainer._remote.host.wire import Stream, Wire
+from prefect_trainer.local import debug
 from prefect_trainer.local.console import Console
+from prefect_trainer.local.debug import ignoring, log_ignored
 from prefect_trainer.local.waiting import in_background
-from prefect_trainer.node.host import commands
-from prefect_trainer.node.host.wire import Stream, Wire
 from prefect_trainer.spec.errors import EngineError, SetupError
 from prefect_trainer.transports import host_login
 from prefect_trainer.transports.host_login import HostDown, Login
@@ -60,6 +62,10 @@ class Connection:
     @property
     def silence(self) -> float:
         return time.monotonic() - self.wire.heard_at
+
+
+class RemoteTraceback(Exception):
+    """The cause of an error that our helper raised on a host. Its text is the traceback from there."""
 
 
 class Host:
@@ -118,7 +124,8 @@ class Host:
         stream = self.connection().wire.call({"call": method, **arguments})
         self._calls.add(stream)
         try:
-            yield stream
+            with debug.timed(f"{self.name} {method}"):
+                yield stream
         except BrokenPipeError:
             if stream.has_ended.is_set():
                 self.result(stream)  # its error is the cause
@@ -138,7 +145,9 @@ class Host:
         if "setup" in answer:
             raise SetupError(f"{answer['setup']} (on {self.name})", transient=answer["transient"])
         if "error" in answer:
-            raise EngineError(f"{self.name}: {answer['error']}")
+            cause = RemoteTraceback(debug.mask(f"on {self.name}:\n{answer['traceback']}"))
+            debug.log(str(cause))
+            raise EngineError(f"{self.name}: {answer['error']}") from cause
         return answer["value"]
 
     def chunks(self, name: str, **arguments: Any) -> Iterator[bytes]:
@@ -170,7 +179,8 @@ class Host:
 
     def _open(self) -> Connection:
         try:
-            process = host_login.log_in(self._how)
+            with debug.timed(f"{self.name} login"):
+                process = host_login.log_in(self._how)
             assert process.stdin and process.stdout
             wire = Wire(process.stdout, process.stdin)
             in_background(wire.listen)
@@ -198,7 +208,7 @@ class Host:
         if unanswered >= DEAD:
             self._fault, self.is_doubted = "it does not answer", True
         wire.close()
-        with suppress(subprocess.TimeoutExpired):
+        with ignoring(subprocess.TimeoutExpired):
             process.wait(1)
         process.kill()
         process.wait()
@@ -223,5 +233,6 @@ def _is_open(link: socket.socket) -> bool:
     try:
         link.send(b"")
     except OSError:
+        log_ignored()
         return False
     return True

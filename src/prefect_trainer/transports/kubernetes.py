@@ -10,7 +10,6 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -19,6 +18,8 @@ import urllib3
 import yaml
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_random_exponential
 
+from prefect_trainer.local import debug
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable, InvalidJob
 
 Object = dict[str, Any]
@@ -84,7 +85,7 @@ class Api:
         """It ends without an error when the connection drops or stays quiet."""
         response = self._send("GET", path, None, query, stream=True)
         try:
-            with suppress(urllib3.exceptions.HTTPError):
+            with ignoring(urllib3.exceptions.HTTPError):
                 yield from response.stream(1 << 16)
         finally:
             response.close()
@@ -103,16 +104,15 @@ class Api:
             wait=pause,
             reraise=True,
         ):
-            with attempt:
+            with attempt, debug.timed(f"Kubernetes {method} {path}"):
                 try:
                     return self._send_once(method, path, body, query, stream)
                 except Refused as error:
                     name = body["metadata"].get("name") if body and error.status == 409 and method == "POST" else None
                     if not name or attempt.retry_state.attempt_number == 1:
                         raise
-                    return self._send_once(
-                        "GET", f"{path}/{name}", None, {}, False
-                    )  # a try whose answer was lost made it
+                    # An earlier try has made it, and its answer was lost.
+                    return self._send_once("GET", f"{path}/{name}", None, {}, False)
 
     def _send_once(self, method: str, path: str, body: Object | None, query: dict[str, str], stream: bool) -> Any:
         try:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-from contextlib import closing, suppress
+from contextlib import closing
 from urllib.parse import urlencode
 
 from prefect_trainer.local.console import Console
+from prefect_trainer.local.debug import ignoring, log_ignored
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable
 from prefect_trainer.transports.kubernetes import Api, Refused
 
@@ -27,14 +28,14 @@ def execute(api: Api, pod: str, container: str, argv: list[str], console: Consol
         link = create_websocket(api.configuration, url, api.login() | {"sec-websocket-protocol": ", ".join(_PROTOCOLS)})
     except websocket.WebSocketBadStatusException as error:
         cause = f"status {error.status_code}"
-        with suppress(ValueError, KeyError, TypeError):
+        with ignoring(ValueError, KeyError, TypeError):
             cause = json.loads(error.resp_body or "")["message"]
         raise Refused(error.status_code, cause) from None
     except (websocket.WebSocketException, OSError) as error:
         raise EngineUnavailable(f"Kubernetes at {api.server} does not answer: {error}") from None
 
     def send(channel: int, data: bytes) -> None:
-        with suppress(websocket.WebSocketException):  # the command has ended
+        with ignoring(websocket.WebSocketException):  # the command has ended
             link.send_binary(bytes([channel]) + data)
 
     def send_input(data: bytes) -> None:
@@ -47,6 +48,7 @@ def execute(api: Api, pod: str, container: str, argv: list[str], console: Consol
         try:
             return bytes(link.recv() or b"")
         except (websocket.WebSocketException, OSError):
+            log_ignored()
             return b""
 
     with closing(link), console.attached(send_input, resize):

@@ -25,7 +25,7 @@ from urllib3.connection import HTTPConnection
 
 from prefect_trainer.spec.errors import EngineUnavailable
 
-LOGIN_PATIENCE = 30
+LOGIN_TIMEOUT = 30
 _logins = threading.Semaphore(4)  # sshd drops callers once ten are logging in
 
 
@@ -113,7 +113,7 @@ def _log_in(
             )
         threading.Thread(target=process.wait, daemon=True).start()
         try:
-            ours.settimeout(LOGIN_PATIENCE)
+            ours.settimeout(LOGIN_TIMEOUT)
             greet(ours)
             return ours
         except (OSError, HTTPException) as error:

@@ -5,14 +5,14 @@ from functools import cache
 from types import SimpleNamespace
 
 from prefect_trainer import Job
+from prefect_trainer._remote.agent.supervisor import Happened
+from prefect_trainer._remote.protocol.spec import SPEC, NodeSpec
 from prefect_trainer.catalog.lookup import find_runtime
 from prefect_trainer.engines import Launch, NodeState
-from prefect_trainer.node.agent.supervisor import Happened
-from prefect_trainer.node.spec import SPEC, NodeSpec
 from prefect_trainer.planning.planner import make_blueprint
 from prefect_trainer.spec.runtime import CatalogSettings
 from prefect_trainer.spec.units import seconds
-from prefect_trainer.storage.progress import WatchState
+from prefect_trainer.state.progress import WatchState
 from prefect_trainer.supervision import account, monitor
 from prefect_trainer.supervision.diagnosis import conclude
 from prefect_trainer.supervision.retries import next_retry

@@ -3,11 +3,11 @@
 import io
 import math
 
-from prefect_trainer.node import frames
-from prefect_trainer.node.agent import head
-from prefect_trainer.node.agent import messages as gang
-from prefect_trainer.node.agent.supervisor import Connected, Do, Happened, Phase, RanksChanged, Send, Supervisor
-from prefect_trainer.node.topology import Member, list_nodes
+from prefect_trainer._remote.agent import messages as gang
+from prefect_trainer._remote.agent.head import head
+from prefect_trainer._remote.agent.supervisor import Connected, Do, Happened, Phase, RanksChanged, Send, Supervisor
+from prefect_trainer._remote.protocol import frames
+from prefect_trainer._remote.protocol.topology import Member, list_nodes
 from support.simulation.world import Wire
 
 PEER_ERROR = "RuntimeError: [gloo] Connection closed by peer"

@@ -8,7 +8,7 @@ import json
 import re
 import tempfile
 from collections import deque
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 from urllib.parse import quote
 
@@ -17,8 +17,9 @@ from docker.utils.json_stream import json_stream
 
 from prefect_trainer.engines.container.images import get_image, local_image
 from prefect_trainer.engines.container.unused_images import note_use
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.home import home, read_notes, write_notes
-from prefect_trainer.local.waiting import Progress, patiently
+from prefect_trainer.local.waiting import Progress, interruptibly
 from prefect_trainer.packaging.builds import DOCKERFILE, Build
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.backends import ContainerSettings
@@ -133,9 +134,9 @@ def _follow(api: Api, response: requests.Response, what: str, progress: Progress
 
     with closing(response):
         try:
-            patiently(read, progress)
+            interruptibly(read, progress)
         except BaseException:
-            with suppress(OSError, RuntimeError, ValueError):  # it has ended
+            with ignoring(OSError, RuntimeError, ValueError):  # it has ended
                 response.raw.shutdown()
             raise
     return list(lines)

@@ -7,11 +7,11 @@ import re
 import sys
 from pathlib import PurePosixPath
 
+from prefect_trainer.outputs.mounted import WORK
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import InvalidJob, shown
 from prefect_trainer.spec.mounts import Mount
-from prefect_trainer.storage.mounted import WORK
 from prefect_trainer.transports.containers.api import Api
 from prefect_trainer.transports.containers.specs import BUILT_IN_NETWORKS
 

@@ -11,26 +11,34 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.engines import gpus
+from prefect_trainer._remote.protocol.spec import LINK_PORT
 from prefect_trainer.engines.base import Engine, Finding, Gpus, Launch, NodeState, ProvisionAgain, Waiting
-from prefect_trainer.engines.container import checks, claims, entrypoints, health, networks, packages, unused_images
+from prefect_trainer.engines.common import gpus
+from prefect_trainer.engines.common.exec_commands import exec_client_argv
+from prefect_trainer.engines.common.inputs import check_inputs, fetch_inputs
+from prefect_trainer.engines.container import (
+    checks,
+    doctor,
+    entrypoints,
+    networks,
+    packages,
+    reservations,
+    unused_images,
+)
 from prefect_trainer.engines.container.building import image_for
 from prefect_trainer.engines.container.images import local_image
 from prefect_trainer.engines.container.nodes import ContainerProvision, RoleSetup, container_spec, node_user
 from prefect_trainer.engines.container.store_login import create_node, login_variable
-from prefect_trainer.engines.inputs import check_inputs, fetch_inputs
-from prefect_trainer.engines.visits import visitor_argv
 from prefect_trainer.local.console import Console
-from prefect_trainer.local.waiting import Progress, in_parallel, patiently
-from prefect_trainer.node.spec import LINK_PORT
+from prefect_trainer.local.waiting import Progress, in_parallel, interruptibly
+from prefect_trainer.outputs.bind import for_containers
+from prefect_trainer.outputs.mounted import MountedWorkspace, Needs
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import anchored
-from prefect_trainer.storage.bind import for_containers
-from prefect_trainer.storage.mounted import MountedWorkspace, Needs
-from prefect_trainer.storage.records import Handle, Record
+from prefect_trainer.state.records import Handle, Record
 from prefect_trainer.transports.containers import commands
 from prefect_trainer.transports.containers.api import Refused
 from prefect_trainer.transports.containers.detection import find_api
@@ -89,13 +97,13 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
                 if plan.requirements:
                     env, network = self.settings.env | launch.env(group), self.settings.network or plan.id
                     images[name] = packages.with_packages(self.api, bases[name], launch, env, network, progress)
-            inputs = patiently(partial(launch.workspace.mountable, fetch_inputs(launch, progress)), progress)
+            inputs = interruptibly(partial(launch.workspace.mountable, fetch_inputs(launch, progress)), progress)
             provision = self._provision(launch, images, inputs)
             if (launch.workspace.store or "").startswith("s3://"):
                 nodes_own = self.settings.env | launch.env(plan.groups[0])
                 provision = replace(provision, login=login_variable(nodes_own, progress))
             if gpus.wants_gpus(plan):
-                found = claims.inventory(self.api, provision.first_image, self.settings, launch.labels)
+                found = reservations.inventory(self.api, provision.first_image, self.settings, launch.labels)
                 provision = replace(provision, names_gpus=found.by_uuid)
             users = {role.user: role.image for role in provision.roles.values()}
             launch.workspace.share(Needs(inputs, plan.mounts_over(self.settings.mounts), users), progress)
@@ -108,7 +116,7 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
     def claim_gpus(self, launch: ContainerLaunch, provision: ContainerProvision) -> Gpus | Waiting:
         if not gpus.wants_gpus(launch.plan):
             return {}
-        return claims.claim(self.api, launch, provision.first_image, self.settings)
+        return reservations.claim(self.api, launch, provision.first_image, self.settings)
 
     def render(self, launch: ContainerLaunch, provision: ContainerProvision) -> list[ContainerSpec]:
         return [
@@ -162,7 +170,7 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
         self._signal(job_id, "SIGKILL")
 
     def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
-        return commands.visit(self.api, handle.ids[node], partial(visitor_argv, arguments), console)
+        return commands.visit(self.api, handle.ids[node], partial(exec_client_argv, arguments), console)
 
     def remove_images(self, unused_since: float, dry_run: bool) -> Iterator[tuple[str, int]]:
         return unused_images.remove_unused(self.api, unused_since, dry_run)
@@ -193,26 +201,26 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
 
     def examine(self, has_gpus: bool) -> Iterator[Finding]:
         self.jobs()  # a socket may answer for its version, and no further
-        return health.examine(self.api, has_gpus)
+        return doctor.examine(self.api, has_gpus)
 
     def _containers(self, job_id: str, *labels: str) -> list[Container]:
         return self.api.containers(f"{Label.JOB}={job_id}", *labels)
 
     def _state(self, container: Container) -> NodeState | None:
-        if container.state in claims.ACTIVE:
+        if container.state in reservations.ACTIVE:
             return NodeState("running")
         state = self.api.state(container.id)
         return NodeState("exited", state["ExitCode"], state["OOMKilled"], state.get("Error", "")) if state else None
 
     def _signal(self, job_id: str, name: str) -> None:
-        running = [item.id for item in self._containers(job_id, Label.NODE) if item.state in claims.ACTIVE]
+        running = [item.id for item in self._containers(job_id, Label.NODE) if item.state in reservations.ACTIVE]
         in_parallel(lambda container: self.api.signal(container, name), running)
 
     def _image(self, name: str, launch: ContainerLaunch, progress: Progress) -> Image:
         """Later attempts go on with the image of the first."""
         image = local_image(self.api, launch.image_ids[name]) if name in launch.image_ids else None
         image = image or image_for(self.api, name, launch.plan, self.settings, progress)
-        claims.refuse_if_too_many(self.api, launch, image.id, self.settings)
+        reservations.refuse_if_too_many(self.api, launch, image.id, self.settings)
         user = node_user(self.settings, image, launch.workspace)
         return entrypoints.learn(self.api, image, user, launch.labels, progress)
 
@@ -248,7 +256,7 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
         if not any(launch.gpus.values()):
             return in_parallel(lambda spec: start(create_node(self.api, spec)), specs)
         created = in_parallel(partial(create_node, self.api), specs)
-        claims.verify(self.api, launch)
+        reservations.verify(self.api, launch)
         return in_parallel(start, created)
 
     @contextmanager

@@ -15,14 +15,15 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from prefect_trainer.local.home import home, read_notes, write_whole
+from prefect_trainer.local.debug import log_ignored
+from prefect_trainer.local.home import home, read_notes, write_atomically
 from prefect_trainer.local.waiting import Progress, in_background
-from prefect_trainer.storage.mounted import WORK
+from prefect_trainer.outputs.mounted import WORK
 from prefect_trainer.transports.containers.api import Api, Refused
 from prefect_trainer.transports.containers.helpers import helper_spec
 from prefect_trainer.transports.containers.specs import Image
 
-PATIENCE = 30
+ENTRYPOINT_TIMEOUT = 30
 _DOUBT = 24 * 3600  # an entry point that gave no answer may only have been slow, so it is asked again
 _PROBE = "import json,os,sys;print('\\nPROBE'+json.dumps([os.getpid(),os.getuid(),sys.executable,dict(os.environ)]))"
 _NOT_ITS_DOING = {"HOME", "HOSTNAME", "PWD", "OLDPWD", "SHLVL", "TERM", "_", "container", "LC_CTYPE"}
@@ -44,7 +45,7 @@ def as_known(image: Image, user: str) -> Image | None:
 def learn(api: Api, image: Image, user: str, labels: dict[str, str], progress: Progress) -> Image:
     while not (known := as_known(image, user)):
         progress.note("Checking whether the image's ENTRYPOINT sets up an environment, once for this image")
-        write_whole(_notes(image, user), json.dumps({"format": 1, **_examine(api, image, user, labels, progress)}))
+        write_atomically(_notes(image, user), json.dumps({"format": 1, **_examine(api, image, user, labels, progress)}))
     if image.entrypoint and known == image:
         progress.note("The image's ENTRYPOINT does not run a command that it is given, so nodes start without it")
     return known
@@ -82,12 +83,13 @@ def _probe(api: Api, image: Image, user: str, labels: dict[str, str], progress: 
     container = api.create(spec)
     try:
         api.start(container)
-        ended, deadline = in_background(lambda: api.wait(container)), time.monotonic() + PATIENCE
+        ended, deadline = in_background(lambda: api.wait(container)), time.monotonic() + ENTRYPOINT_TIMEOUT
         while not wait([ended], timeout=0.2).done and time.monotonic() < deadline:
             progress.check()
         answer = re.search(rb"^PROBE(\[.*)$", b"".join(api.logs(container, follow=False)), re.MULTILINE)
         return answer and json.loads(answer[1])
     except Refused:  # the entry point itself cannot be started
+        log_ignored()
         return None
     finally:
         api.remove(container)

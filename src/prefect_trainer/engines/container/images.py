@@ -8,14 +8,15 @@ import re
 import threading
 import time
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 import requests
 from docker.errors import DockerException
 from docker.utils.json_stream import json_stream
 
-from prefect_trainer.local.waiting import Progress, patiently
+from prefect_trainer.local.debug import ignoring
+from prefect_trainer.local.waiting import Progress, interruptibly
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.transports.containers import logins
@@ -81,11 +82,11 @@ def _pull(api: Api, image: str, settings: ContainerSettings, progress: Progress)
                 _follow(image, items, progress)
 
     try:
-        patiently(pull, progress)
+        interruptibly(pull, progress)
     finally:
         abandoned.set()
         for response in responses:
-            with suppress(OSError, RuntimeError, ValueError):  # it has ended
+            with ignoring(OSError, RuntimeError, ValueError):  # it has ended
                 response.raw.shutdown()  # the engine pulls for as long as we listen
     progress.note(f"Pulled {image}")
 

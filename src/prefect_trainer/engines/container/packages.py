@@ -10,12 +10,12 @@ import time
 from pathlib import Path
 from typing import Any
 
+from prefect_trainer._remote.common.programs import LAST_LINES
+from prefect_trainer._remote.setup import installer, packages
 from prefect_trainer.engines.base import Launch
 from prefect_trainer.engines.container.unused_images import note_use
 from prefect_trainer.local import owners
-from prefect_trainer.local.waiting import Progress, patiently
-from prefect_trainer.node.bootstrap import installer, packages
-from prefect_trainer.node.bootstrap.programs import LAST_LINES
+from prefect_trainer.local.waiting import Progress, interruptibly
 from prefect_trainer.packaging.builds import REPOSITORY
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.labels import Label
@@ -91,9 +91,9 @@ def _install(api: Api, container: str, launch: Launch[Any], env: dict[str, str],
                 progress.note(f"pip: {line}")
         return api.wait(container)
 
-    if exit_code := patiently(follow, progress):
+    if exit_code := interruptibly(follow, progress):
         # Read again, since Podman may drop the last lines of a followed log.
-        last = patiently(lambda: b"".join(api.logs(container, follow=False, tail=LAST_LINES)), progress)
+        last = interruptibly(lambda: b"".join(api.logs(container, follow=False, tail=LAST_LINES)), progress)
         raise packages.failure("packages", exit_code, last.decode(errors="replace").splitlines()[-LAST_LINES:])
 
 

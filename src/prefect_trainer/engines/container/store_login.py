@@ -9,11 +9,11 @@ import re
 import tarfile
 from dataclasses import replace
 
-from prefect_trainer.engines.inputs import fetch_env
+from prefect_trainer._remote.store.addresses import KEY, LOGIN, LOGIN_FILE, LOGIN_FILES
+from prefect_trainer.engines.common.inputs import fetch_env
 from prefect_trainer.local.waiting import Progress
-from prefect_trainer.node.store.addresses import KEY, LOGIN, LOGIN_FILE, LOGIN_FILES
+from prefect_trainer.outputs.mounted import OUTPUT
 from prefect_trainer.spec.errors import SetupError
-from prefect_trainer.storage.mounted import OUTPUT
 from prefect_trainer.transports.containers.api import Api
 from prefect_trainer.transports.containers.specs import ContainerSpec
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from prefect_trainer.engines.gpus import Ticket
+from prefect_trainer.engines.common.gpus import Ticket
 from prefect_trainer.local import owners
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.transports.containers.api import Api

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.home import home
 from prefect_trainer.packaging.builds import REPOSITORY
 from prefect_trainer.spec.labels import Label
@@ -13,7 +13,7 @@ from prefect_trainer.transports.containers.api import Api, Refused
 
 
 def note_use(tag: str) -> None:
-    with suppress(OSError):
+    with ignoring(OSError):
         _note(tag).touch()
 
 
@@ -25,7 +25,7 @@ def remove_unused(api: Api, since: float, dry_run: bool) -> Iterator[tuple[str, 
             note = _note(name.rpartition(":")[2])
             if max(image["Created"], note.stat().st_mtime if note.exists() else 0) >= since:
                 continue
-            with suppress(Refused):
+            with ignoring(Refused):
                 if not dry_run:
                     api.call("DELETE", f"/images/{name}")
                     note.unlink(missing_ok=True)

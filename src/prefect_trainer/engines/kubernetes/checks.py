@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from pathlib import PurePosixPath
 
+from prefect_trainer.outputs.mounted import WORK
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.kubernetes import OBJECT_NAME, KubernetesSettings, label_fault
 from prefect_trainer.spec.mounts import Mount
-from prefect_trainer.storage.mounted import WORK
 
 
 def check(settings: KubernetesSettings, plan: Plan) -> None:

@@ -6,36 +6,37 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer.engines import remote_inputs
+from prefect_trainer._remote.setup import entry
 from prefect_trainer.engines.base import Engine, Finding, NodeState, ProvisionAgain
+from prefect_trainer.engines.common import remote_inputs
+from prefect_trainer.engines.common.exec_commands import exec_client_argv
+from prefect_trainer.engines.common.outputs import Opener
 from prefect_trainer.engines.container import building
-from prefect_trainer.engines.kubernetes import checks, health, in_pods, manifests, records, rivals, states
-from prefect_trainer.engines.kubernetes.carrier import carrier
+from prefect_trainer.engines.kubernetes import checks, doctor, in_pods, manifests, output_conflicts, records, states
+from prefect_trainer.engines.kubernetes.helper_pod import helper_pod
 from prefect_trainer.engines.kubernetes.manifests import PodLaunch, PodProvision
 from prefect_trainer.engines.kubernetes.view import Node, View, selector
-from prefect_trainer.engines.outputs import Opener
-from prefect_trainer.engines.visits import visitor_argv
 from prefect_trainer.local.console import Console
-from prefect_trainer.local.waiting import Progress, in_parallel, patiently
-from prefect_trainer.node.bootstrap import entry
+from prefect_trainer.local.debug import ignoring, log_ignored
+from prefect_trainer.local.waiting import Progress, in_parallel, interruptibly
+from prefect_trainer.outputs import pvc
+from prefect_trainer.outputs.local_inputs import upload_once
+from prefect_trainer.outputs.pvc import ClaimWorkspace
+from prefect_trainer.outputs.remote_output import RunPython
 from prefect_trainer.spec.errors import InvalidJob, SetupError
 from prefect_trainer.spec.kubernetes import KubernetesSettings
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import anchored
 from prefect_trainer.spec.units import seconds
-from prefect_trainer.storage import claim
-from prefect_trainer.storage.claim import ClaimWorkspace
-from prefect_trainer.storage.local_inputs import upload_once
-from prefect_trainer.storage.places import Place
-from prefect_trainer.storage.records import Handle, Record
-from prefect_trainer.storage.remote_output import RunPython
+from prefect_trainer.state.places import Place
+from prefect_trainer.state.records import Handle, Record
 from prefect_trainer.transports.kubernetes import Object, Refused, log_in
 
 TIME_TO_PLACE = 90  # on other machines than the avoided ones
@@ -61,7 +62,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         self._views: dict[str, View] = {}
 
     def place(self, output: str | None, default: str) -> Place:
-        return claim.place(self.api, self.settings, output, default)
+        return pvc.place(self.api, self.settings, output, default)
 
     def workspace(self, record: Record) -> ClaimWorkspace:
         return ClaimWorkspace(record, self.settings.storage_claim, partial(self._python_of, record.id))
@@ -80,7 +81,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
                 raise InvalidJob(f"{self._at_fault(error)}: {error}") from None
             if "backoffLimitPerIndex" not in accepted["spec"]:
                 raise InvalidJob(f"backend: the cluster at {self.api.server} is older than Kubernetes 1.29")
-        if objection := rivals.objection(self.api, launch):
+        if objection := output_conflicts.objection(self.api, launch):
             raise InvalidJob(objection)
         if not launch.workspace.is_kept and not in_pods.may_run_programs(self.api):
             raise InvalidJob(
@@ -110,10 +111,10 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
                 cache = opener.on_engine(folder, self, str(launch.plan.groups[0].image))
                 progress.note(f"Input {name}: copying it to the claim, unless it is there")
                 try:
-                    patiently(partial(upload_once, Path(workspace.sources[name]), cache), progress)
+                    interruptibly(partial(upload_once, Path(workspace.sources[name]), cache), progress)
                 except OSError as error:
                     raise SetupError(f"inputs.{name}: {error}") from None
-        in_place = {name: claim.mounted_at(address) for name, address in workspace.inputs_on_claims().items()}
+        in_place = {name: pvc.mounted_at(address) for name, address in workspace.inputs_on_claims().items()}
         return self._provision(launch, workspace.archive(in_place))
 
     def room(self, launch: PodLaunch) -> int | None:
@@ -126,6 +127,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
                 "items"
             ]
         except Refused:
+            log_ignored()
             return None
         return sum(
             int(each["status"]["allocatable"].get(self.settings.gpu_resource, 0)) // gpus
@@ -145,7 +147,9 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
     def submit(self, launch: PodLaunch, requests: list[Object], progress: Progress) -> Handle:
         """Each object is tied to its owners as they come to exist: Secrets to the Service, and that to the Jobs."""
         service = self.api.create(requests[0])
-        if objection := rivals.objection(self.api, launch):  # of two that race, at least one sees the other's Service
+        if objection := output_conflicts.objection(
+            self.api, launch
+        ):  # of two that race, at least one sees the other's Service
             raise SetupError(objection, transient=launch.has_run)
         try:
             self.api.create(manifests.merged(requests[1], manifests.owned_by([service])))
@@ -217,10 +221,10 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
     def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
         """For a node that the last poll saw running."""
         pod = self._view(handle.job).last[handle.attempt or 0, node].pod or {}
-        return in_pods.run_python(self.api, pod, visitor_argv(arguments)[1:], console)
+        return in_pods.run_python(self.api, pod, exec_client_argv(arguments)[1:], console)
 
-    def carrier(self, claims: frozenset[str], image: str) -> AbstractContextManager[RunPython]:
-        return carrier(self.api, self.settings, claims, image)
+    def helper_pod(self, claims: frozenset[str], image: str) -> AbstractContextManager[RunPython]:
+        return helper_pod(self.api, self.settings, claims, image)
 
     def abandon(self, handle: Handle, nodes: list[str]) -> None:
         """Such a pod is dropped from the API at once. If its machine comes back, the kubelet ends it."""
@@ -258,7 +262,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
 
     def examine(self, has_gpus: bool) -> Iterator[Finding]:
         yield from super().examine(has_gpus)
-        yield health.examine_claim(self.api, self.settings)
+        yield doctor.examine_claim(self.api, self.settings)
 
     def _python_of(self, job_id: str, name: str) -> RunPython | None:
         for (_, each), node in self._view(job_id).look().items():
@@ -295,7 +299,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
             time.sleep(self.poll_interval)
 
     def _remove(self, job_id: str, keep_nodes: bool) -> None:
-        with suppress(Refused):  # a quota on Jobs may leave no room for its timer; the nodes must go all the same
+        with ignoring(Refused):  # a quota on Jobs may leave no room for its timer; the nodes must go all the same
             records.keep_for(self.api, job_id, manifests.ttl(self.settings))
         if not keep_nodes:
             self.api.delete_all("jobs", selector(job_id, "node"))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import io
-from contextlib import suppress
 
+from prefect_trainer.engines.common.exec_commands import exec_client_argv, python_in_node
 from prefect_trainer.engines.kubernetes import manifests
 from prefect_trainer.engines.kubernetes.view import Node
-from prefect_trainer.engines.visits import python_in_node, visitor_argv
 from prefect_trainer.local.console import Console
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.spec.errors import EngineError
 from prefect_trainer.transports import pod_commands
 from prefect_trainer.transports.kubernetes import Api, Object, Refused
@@ -28,7 +28,7 @@ def may_run_programs(api: Api) -> bool:
 
 def holds_files(api: Api, node: Node) -> bool:
     """Whether its ranks have ended, and it runs only until its files are fetched. Its last frame says so."""
-    with suppress(Refused):
+    with ignoring(Refused):
         if pod := _running_with_own_disk(node):
             path = api.path("pods", f"{pod['metadata']['name']}/log")
             last = b"".join(api.stream(path, container=manifests.CONTAINER, tailLines="1"))
@@ -38,10 +38,10 @@ def holds_files(api: Api, node: Node) -> bool:
 
 def signal_agent(api: Api, node: Node, name: str) -> bool:
     """Only on a pod with its own disk, which the cluster's ways to stop it would end. False if it did not arrive."""
-    with suppress(EngineError):
+    with ignoring(EngineError):
         if pod := _running_with_own_disk(node):
             return not run_python(
-                api, pod, visitor_argv(["signal", name])[1:], Console(None, io.BytesIO(), io.BytesIO())
+                api, pod, exec_client_argv(["signal", name])[1:], Console(None, io.BytesIO(), io.BytesIO())
             )
     return False
 

@@ -7,12 +7,12 @@ takes the record with it when its TTL is over. A colleague's stop is an annotati
 import base64
 import gzip
 import zlib
-from contextlib import suppress
 
 from prefect_trainer.engines.kubernetes.manifests import OUTPUT_ID, merged, output_id, owned_by
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.spec.errors import DamagedRecord
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.storage.records import Record, parse
+from prefect_trainer.state.records import Record, parse
 from prefect_trainer.transports.kubernetes import Api, Object
 
 PART = "record"
@@ -37,7 +37,7 @@ def store(api: Api, record: Record) -> str | None:
 
 def load(api: Api, job_id: str) -> Record | None:
     found = api.find("GET", _path(api, job_id)) or {}
-    with suppress(KeyError, OSError, EOFError, zlib.error, DamagedRecord):  # it holds none, or a damaged one
+    with ignoring(KeyError, OSError, EOFError, zlib.error, DamagedRecord):  # it holds none, or a damaged one
         return parse(gzip.decompress(base64.b64decode(found["data"][_KEY])), job_id)
     return None
 
@@ -86,7 +86,7 @@ def _slimmed(record: Record, warning: str) -> Record:
     for failure in filter(None, (attempt.failure for attempt in slim.attempts)):
         failure.traceback, failure.last_lines = None, []
     for report in filter(None, (node.end.exit_report for node in slim.watch.nodes.values() if node.end)):
-        report.values, report.metrics, report.faults, report.stacks = [], {}, [], ""
+        report.values, report.metrics, report.faults = [], {}, []
     return slim
 
 

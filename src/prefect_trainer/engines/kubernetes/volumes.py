@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from prefect_trainer.outputs.pvc import ClaimWorkspace
 from prefect_trainer.planning.plan import Group
 from prefect_trainer.spec.mounts import Mount
-from prefect_trainer.storage.claim import ClaimWorkspace
 from prefect_trainer.transports.kubernetes import Object
 
 SHIPPED = "/trainer/shipped"

@@ -1,4 +1,4 @@
-"""Each node is a keeper process with its agent. A folder for each job stands in for an engine's labels."""
+"""Each node is a reaper process with its agent. A folder for each job stands in for an engine's labels."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,23 +20,23 @@ from typing import Any
 
 import psutil
 
-from prefect_trainer.engines import gpus
+from prefect_trainer._remote.common import machine, secret_names, spool_reader
+from prefect_trainer._remote.protocol.bundle_layout import START
+from prefect_trainer._remote.protocol.spec import FILES, HEAD, KILL_NODE, LINK_FD
 from prefect_trainer.engines.base import Engine, Finding, Gpus, Launch, NodeState, Provision, Waiting
-from prefect_trainer.engines.inputs import check_inputs, fetch_inputs
-from prefect_trainer.engines.process import claims, visits
+from prefect_trainer.engines.common import gpus
+from prefect_trainer.engines.common.inputs import check_inputs, fetch_inputs
+from prefect_trainer.engines.process import exec_here, reservations
 from prefect_trainer.engines.process.venvs import environment_with
 from prefect_trainer.local import owners
 from prefect_trainer.local.console import Console
-from prefect_trainer.local.home import home, read_notes, write_whole
+from prefect_trainer.local.debug import ignoring, log_ignored
+from prefect_trainer.local.home import home, read_notes, write_atomically
 from prefect_trainer.local.waiting import Progress
-from prefect_trainer.node import secret_names, spool_reader
-from prefect_trainer.node.agent import machine
-from prefect_trainer.node.bootstrap.order import START
-from prefect_trainer.node.spec import FILES, HEAD, KILL_NODE, LINK_FD
+from prefect_trainer.outputs.workspace import Workspace
 from prefect_trainer.spec.backends import ProcessSettings
 from prefect_trainer.spec.errors import EngineError, InvalidJob, SetupError
-from prefect_trainer.storage.records import Handle, Record
-from prefect_trainer.storage.workspace import Workspace
+from prefect_trainer.state.records import Handle, Record
 
 MOST_NODES = 256
 _MARK = "TRAINER_PROCESS_LABEL"  # in the environment of all that a node starts
@@ -88,7 +88,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
             raise InvalidJob("mounts: the process backend has no containers. Use `inputs`, or a container backend.")
         self._python()
         check_inputs(plan)
-        claims.check(plan)
+        reservations.check(plan)
         unused = ["dockerfile" if plan.build else "image"] if plan.job._names_an_image() else []
         limits = ("cpus", "memory", "shm")
         unused += [f"resources.{name}" for name in limits if any(getattr(g.resources, name) for g in plan.groups)]
@@ -112,7 +112,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
         return self._provision(launch, python, inputs)
 
     def claim_gpus(self, launch: Launch[Workspace], provision: ProcessProvision) -> Gpus | Waiting:
-        return claims.claim(launch.plan, provision.gpus) if gpus.wants_gpus(launch.plan) else {}
+        return reservations.claim(launch.plan, provision.gpus) if gpus.wants_gpus(launch.plan) else {}
 
     def render(self, launch: Launch[Workspace], provision: ProcessProvision) -> list[Request]:
         requests = []
@@ -128,7 +128,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
     def submit(self, launch: Launch[Workspace], requests: list[Request], progress: Progress) -> Handle:
         folder = self._root / launch.plan.id / str(launch.attempt)
         folder.mkdir(parents=True)
-        write_whole(folder.parent / "labels.json", json.dumps(launch.labels))
+        write_atomically(folder.parent / "labels.json", json.dumps(launch.labels))
         # The head inherits its socket, so no other job can take the port meanwhile.
         with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
             for request in requests:
@@ -140,7 +140,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
                     HEAD: "{}:{}".format(*listener.getsockname()),
                 }
                 env |= {FILES: str(base), _MARK: str(folder.parent)}
-                inherited = claims.descriptors(launch.plan.id, launch.gpus.get(request.process, []))
+                inherited = reservations.descriptors(launch.plan.id, launch.gpus.get(request.process, []))
                 if request is requests[0]:
                     env[LINK_FD] = str(listener.fileno())
                     inherited.append(listener.fileno())
@@ -166,7 +166,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
         return Handle(job=job_id, attempt=max(attempts)) if attempts else None
 
     def mark_cancelled(self, job_id: str, person: str) -> None:
-        with suppress(FileExistsError, FileNotFoundError):
+        with ignoring(FileExistsError, FileNotFoundError):
             (self._folder(job_id) / "cancelled").symlink_to(person)  # which takes no room, and follows no link
 
     def cancelled_by(self, job_id: str) -> str | None:
@@ -180,12 +180,12 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
         self._signal(job_id, KILL_NODE)
 
     def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
-        keeper_id = owners.pid_of(Path(f"{self._files(handle, node)}.owner").read_text())
-        if handle.job in self._elsewhere and keeper_id not in (
+        reaper_id = owners.pid_of(Path(f"{self._files(handle, node)}.owner").read_text())
+        if handle.job in self._elsewhere and reaper_id not in (
             process.pid for process, _ in _marked(str(self._folder(handle.job)))
         ):
             raise EngineError(f"{node} is not a process that you may inspect.")
-        return visits.visit(keeper_id, arguments, console)
+        return exec_here.visit(reaper_id, arguments, console)
 
     def remove_nodes(self, job_id: str) -> None:
         folder = self._root / job_id
@@ -194,8 +194,8 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
         while not all(node.is_over for node in self.poll(Handle(job=job_id)).values()) and time.monotonic() < deadline:
             time.sleep(0.005)
         if sys.platform != "linux" or any(_exit_code(path) is None for path in folder.glob("*/*.owner")):
-            for process, _ in _marked(str(folder)):  # a keeper could not do its work
-                with suppress(psutil.Error):
+            for process, _ in _marked(str(folder)):  # a reaper could not do its work
+                with ignoring(psutil.Error):
                     process.kill()
         for attempt in folder.glob("[0-9]*"):
             shutil.rmtree(attempt)
@@ -203,9 +203,9 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
     def remove(self, job_id: str, *, keep_nodes: bool = False, keep_output: bool = False) -> None:
         if not keep_nodes:
             self.remove_nodes(job_id)
-            with suppress(FileNotFoundError):
+            with ignoring(FileNotFoundError):
                 shutil.rmtree(self._root / job_id)
-        claims.release(job_id)
+        reservations.release(job_id)
 
     def jobs(self) -> dict[str, dict[str, str]]:
         return _labels(self._root.glob("*"))
@@ -222,6 +222,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
             answer = subprocess.check_output([os.path.expanduser(python), "-c", _PROBE], text=True, timeout=60)
             version, has_torch = answer.split()[-2:]
         except (OSError, ValueError, subprocess.SubprocessError):
+            log_ignored()
             remedy = "Set the backend's `python` to an interpreter of Python 3.9 or newer."
             yield Finding(check=self.name, status="failed", found=f"{python} does not run", remedy=remedy)
             return
@@ -274,8 +275,8 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
         owner = owners.identify(process.pid)
         threading.Thread(target=process.wait, daemon=True).start()
         assert process.stdin
-        with process.stdin, suppress(BrokenPipeError):
-            write_whole(Path(f"{base}.owner"), owner)
+        with process.stdin, ignoring(BrokenPipeError):
+            write_atomically(Path(f"{base}.owner"), owner)
             process.stdin.write(b".")  # it waits for this
 
     def _signal(self, job_id: str, number: int) -> None:
@@ -298,7 +299,7 @@ def _reading() -> Iterator[None]:
 
 
 def _state(owner_file: Path) -> NodeState:
-    with suppress(FileNotFoundError):
+    with ignoring(FileNotFoundError):
         if owners.is_alive(owner_file.read_text()):
             return NodeState("running")
     code = _exit_code(owner_file)
@@ -306,7 +307,7 @@ def _state(owner_file: Path) -> NodeState:
 
 
 def _exit_code(owner_file: Path) -> int | None:
-    with suppress(FileNotFoundError, ValueError):
+    with ignoring(FileNotFoundError, ValueError):
         return int(owner_file.with_suffix(".status").read_bytes())
     return None
 
@@ -314,7 +315,7 @@ def _exit_code(owner_file: Path) -> int | None:
 def _labels(folders: Iterable[Path]) -> dict[str, dict[str, str]]:
     found = {}
     for folder in folders:
-        with suppress(OSError):
+        with ignoring(OSError):
             if labels := read_notes(folder / "labels.json"):
                 found[folder.name] = labels
     return found
@@ -323,6 +324,6 @@ def _labels(folders: Iterable[Path]) -> dict[str, dict[str, str]]:
 def _marked(only: str | None = None) -> Iterator[tuple[psutil.Process, str]]:
     """The processes of nodes, each with its job's folder."""
     for process in psutil.process_iter():
-        with suppress(psutil.Error):
+        with ignoring(psutil.Error):
             if (mark := process.environ().get(_MARK)) and only in (None, mark):
                 yield process, mark

@@ -8,12 +8,12 @@ from typing import Any
 
 from filelock import Timeout
 
+from prefect_trainer._remote.common import cache, files, secret_names
+from prefect_trainer._remote.setup import packages
 from prefect_trainer.engines.base import Launch
 from prefect_trainer.local.home import home
 from prefect_trainer.local.locks import locked
 from prefect_trainer.local.waiting import Progress
-from prefect_trainer.node import cache, files, secret_names
-from prefect_trainer.node.bootstrap import packages
 
 
 def environment_with(python: str, launch: Launch[Any], progress: Progress) -> str:

@@ -8,7 +8,6 @@ import shlex
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import takewhile
@@ -17,37 +16,41 @@ from typing import Any
 from pydantic import TypeAdapter
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from prefect_trainer.engines.base import Aftermath, Engine, Finding, NodeState, ProvisionAgain, Successor
+from prefect_trainer._remote.common.programs import python_argv
+from prefect_trainer._remote.slurm.commands import OVER, Allocation
+from prefect_trainer._remote.slurm.folder import ORDERED, AttemptRequest
+from prefect_trainer._remote.store.addresses import is_store
+from prefect_trainer.engines.base import Engine, Finding, NextAttempt, NodeState, ProvisionAgain, SchedulerVerdict
+from prefect_trainer.engines.common.exec_commands import exec_client_argv
+from prefect_trainer.engines.common.inputs import check_inputs
 from prefect_trainer.engines.container import building
-from prefect_trainer.engines.inputs import check_inputs
-from prefect_trainer.engines.slurm import health, orders, staging
+from prefect_trainer.engines.slurm import doctor, job_requests, staging
 from prefect_trainer.engines.slurm.history import History
-from prefect_trainer.engines.slurm.orders import ClusterLaunch, ClusterProvision
-from prefect_trainer.engines.visits import visitor_argv
+from prefect_trainer.engines.slurm.job_requests import ClusterLaunch, ClusterProvision
 from prefect_trainer.local.console import Console
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.waiting import Progress
-from prefect_trainer.node.bootstrap.programs import python_argv
-from prefect_trainer.node.slurm.commands import OVER, Allocation
-from prefect_trainer.node.slurm.folder import ORDERED, Order
-from prefect_trainer.node.store.addresses import is_store
+from prefect_trainer.outputs import hosts
+from prefect_trainer.outputs.hosts import ClusterWorkspace, job_folder
+from prefect_trainer.outputs.remote_output import RunPython
 from prefect_trainer.spec.errors import DamagedRecord, EngineError, EngineUnavailable, InvalidJob, SetupError
 from prefect_trainer.spec.job_paths import is_address
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.slurm import SlurmSettings
-from prefect_trainer.storage import hosts, records
-from prefect_trainer.storage.hosts import ClusterWorkspace, job_folder
-from prefect_trainer.storage.places import Place, local_place
-from prefect_trainer.storage.records import Handle, Record
-from prefect_trainer.storage.remote_output import RunPython
+from prefect_trainer.state import records
+from prefect_trainer.state.places import Place, local_place
+from prefect_trainer.state.records import Handle, Record
 from prefect_trainer.transports.host_login import Login
 from prefect_trainer.transports.hosts import Host
 
-PATIENCE = 60  # for the allocation to tell how an attempt has ended, and with a submission whose answer is lost
+SLURM_TIMEOUT = 60  # for the allocation to tell how an attempt has ended, and with a submission whose answer is lost
 _COMMENT = TypeAdapter(tuple[dict[str, str], dict[str, int]])
-_VISIT = "sys.path.insert(0, sys.argv[1]); from prefect_trainer.node.slurm.visit import main; main(*sys.argv[2:])"
+_VISIT = (
+    "sys.path.insert(0, sys.argv[1]); from prefect_trainer._remote.slurm.exec_step import main; main(*sys.argv[2:])"
+)
 
 
-class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
+class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
     name = "slurm"
     has_machines = True
     poll_interval = 0.1
@@ -80,7 +83,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         return ClusterWorkspace(record, self.settings, self._host)
 
     def check(self, launch: ClusterLaunch) -> list[str]:
-        orders.check(launch.plan)
+        job_requests.check(launch.plan)
         building.check_repository(launch.plan, self.settings.repository)
         check_inputs(launch.plan)
         try:
@@ -110,10 +113,10 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         healthy = {host for host, state in states.items() if not _is_down(state) and not state.startswith("dr")}
         return len(healthy - launch.avoided.keys()) if states else None
 
-    def render(self, launch: ClusterLaunch, provision: ClusterProvision) -> list[Order]:
-        return [orders.render(self.settings, launch, provision)]
+    def render(self, launch: ClusterLaunch, provision: ClusterProvision) -> list[AttemptRequest]:
+        return [job_requests.render(self.settings, launch, provision)]
 
-    def submit(self, launch: ClusterLaunch, requests: list[Order], progress: Progress) -> Handle:
+    def submit(self, launch: ClusterLaunch, requests: list[AttemptRequest], progress: Progress) -> Handle:
         """It can be sent again, since the login node looks for a submission before it repeats one."""
         is_open = launch.attempt > 1 and (launch.avoided or launch.plan.job.min_nodes)
         last = self._history(launch.plan.id).entry(launch.attempt - 1, "started") if is_open else None
@@ -122,7 +125,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         if launch.avoided and self._refusal(requests[0]):
             raise ProvisionAgain(needs_avoided_hosts=True)
         again = retry_if_exception_type(EngineUnavailable)
-        for attempt in Retrying(retry=again, stop=stop_after_delay(PATIENCE), wait=wait_fixed(2), reraise=True):
+        for attempt in Retrying(retry=again, stop=stop_after_delay(SLURM_TIMEOUT), wait=wait_fixed(2), reraise=True):
             with attempt:
                 progress.check()
                 if cause := self._host.call("slurm.submit", order=asdict(requests[0]), may_stay=may_stay):
@@ -160,8 +163,8 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         history = self._history(job_id)
         return Handle(job=job_id, attempt=history.last_attempt) if history.is_ours and history.last_attempt else None
 
-    def aftermath(self, handle: Handle) -> Aftermath:
-        attempt, deadline, pause = handle.attempt or 0, time.monotonic() + PATIENCE, 0.02
+    def scheduler_verdict(self, handle: Handle) -> SchedulerVerdict:
+        attempt, deadline, pause = handle.attempt or 0, time.monotonic() + SLURM_TIMEOUT, 0.02
         history = self._history(handle.job, age=1)
         while not self._is_settled(history, attempt) and time.monotonic() < deadline:
             time.sleep(pause := min(pause * 1.5, 2))
@@ -171,38 +174,38 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
             argv = ["sinfo", "--noheader", "--Node", "--format=%N %t", f"--nodes={','.join(started.hosts.values())}"]
             rows = (line.split() for line in self._host.call("slurm.run", argv=argv).get("output", "").splitlines())
             down = sorted({host for host, state in rows if _is_down(state)})
-        return history.aftermath(attempt, down)
+        return history.scheduler_verdict(attempt, down)
 
-    def successor(self, handle: Handle, forestall: bool) -> Successor | None:
+    def next_attempt(self, handle: Handle, prevent_retry: bool) -> NextAttempt | None:
         attempt, deadline = handle.attempt or 0, time.monotonic() + 5
-        has_chosen = forestall and self._host.call("slurm.settle", job=handle.job, attempt=attempt) != ORDERED
-        while not (entry := (history := self._history(handle.job)).successor(attempt)):
+        has_chosen = prevent_retry and self._host.call("slurm.settle", job=handle.job, attempt=attempt) != ORDERED
+        while not (entry := (history := self._history(handle.job)).next_attempt(attempt)):
             is_told = history.entry(attempt, "follows") or history.is_over(attempt)
             if not has_chosen or is_told or time.monotonic() > deadline:
                 return None
             time.sleep(0.1)
-        return Successor(handle.model_copy(update={"attempt": attempt + 1}), entry.time_left)
+        return NextAttempt(handle.model_copy(update={"attempt": attempt + 1}), entry.time_left)
 
     def mark_cancelled(self, job_id: str, person: str) -> None:
         if other := self._others.get(job_id):  # Slurm says who may
             if refusal := self._host.call("slurm.run", argv=["scancel", other[0].id]).get("refusal"):
                 raise EngineError(refusal)
             del self._others[job_id]
-        self._mail(job_id, "cancel", person=person)
+        self._commands(job_id, "cancel", person=person)
 
     def cancelled_by(self, job_id: str) -> str | None:
         """What came before the job's last removal was for an earlier run of it."""
-        letters = takewhile(lambda each: each.word != "remove", reversed(self._history(job_id).mail))
-        return next((each.person for each in letters if each.word == "cancel"), None)
+        commands = takewhile(lambda each: each.word != "remove", reversed(self._history(job_id).commands))
+        return next((each.person for each in commands if each.word == "cancel"), None)
 
     def ask_to_stop(self, job_id: str) -> None:
-        self._mail(job_id, "stop")
+        self._commands(job_id, "stop")
 
     def kill(self, job_id: str) -> None:
         """A running attempt's allocation stays, for the next."""
         history = self._history(job_id)
         if history.entry(attempt := history.last_attempt or 0, "started"):
-            self._mail(job_id, "kill", attempt=attempt)
+            self._commands(job_id, "kill", attempt=attempt)
         else:
             self._host.call("slurm.cancel", job=job_id, wait=False)
 
@@ -216,7 +219,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
             f"--nodelist={started.hosts[node]}",
             *(["--pty"] if console.is_terminal else []),
         ]
-        order = json.dumps([job_folder(self._host, handle.job), attempt, node, flags, visitor_argv(arguments)[1:]])
+        order = json.dumps([job_folder(self._host, handle.job), attempt, node, flags, exec_client_argv(arguments)[1:]])
         return self._host.run_python([*python_argv("", _VISIT)[1:], self._host.facts.library, order], console)
 
     def python_on(self, host: str) -> RunPython:
@@ -246,9 +249,9 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         self._others_seen_at = time.monotonic()
         for allocation in (Allocation(**each) for each in self._host.call("slurm.everyones")):
             job, _, attempt = allocation.name.rpartition(".")
-            if allocation.comment.startswith(orders.COMMENT) and job not in ours and attempt.isdecimal():
-                with suppress(ValueError):
-                    labels, roles = _COMMENT.validate_json(allocation.comment.removeprefix(orders.COMMENT))
+            if allocation.comment.startswith(job_requests.COMMENT) and job not in ours and attempt.isdecimal():
+                with ignoring(ValueError):
+                    labels, roles = _COMMENT.validate_json(allocation.comment.removeprefix(job_requests.COMMENT))
                     nodes = [f"{role}-{index}" for role, count in roles.items() for index in range(min(count, 1000))]
                     theirs[job], self._others[job] = labels | {Label.JOB: job}, (allocation, nodes)
         return theirs | ours
@@ -261,16 +264,16 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
         return list(self._host.call("jobs.recorded"))
 
     def stored_record(self, job_id: str) -> Record | None:
-        with suppress(DamagedRecord):
+        with ignoring(DamagedRecord):
             return records.parse(text, job_id) if (text := self._host.call("jobs.record", job=job_id)) else None
         return None
 
     def examine(self, has_gpus: bool) -> Iterator[Finding]:
-        return health.examine(self._host, self.settings)
+        return doctor.examine(self._host, self.settings)
 
-    def _expect(self, launch: ClusterLaunch) -> Order:
+    def _expect(self, launch: ClusterLaunch) -> AttemptRequest:
         try:
-            return orders.render(self.settings, launch, staging.expected(self._host, self.settings, launch))
+            return job_requests.render(self.settings, launch, staging.expected(self._host, self.settings, launch))
         except SetupError as error:
             raise InvalidJob(str(error)) from None
 
@@ -283,7 +286,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
             host: state for host, state, name in rows if name.rstrip("*") in named or (name[-1], named) == ("*", [""])
         }
 
-    def _refusal(self, order: Order) -> str | None:
+    def _refusal(self, order: AttemptRequest) -> str | None:
         (_, *flags), script = order.submission
         answer = self._host.call("slurm.run", argv=["sbatch", "--test-only", *flags], script=script)
         if answer.get("is_away"):
@@ -314,8 +317,8 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, Order]):
             f"output_root: the compute nodes must share {root} with the login node, and have its Python. {log}".strip()
         )
 
-    def _mail(self, job_id: str, word: str, **fields: object) -> None:
-        self._host.call("slurm.mail", job=job_id, fields={"attempt": 0, "word": word, **fields})
+    def _commands(self, job_id: str, word: str, **fields: object) -> None:
+        self._host.call("slurm.send_command", job=job_id, fields={"attempt": 0, "word": word, **fields})
 
     def _refuse_others(self, job_id: str) -> None:
         if other := self._others.get(job_id):

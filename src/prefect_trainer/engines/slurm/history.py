@@ -7,9 +7,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from prefect_trainer.engines.base import Aftermath, NodeState
-from prefect_trainer.node.slurm.commands import OVER, Allocation
-from prefect_trainer.node.slurm.folder import RETRIED, SUBMITTED
+from prefect_trainer._remote.slurm.commands import OVER, Allocation
+from prefect_trainer._remote.slurm.folder import RETRIED, SUBMITTED
+from prefect_trainer.engines.base import NodeState, SchedulerVerdict
 
 SCANCEL = "`scancel`"
 
@@ -27,7 +27,7 @@ class Entry(BaseModel):
     time_left: float | None = None
 
 
-class Letter(BaseModel):
+class Command(BaseModel):
     attempt: int
     word: str
     person: str = ""
@@ -37,18 +37,18 @@ class History(BaseModel):
     allocations: list[Allocation]
     is_ours: bool  # its folder is there
     journal: list[Entry]
-    mail: list[Letter]
+    commands: list[Command]
 
     @property
     def last_attempt(self) -> int | None:
         planned = [each.attempt + (each.choice in (RETRIED, SUBMITTED)) for each in self.journal]
-        ordered = [each.attempt for each in self.mail if each.word == "start"]
+        ordered = [each.attempt for each in self.commands if each.word == "start"]
         return max([*planned, *ordered, *map(_first_attempt, self.allocations)], default=None)
 
     def entry(self, attempt: int, event: str) -> Entry | None:
         return next((each for each in self.journal if (each.attempt, each.event) == (attempt, event)), None)
 
-    def successor(self, attempt: int) -> Entry | None:
+    def next_attempt(self, attempt: int) -> Entry | None:
         return entry if (entry := self.entry(attempt, "follows")) and entry.choice in (RETRIED, SUBMITTED) else None
 
     def allocation(self, attempt: int) -> Allocation | None:
@@ -88,7 +88,7 @@ class History(BaseModel):
         allocation, noted = self.allocation(attempt), self.entry(attempt, "ended") or self.entry(attempt, "signalled")
         has_outlived = noted and noted.event == "ended" and not noted.cause and not noted.lost
         if allocation and allocation.state in ("PREEMPTED", "NODE_FAIL", "TIMEOUT", "CANCELLED") and not has_outlived:
-            return noted.cause if noted and self.successor(attempt) else allocation.state
+            return noted.cause if noted and self.next_attempt(attempt) else allocation.state
         if not allocation and not any(each.attempt == attempt for each in self.journal):
             return "CANCELLED"
         return noted.cause if noted else ""
@@ -96,29 +96,31 @@ class History(BaseModel):
     def was_cancelled(self, attempt: int) -> bool:
         """Also while its allocation waited for the next attempt."""
         signalled, allocation = self.entry(attempt, "signalled"), self.allocation(attempt)
-        is_last = not self.successor(attempt) and not any(
-            each.word == "leave" and each.attempt == attempt for each in self.mail
+        is_last = not self.next_attempt(attempt) and not any(
+            each.word == "leave" and each.attempt == attempt for each in self.commands
         )
         state = allocation.state if allocation and allocation.state in OVER else signalled and signalled.cause
         return self.cause(attempt) == "CANCELLED" or (is_last and state == "CANCELLED")
 
-    def aftermath(self, attempt: int, down: list[str]) -> Aftermath:
+    def scheduler_verdict(self, attempt: int, down: list[str]) -> SchedulerVerdict:
         """`down` are those of its hosts that Slurm has given up."""
         ended, cause = self.entry(attempt, "ended"), self.cause(attempt)
         if self.was_cancelled(attempt):
-            return Aftermath(cancelled_by=SCANCEL)
+            return SchedulerVerdict(cancelled_by=SCANCEL)
         lost = down or (ended.lost if ended and cause in ("", "NODE_FAIL") else [])
         if cause == "TIMEOUT":
             is_free = bool(ended and ended.is_free)
-            return Aftermath(f"it reached Slurm's time limit{'' if is_free else ', with no new checkpoint'}", is_free)
+            return SchedulerVerdict(
+                f"it reached Slurm's time limit{'' if is_free else ', with no new checkpoint'}", is_free
+            )
         if cause == "PREEMPTED":
-            return Aftermath("Slurm preempted it")
+            return SchedulerVerdict("Slurm preempted it")
         if cause == "NODE_FAIL" or down:
-            return Aftermath(
+            return SchedulerVerdict(
                 f"Slurm lost the machine {', '.join(lost)}" if lost else "Slurm lost one of its machines",
                 lost_hosts=lost,
             )
-        return Aftermath()
+        return SchedulerVerdict()
 
 
 def _first_attempt(allocation: Allocation) -> int:

@@ -8,17 +8,17 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from prefect_trainer._remote.common import links
+from prefect_trainer._remote.protocol.bundle_layout import PACKAGE_FILES
+from prefect_trainer.engines.common.inputs import fetch_inputs
 from prefect_trainer.engines.container.store_login import login_variable
-from prefect_trainer.engines.inputs import fetch_inputs
-from prefect_trainer.engines.slurm import orders
-from prefect_trainer.engines.slurm.orders import ClusterLaunch, ClusterProvision
+from prefect_trainer.engines.slurm import job_requests
+from prefect_trainer.engines.slurm.job_requests import ClusterLaunch, ClusterProvision
 from prefect_trainer.local.waiting import Progress
-from prefect_trainer.node import links
-from prefect_trainer.node.bootstrap.order import PACKAGE_FILES
+from prefect_trainer.outputs import host_cache
+from prefect_trainer.outputs.hosts import job_folder, split_address
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.slurm import SlurmSettings
-from prefect_trainer.storage import host_cache
-from prefect_trainer.storage.hosts import job_folder, split_address
 from prefect_trainer.transports.hosts import Host
 
 _IS_A_FILE = re.compile(r"/.*\.(sif|sqsh)")
@@ -48,7 +48,7 @@ def expected(host: Host, settings: SlurmSettings, launch: ClusterLaunch) -> Clus
     return ClusterProvision(
         facts=facts,
         folder=folder,
-        bundle=launch.workspace.bundle_parcel.bundle_in(host, folder),
+        bundle=launch.workspace.bundle_files.bundle_in(host, folder),
         output=launch.workspace.output_on(host),
         runner=runner,
         images=images,
@@ -61,24 +61,28 @@ def stage(host: Host, settings: SlurmSettings, launch: ClusterLaunch, progress: 
     plan, workspace, ready = launch.plan, launch.workspace, expected(host, settings, launch)
     workspace.note_hosts([host.name])
     host.call("jobs.label", job=plan.id, labels=launch.labels, engine=None)
-    workspace.bundle_parcel.make_bundle(host, ready.folder, progress)
+    workspace.bundle_files.make_bundle(host, ready.folder, progress)
     for name, path in ready.images.items():
         if path != name:
             host_cache.follow(host, "caches.make_image", progress, path=path, argv=_conversion(name, ready.runner))
     for group in plan.groups if plan.requirements else ():
         python = [host.facts.python]
         if ready.runner:
-            python = [*orders.apptainer(ready.runner, [host.facts.root]), ready.images[str(group.image)], "python3"]
+            python = [
+                *job_requests.apptainer(ready.runner, [host.facts.root]),
+                ready.images[str(group.image)],
+                "python3",
+            ]
         order = {"requirements": plan.requirements, "local": f"{ready.bundle}/{PACKAGE_FILES}", "python": python}
         folder = ready.environments[group.role]
         host_cache.follow(host, "caches.install", progress, folder=folder, env=launch.env(group), **order)
     inputs = _stage_inputs(host, settings, launch, progress)
-    kinds = host.call("outputs.look_for", paths=list(inputs.values()), patience=0)
+    kinds = host.call("outputs.look_for", paths=list(inputs.values()), timeout=0)
     for name in (name for name, kind in zip(inputs, kinds, strict=True) if not kind):
         raise SetupError(f"inputs.{name}: {inputs[name]} does not exist on {host.name}")
     if not workspace.store:
         workspace.take_shared(host, launch.attempt, partial(is_queued, host))
-    code = workspace.code_parcel.send(host, progress)
+    code = workspace.code_files.send(host, progress)
     for warning in host.call("outputs.fill", output=ready.output, code=code, links=inputs, folders=[], afresh=False):
         progress.warn(warning)
     is_s3 = (workspace.store or "").startswith("s3://")

@@ -4,31 +4,32 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from prefect_trainer._remote.protocol.spec import HEAD
+from prefect_trainer._remote.store.addresses import LOGIN
 from prefect_trainer.engines.base import Engine, Finding, Gpus, NodeState, Waiting
+from prefect_trainer.engines.common.exec_commands import exec_client_argv
+from prefect_trainer.engines.common.inputs import check_inputs
 from prefect_trainer.engines.container import unused_images
 from prefect_trainer.engines.container.store_login import create_node
-from prefect_trainer.engines.inputs import check_inputs
-from prefect_trainer.engines.ssh import containers, health, nodes, provisioning, states
+from prefect_trainer.engines.ssh import containers, doctor, nodes, provisioning, states
 from prefect_trainer.engines.ssh.fleet import Fleet
 from prefect_trainer.engines.ssh.nodes import HostProvision, NodeRequest, ReplicaRequest
 from prefect_trainer.engines.ssh.provisioning import HostLaunch
-from prefect_trainer.engines.visits import visitor_argv
 from prefect_trainer.local.console import Console
-from prefect_trainer.local.waiting import Progress, in_parallel, patiently
-from prefect_trainer.node.spec import HEAD
-from prefect_trainer.node.store.addresses import LOGIN
+from prefect_trainer.local.debug import ignoring
+from prefect_trainer.local.waiting import Progress, in_parallel, interruptibly
+from prefect_trainer.outputs import hosts
+from prefect_trainer.outputs.hosts import HostWorkspace
+from prefect_trainer.outputs.remote_output import RunPython
 from prefect_trainer.spec.errors import DamagedRecord, InvalidJob, SetupError
 from prefect_trainer.spec.ssh import SSHSettings
-from prefect_trainer.storage import hosts, records
-from prefect_trainer.storage.hosts import HostWorkspace
-from prefect_trainer.storage.places import Place
-from prefect_trainer.storage.records import Handle, Record
-from prefect_trainer.storage.remote_output import RunPython
+from prefect_trainer.state import records
+from prefect_trainer.state.places import Place
+from prefect_trainer.state.records import Handle, Record
 from prefect_trainer.transports.containers import commands
 from prefect_trainer.transports.containers.api import Api
 from prefect_trainer.transports.host_login import HostDown
@@ -66,10 +67,10 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
         if (needs := [*(["mounts"] if plan.job.mounts else []), *limits]) and not plan.job._names_an_image():
             raise InvalidJob(f"{needs[0]}: only a container can honour that. Name an `image`, or leave it out.")
         try:
-            outlook = provisioning.look(self._fleet, launch)
-            launch.workspace.refuse_rival(outlook.up[0])
+            availability = provisioning.look(self._fleet, launch)
+            launch.workspace.refuse_rival(availability.up[0])
             if plan.job._names_an_image():
-                in_parallel(lambda host: containers.check(host, self.settings.container, launch), outlook.up)
+                in_parallel(lambda host: containers.check(host, self.settings.container, launch), availability.up)
         except SetupError as error:
             raise InvalidJob(str(error)) from None
         return []
@@ -108,7 +109,7 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
         if replicas := launch.workspace.replicas:
             addresses = {each.replica: each.address for each in requests if isinstance(each, ReplicaRequest)}
             spec = launch.node_spec(launch.plan.groups[0], 0)
-            added[LOGIN] = patiently(partial(replicas.serve, addresses, spec), progress)
+            added[LOGIN] = interruptibly(partial(replicas.serve, addresses, spec), progress)
         head, *_ = wanted = [each for each in requests if isinstance(each, NodeRequest)]
         port = self._fleet.host(head.host).call("nodes.listen", job=job, address=head.address)
         added[HEAD] = f"{head.address}:{port}"
@@ -164,13 +165,13 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
         host, attempt = self._fleet.host(handle.ids[node]), handle.attempt or 0
         if any(each["has_container"] for each in host.call("nodes.poll", job=handle.job)):
             return commands.visit(
-                self._api(host.name), f"{handle.job}-a{attempt}-{node}", partial(visitor_argv, arguments), console
+                self._api(host.name), f"{handle.job}-a{attempt}-{node}", partial(exec_client_argv, arguments), console
             )
-        return host.run_python(visitor_argv(arguments)[1:], console, beside=(handle.job, attempt, node))
+        return host.run_python(exec_client_argv(arguments)[1:], console, beside=(handle.job, attempt, node))
 
     def python_on(self, host: str) -> RunPython:
-        with suppress(HostDown):
-            self._fleet.host(host).call("facts.reach", targets=[], patience=0)
+        with ignoring(HostDown):
+            self._fleet.host(host).call("facts.reach", targets=[], timeout=0)
             return self._fleet.host(host).run_python
         return self._fleet.reach()[0][0].run_python
 
@@ -205,8 +206,8 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
         return {job: labels for answer in answers.values() for job, labels in answer.items()}
 
     def store_record(self, record: Record) -> str | None:
-        keepers = [host for host in self._fleet.hosts if host.is_connected and not host.is_doubted][:2]
-        self._fleet.ask(keepers, "jobs.store_record", hurry=True, job=record.id, text=record.shared_text())
+        holders = [host for host in self._fleet.hosts if host.is_connected and not host.is_doubted][:2]
+        self._fleet.ask(holders, "jobs.store_record", hurry=True, job=record.id, text=record.shared_text())
         return None
 
     def stored_ids(self) -> list[str]:
@@ -216,12 +217,12 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
     def stored_record(self, job_id: str) -> Record | None:
         copies = []
         for text in filter(None, self._fleet.ask(self._fleet.reach()[0], "jobs.record", job=job_id).values()):
-            with suppress(DamagedRecord):
+            with ignoring(DamagedRecord):
                 copies.append(records.parse(text, job_id))
         return max(filter(None, copies), key=lambda copy: copy.serial, default=None)
 
     def examine(self, has_gpus: bool) -> Iterator[Finding]:
-        return health.examine(self._fleet, self.settings)
+        return doctor.examine(self._fleet, self.settings)
 
     def _api(self, host: str) -> Api:
         return containers.api_of(self._fleet.host(host), self.settings.container)
@@ -235,7 +236,7 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
 
 
 def _record(job_id: str) -> Record | None:
-    with suppress(DamagedRecord):
+    with ignoring(DamagedRecord):
         return records.find(job_id)
     return None
 

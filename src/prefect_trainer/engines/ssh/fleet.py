@@ -6,10 +6,10 @@ import hashlib
 import time
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, wait
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.home import home, read_notes, write_notes
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable
@@ -63,8 +63,8 @@ class Fleet:
         """Hosts that answer now."""
 
         def answers(host: Host) -> bool:
-            with suppress(HostDown):
-                return not host.call_in_a_hurry("facts.reach", targets=[], patience=0)
+            with ignoring(HostDown):
+                return not host.call_in_a_hurry("facts.reach", targets=[], timeout=0)
             return False
 
         return [host for host, is_up in zip(self.hosts, in_parallel(answers, self.hosts), strict=True) if is_up]
@@ -85,7 +85,7 @@ class Fleet:
     def _greet(self, host: Host) -> str:
         """Why it cannot be used, if so."""
         try:
-            host.call("facts.reach", targets=[], patience=0)
+            host.call("facts.reach", targets=[], timeout=0)
             for path in sorted(_orders(host).glob("*.json")):
                 if notes := read_notes(path):
                     host.call(notes["call"], **notes["order"])

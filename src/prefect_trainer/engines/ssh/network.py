@@ -10,7 +10,7 @@ from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.transports.hosts import Host, Interface
 
-PATIENCE = 4
+CONNECT_TIMEOUT = 4
 LOOPBACK = Interface(name="lo", address=IPv4Interface("127.0.0.1/8"), speed=0, is_default=False)
 _OF_ONE_MACHINE = re.compile(r"docker|br-|veth|virbr|podman|cni|lxc|lxd")
 Network = dict[str, Interface]  # by host
@@ -59,7 +59,7 @@ def _blocked(network: Network, listeners: dict[Host, tuple[int, str]]) -> list[s
     def from_one(host: Host) -> list[str]:
         others = {other.name: (str(network[other.name].address.ip), *listeners[other]) for other in listeners}
         del others[host.name]
-        faults = host.call("facts.reach", targets=list(others.values()), patience=PATIENCE)
+        faults = host.call("facts.reach", targets=list(others.values()), timeout=CONNECT_TIMEOUT)
         return [
             f"{host.name} cannot reach {name} at {others[name][0]} ({fault})"
             for name, fault in zip(others, faults, strict=True)

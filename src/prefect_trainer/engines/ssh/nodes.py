@@ -5,17 +5,17 @@ from __future__ import annotations
 import posixpath
 from dataclasses import dataclass, field, replace
 
+from prefect_trainer._remote.protocol.bundle_layout import START
+from prefect_trainer._remote.protocol.spec import HEAD
 from prefect_trainer.engines.base import Launch, Provision
 from prefect_trainer.engines.container.nodes import ContainerProvision, RoleSetup, container_spec
 from prefect_trainer.engines.ssh.network import Network
-from prefect_trainer.engines.ssh.preparing import HostSetup
-from prefect_trainer.node.bootstrap.order import START
-from prefect_trainer.node.spec import HEAD
+from prefect_trainer.engines.ssh.staging import HostSetup
+from prefect_trainer.outputs.hosts import HostWorkspace, inputs_at
+from prefect_trainer.outputs.mounted import OUTPUT, WORK
 from prefect_trainer.planning.plan import Group
 from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.mounts import Mount
-from prefect_trainer.storage.hosts import HostWorkspace, inputs_at
-from prefect_trainer.storage.mounted import OUTPUT, WORK
 from prefect_trainer.transports.containers.specs import ContainerSpec
 
 BUNDLE = "/trainer/node"

@@ -18,21 +18,21 @@ class Offer:
     is_ours: bool = False  # the job holds GPUs there from an earlier attempt
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     host: str
     gpus: list[str]
 
 
-Seats = dict[str, Seat]  # by node
+Placements = dict[str, Placement]  # by node
 
 
-def place(plan: Plan, offers: list[Offer], fixed: dict[str, str] | None = None) -> Seats | None:
+def place(plan: Plan, offers: list[Offer], fixed: dict[str, str] | None = None) -> Placements | None:
     """One node a host where that fits. `fixed` gives each node's host. None if the offers do not suffice."""
     return _fill(plan, offers, fixed, spread=True) or _fill(plan, offers, fixed, spread=False)
 
 
-def _fill(plan: Plan, offers: list[Offer], fixed: dict[str, str] | None, spread: bool) -> Seats | None:
-    free, seats, nodes_on = {each.host: list(each.usable) for each in offers}, {}, Counter[str]()
+def _fill(plan: Plan, offers: list[Offer], fixed: dict[str, str] | None, spread: bool) -> Placements | None:
+    free, placements, nodes_on = {each.host: list(each.usable) for each in offers}, {}, Counter[str]()
     for group in sorted(plan.groups, key=_demand, reverse=True):
         size = None  # with `all`, the first node's count is everyone's
         for node in group.node_names():
@@ -53,9 +53,9 @@ def _fill(plan: Plan, offers: list[Offer], fixed: dict[str, str] | None, spread:
 
             offer, gpus = min(options, key=lambda option: cost(option[0]))
             free[offer.host] = [gpu for gpu in free[offer.host] if gpu not in gpus]
-            seats[node], size = Seat(offer.host, gpus), len(gpus)
+            placements[node], size = Placement(offer.host, gpus), len(gpus)
             nodes_on[offer.host] += 1
-    return {node: seats[node] for node in plan.node_names()}
+    return {node: placements[node] for node in plan.node_names()}
 
 
 def _demand(group: Group) -> tuple[bool, int]:

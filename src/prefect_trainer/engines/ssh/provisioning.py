@@ -6,19 +6,19 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
-from prefect_trainer.engines import gpus
 from prefect_trainer.engines.base import Gpus, Launch, ProvisionAgain, Waiting
+from prefect_trainer.engines.common import gpus
 from prefect_trainer.engines.container.store_login import login_variable
 from prefect_trainer.engines.ssh import network, placement
-from prefect_trainer.engines.ssh.claims import Survey
 from prefect_trainer.engines.ssh.fleet import Fleet
 from prefect_trainer.engines.ssh.nodes import HostProvision
-from prefect_trainer.engines.ssh.placement import Offer, Seats
-from prefect_trainer.engines.ssh.preparing import Preparation, differences, expected_setup
-from prefect_trainer.local.waiting import Progress, patiently
+from prefect_trainer.engines.ssh.placement import Offer, Placements
+from prefect_trainer.engines.ssh.reservations import GpuSnapshot
+from prefect_trainer.engines.ssh.staging import Preparation, differences, expected_setup
+from prefect_trainer.local.waiting import Progress, interruptibly
+from prefect_trainer.outputs.hosts import HostWorkspace
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.ssh import SSHSettings
-from prefect_trainer.storage.hosts import HostWorkspace
 from prefect_trainer.transports.containers.specs import Image
 from prefect_trainer.transports.hosts import Host
 
@@ -26,53 +26,55 @@ HostLaunch = Launch[HostWorkspace]
 
 
 @dataclass(frozen=True)
-class Outlook:
+class Availability:
     up: list[Host]
     faults: list[str]
-    survey: Survey
-    now: Seats | None
-    later: Seats | None  # once other jobs have ended. None: only when a host comes back.
+    survey: GpuSnapshot
+    now: Placements | None
+    later: Placements | None  # once other jobs have ended. None: only when a host comes back.
     awaited: str = ""
 
 
-def look(fleet: Fleet, launch: HostLaunch) -> Outlook:
+def look(fleet: Fleet, launch: HostLaunch) -> Availability:
     """A job that has run waits for a host that it cannot do without. A new one is refused."""
     plan, replicas = launch.plan, launch.workspace.replicas
     up, faults = fleet.reach(enough=max(len(plan.node_names()), 2))
-    survey = Survey(plan, up)
+    survey = GpuSnapshot(plan, up)
     if replicas and replicas.hosts and not {host.name for host in up}.intersection(replicas.hosts):
-        return Outlook(up, faults, survey, None, None, f"{' or '.join(replicas.hosts)}, where the job's files are")
+        return Availability(up, faults, survey, None, None, f"{' or '.join(replicas.hosts)}, where the job's files are")
 
-    def place(offers: list[Offer]) -> Seats | None:
+    def place(offers: list[Offer]) -> Placements | None:
         trusted = [offer for offer in offers if offer.host not in launch.avoided]
         return placement.place(plan, trusted) or placement.place(plan, offers)
 
     if not (later := place(survey.offers_if_idle)) and not (faults and launch.has_run):
         raise SetupError(" ".join([placement.too_few(plan, survey.offers), *faults]))
     awaited = ", ".join(host.name for host in fleet.hosts if host not in up)
-    return Outlook(up, faults, survey, place(survey.offers), later, f"{awaited}, without which the job does not fit")
+    return Availability(
+        up, faults, survey, place(survey.offers), later, f"{awaited}, without which the job does not fit"
+    )
 
 
 def provision(fleet: Fleet, settings: SSHSettings, launch: HostLaunch, progress: Progress) -> HostProvision:
     """For the hosts that the job will most likely get."""
-    outlook, workspace = patiently(partial(look, fleet, launch), progress), launch.workspace
-    for fault in outlook.faults:
+    availability, workspace = interruptibly(partial(look, fleet, launch), progress), launch.workspace
+    for fault in availability.faults:
         progress.warn(f"A host is passed over. {fault}")
-    if not (seats := outlook.now or outlook.later):
+    if not (placements := availability.now or availability.later):
         return HostProvision(image_ids=launch.image_ids)
-    nodes = _nodes_by_host(fleet, seats)
-    keepers, addresses = _connect(settings, launch, list(nodes), outlook.up, progress)
-    workspace.note_hosts([host.name for host in (*nodes, *keepers)])
-    for host in {*nodes, *keepers}:
+    nodes = _nodes_by_host(fleet, placements)
+    replica_hosts, addresses = _connect(settings, launch, list(nodes), availability.up, progress)
+    workspace.note_hosts([host.name for host in (*nodes, *replica_hosts)])
+    for host in {*nodes, *replica_hosts}:
         host.jobs.add(launch.plan.id)
-    for host in (host for host in keepers if host not in nodes):
+    for host in (host for host in replica_hosts if host not in nodes):
         host.call("jobs.label", job=launch.plan.id, labels=launch.labels, engine=None)
     try:
-        setups = Preparation(settings, launch, nodes, progress).run(outlook.up)
+        setups = Preparation(settings, launch, nodes, progress).run(availability.up)
         warnings = differences(setups)
         if workspace.replicas and not workspace.replicas.hosts:
             spec = launch.node_spec(launch.plan.groups[0], 0)
-            warnings += patiently(partial(workspace.replicas.seed, keepers[0], spec), progress)
+            warnings += interruptibly(partial(workspace.replicas.seed, replica_hosts[0], spec), progress)
     except OSError as error:
         raise SetupError(f"The job's files could not be sent: {error}") from None
     for warning in warnings:
@@ -80,10 +82,10 @@ def provision(fleet: Fleet, settings: SSHSettings, launch: HostLaunch, progress:
     own = settings.container.env | launch.env(launch.plan.groups[0])
     images = {name: base for name, (base, _) in next(iter(setups.values())).images.items()}
     return HostProvision(
-        hosts={node: seat.host for node, seat in seats.items()},
+        hosts={node: placed.host for node, placed in placements.items()},
         setups=setups,
         network=addresses,
-        replicas=[host.name for host in keepers],
+        replicas=[host.name for host in replica_hosts],
         login=login_variable(own, progress) if (workspace.store or "").startswith("s3://") else {},
         image_digests={name: image.digest for name, image in images.items()},
         image_ids={name: image.id for name, image in images.items()},
@@ -93,7 +95,7 @@ def provision(fleet: Fleet, settings: SSHSettings, launch: HostLaunch, progress:
 def room(fleet: Fleet, launch: HostLaunch) -> int:
     """No host is given more nodes than it would have if all were healthy."""
     group, wanted = launch.plan.groups[0], launch.plan.job.nodes
-    offers = Survey(launch.plan, fleet.reach(enough=wanted)[0]).offers_if_idle
+    offers = GpuSnapshot(launch.plan, fleet.reach(enough=wanted)[0]).offers_if_idle
     healthy = [offer for offer in offers if offer.host not in launch.avoided]
     if not group.resources.gpus:
         return len(healthy) * math.ceil(wanted / len(fleet.hosts))
@@ -105,17 +107,21 @@ def claim(fleet: Fleet, launch: HostLaunch, ready: HostProvision) -> Gpus | Wait
     wants_gpus = gpus.wants_gpus(launch.plan)
     if ready.hosts and not wants_gpus:
         return {}
-    outlook = look(fleet, launch)
-    seats = placement.place(launch.plan, outlook.survey.offers, ready.hosts) if ready.hosts and outlook.later else None
-    if seats and outlook.survey.take(seats):
-        return {node: seat.gpus for node, seat in seats.items()}
+    availability = look(fleet, launch)
+    placements = (
+        placement.place(launch.plan, availability.survey.offers, ready.hosts)
+        if ready.hosts and availability.later
+        else None
+    )
+    if placements and availability.survey.take(placements):
+        return {node: placed.gpus for node, placed in placements.items()}
     if launch.workspace.shared_folder:  # it stays the job's while that waits
-        outlook.up[0].call("outputs.renew_shared", output=launch.workspace.shared_folder, job=launch.plan.id)
-    is_free_elsewhere = bool(outlook.now and not seats)
-    if not outlook.later:  # it holds up no one meanwhile
-        fleet.ask(outlook.up, "gpus.release", job=launch.plan.id)
-        return Waiting(f"Waiting for {outlook.awaited}")
-    waiting = outlook.survey.queue(let_go=not is_free_elsewhere) if wants_gpus else Waiting("")
+        availability.up[0].call("outputs.renew_shared", output=launch.workspace.shared_folder, job=launch.plan.id)
+    is_free_elsewhere = bool(availability.now and not placements)
+    if not availability.later:  # it holds up no one meanwhile
+        fleet.ask(availability.up, "gpus.release", job=launch.plan.id)
+        return Waiting(f"Waiting for {availability.awaited}")
+    waiting = availability.survey.queue(let_go=not is_free_elsewhere) if wants_gpus else Waiting("")
     if is_free_elsewhere:
         raise ProvisionAgain
     return waiting
@@ -123,8 +129,8 @@ def claim(fleet: Fleet, launch: HostLaunch, ready: HostProvision) -> Gpus | Wait
 
 def expect(fleet: Fleet, settings: SSHSettings, launch: HostLaunch) -> tuple[HostLaunch, HostProvision]:
     """For a dry run, as if no GPU were taken. What is settled only at launch stands in angle brackets."""
-    seats = look(fleet, launch).later or {}
-    nodes = _nodes_by_host(fleet, seats)
+    placements = look(fleet, launch).later or {}
+    nodes = _nodes_by_host(fleet, placements)
     setups = {host.name: expected_setup(settings, launch, host, names) for host, names in nodes.items()}
     for setup in setups.values():
         setup.inputs = {name: f"<{source}>" for name, source in launch.plan.inputs.items()}
@@ -132,14 +138,16 @@ def expect(fleet: Fleet, settings: SSHSettings, launch: HostLaunch) -> tuple[Hos
     interfaces = {host.name: host.facts.interfaces for host in nodes}
     likeliest = network.candidates(interfaces, settings.subnet)[:1] if len(nodes) > 1 else []
     addresses = next(iter(likeliest), dict.fromkeys(interfaces, network.LOOPBACK))
-    ready = HostProvision(hosts={node: seat.host for node, seat in seats.items()}, setups=setups, network=addresses)
-    return replace(launch, gpus={node: seat.gpus for node, seat in seats.items()}), ready
+    ready = HostProvision(
+        hosts={node: placed.host for node, placed in placements.items()}, setups=setups, network=addresses
+    )
+    return replace(launch, gpus={node: placed.gpus for node, placed in placements.items()}), ready
 
 
-def _nodes_by_host(fleet: Fleet, seats: Seats) -> dict[Host, list[str]]:
+def _nodes_by_host(fleet: Fleet, placements: Placements) -> dict[Host, list[str]]:
     nodes: dict[Host, list[str]] = {}
-    for node, seat in seats.items():
-        nodes.setdefault(fleet.host(seat.host), []).append(node)
+    for node, placed in placements.items():
+        nodes.setdefault(fleet.host(placed.host), []).append(node)
     return nodes
 
 
@@ -153,12 +161,12 @@ def _connect(
     if replicas.hosts and not earlier:
         raise SetupError(f"output: the job's files were removed from {' and '.join(replicas.hosts)}.")
     others = sorted((*hosts, *up), key=lambda host: host.name in launch.avoided)
-    keepers = list(dict.fromkeys([*(earlier or hosts)[:1], *earlier, *others]))[:2]
+    replica_hosts = list(dict.fromkeys([*(earlier or hosts)[:1], *earlier, *others]))[:2]
     try:
-        return keepers, network.find(list(dict.fromkeys([*hosts, *keepers])), settings.subnet)
+        return replica_hosts, network.find(list(dict.fromkeys([*hosts, *replica_hosts])), settings.subnet)
     except SetupError as error:
-        if keepers[-1] in hosts or len(keepers) == 1:
+        if replica_hosts[-1] in hosts or len(replica_hosts) == 1:
             raise
-        found = network.find(list(dict.fromkeys([*hosts, keepers[0]])), settings.subnet)
-        progress.warn(f"The job's files are kept on {keepers[0].name} alone until it ends. {error}")
-        return keepers[:1], found
+        found = network.find(list(dict.fromkeys([*hosts, replica_hosts[0]])), settings.subnet)
+        progress.warn(f"The job's files are kept on {replica_hosts[0].name} alone until it ends. {error}")
+        return replica_hosts[:1], found

@@ -7,7 +7,7 @@ from typing import Any
 from prefect_trainer.engines.base import NodeState
 from prefect_trainer.engines.ssh.fleet import Fleet
 from prefect_trainer.engines.ssh.nodes import NodeRequest
-from prefect_trainer.storage.records import Handle
+from prefect_trainer.state.records import Handle
 from prefect_trainer.transports.hosts import Host
 
 TIME_TO_KNOCK = 1.5
@@ -52,5 +52,5 @@ def _state(host: str, found: dict[str, Any]) -> NodeState:
 def _is_seen(fleet: Fleet, address: str, answering: list[Host]) -> bool:
     if not address:
         return False
-    order = {"targets": [(address, _SSH_PORT, "")], "patience": TIME_TO_KNOCK}
+    order = {"targets": [(address, _SSH_PORT, "")], "timeout": TIME_TO_KNOCK}
     return [""] in fleet.ask((answering or fleet.witnesses())[:2], "facts.reach", hurry=True, **order).values()

@@ -15,7 +15,7 @@ from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
 from prefect_trainer import node
-from prefect_trainer.node import channel
+from prefect_trainer._remote.rank import channel
 from prefect_trainer.node.huggingface import NodeCallback
 from prefect_trainer.recipes.finetune import data
 

@@ -8,7 +8,7 @@ import socket
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from typing import IO, Any
 from urllib.parse import quote, urlsplit
 
@@ -16,6 +16,8 @@ import requests
 import urllib3
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, stop_after_delay, wait_exponential
 
+from prefect_trainer.local import debug
+from prefect_trainer.local.debug import ignoring
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable
 from prefect_trainer.transports.containers.specs import Container, ContainerSpec, Facts
 
@@ -99,14 +101,14 @@ class Api(ABC):
     def call(self, method: str, path: str, body: Any = None, **options: Any) -> requests.Response:
         if body is not None:
             options |= {"data": json.dumps(body), "headers": {"Content-Type": "application/json"}}
-        with self.reaching():
+        with debug.timed(f"{self.name} {method} {path}"), self.reaching():
             response = self._send(method, path, **{"timeout": TIMEOUT, **options})
             if response.status_code < 400:
                 return response
             message = response.text
-        with suppress(ValueError, KeyError, TypeError):
-            message = json.loads(message)["message"]
-        raise Refused(response.status_code, f"{self.name}: {message.strip()}")
+            with ignoring(ValueError, KeyError, TypeError):
+                message = json.loads(message)["message"]
+            raise Refused(response.status_code, f"{self.name}: {message.strip()}")
 
     def find(self, path: str) -> dict[str, Any] | None:
         """An object, or None if there is none."""
@@ -173,7 +175,7 @@ class Api(ABC):
         return int(answer["StatusCode"] if isinstance(answer, dict) else answer)
 
     def signal(self, container: str, name: str) -> None:
-        with suppress(Refused):  # it has ended meanwhile
+        with ignoring(Refused):  # it has ended meanwhile
             self.call("POST", f"/containers/{container}/kill", params={"signal": name})
 
     def remove(self, container: str) -> None:
@@ -222,7 +224,7 @@ class Api(ABC):
         params |= {"since": str(int(since))} if since else {}
         params |= {"tail": str(tail)} if tail is not None else {}
         response = self.call("GET", f"/containers/{container}/logs", params=params, timeout=timeout, stream=True)
-        with closing(response), suppress(*[EngineUnavailable] if follow else []):  # a follower opens it again
+        with closing(response), ignoring(*[EngineUnavailable] if follow else []):  # a follower opens it again
             yield from _without_headers(self.chunks(response))
 
     def follow(self, container: str, since: float | None) -> Iterator[bytes]:

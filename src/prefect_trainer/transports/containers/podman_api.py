@@ -14,9 +14,9 @@ from urllib.parse import quote
 import requests
 from podman.api import APIClient
 
+from prefect_trainer._remote.host.container_monitor import TRUSTED_FOR
 from prefect_trainer.local import private_apis
 from prefect_trainer.local.home import home, read_notes, write_notes
-from prefect_trainer.node.host.container_keeper import TRUSTED_FOR
 from prefect_trainer.spec.errors import InvalidJob, SetupError
 from prefect_trainer.spec.mounts import Mount
 from prefect_trainer.transports import ssh

@@ -1,0 +1,39 @@
+"""The end of a node whose output is in a store: how long it waits for its uploads, and what it reports of them."""
+
+from __future__ import annotations
+
+import math
+
+from prefect_trainer._remote.agent import messages as gang
+from prefect_trainer._remote.agent.supervisor import Event, Happened
+from prefect_trainer._remote.protocol.frames import Exit, Outcome
+
+MARGIN = 5  # for a job that has used all of its grace period. The watcher and Kubernetes allow a little more.
+
+
+class Drain:
+    """A node that has succeeded waits as long as it takes, and any other for its grace period."""
+
+    def __init__(self, report: Exit, grace_period: float, stopping_since: float | None, now: float) -> None:
+        self._report, self._limit = report, grace_period + MARGIN
+        self.deadline = math.inf if report.outcome == "succeeded" else (stopping_since or now) + self._limit
+        self._cut_short_as: Outcome = "aborted"
+
+    def step(self, event: Event, now: float) -> None:
+        message = event.message if isinstance(event, gang.Envelope) else None
+        if event in (Happened.SIGTERM, Happened.REAPER_DIED):
+            self._cut_short_as = "stopped"
+        elif not isinstance(message, gang.ENDINGS):
+            return
+        self.deadline = min(self.deadline, now if event is Happened.REAPER_DIED else now + self._limit)
+
+    def conclude(self, missing: str, error: str) -> str | None:
+        """`missing` is what the store lacks, and with no `error` the time ran out. Gives a warning."""
+        report = self._report
+        if report.outcome == "succeeded" and error:
+            report.outcome, report.exit_code = "setup", 1
+            report.message = f"output: the job has run to its end, but {missing} could not be uploaded: {error}"
+            return None
+        if report.outcome == "succeeded":
+            report.outcome, report.exit_code, report.signalled = self._cut_short_as, 1, self._cut_short_as == "stopped"
+        return f"The store lacks {missing}: {error or 'the grace period ended first. Raise grace_period'}."

@@ -1,0 +1,69 @@
+"""The head's account of who is writing which checkpoint. A listing of the shared folder could be stale."""
+
+from __future__ import annotations
+
+from dataclasses import field
+
+from prefect_trainer._remote.common import checkpoints
+from prefect_trainer._remote.protocol.data import data
+
+TIME_TO_ENTER = 60  # for all of a checkpoint's writers, once the first has
+
+
+@data
+class Save:
+    name: str
+    step: int
+    writers: int
+    began: float
+    entered: set[int] = field(default_factory=set)
+    left: set[int] = field(default_factory=set)
+    is_whole: bool = False
+
+
+class CheckpointWriters:
+    def __init__(self, job: str, attempt: int) -> None:
+        self._job, self._attempt = job, attempt
+        self._by_step: dict[int, list[Save]] = {}
+        self._by_name: dict[str, Save] = {}
+        self._short: dict[str, Save] = {}  # those that lack writers, oldest first
+        self._has_warned = False
+
+    def enter(self, rank: int, step: int, writers: int, now: float) -> Save:
+        """Each rank's first save of a step is one save, its second another. So is one with other `writers`."""
+        saves = self._by_step.setdefault(step, [])
+        save = next((save for save in saves if save.writers == writers and rank not in save.entered), None)
+        if save is None:
+            save = Save(checkpoints.folder_name(self._job, self._attempt, step, len(saves)), step, writers, now)
+            saves.append(save)
+            self._by_name[save.name] = self._short[save.name] = save
+        save.entered.add(rank)
+        if len(save.entered) >= writers:
+            self._short.pop(save.name, None)
+        return save
+
+    def leave(self, rank: int, name: str) -> Save | None:
+        """The save, if this writer has made it whole."""
+        save = self._by_name.get(name)
+        if save is None or save.is_whole:
+            return None
+        save.left.add(rank)
+        save.is_whole = len(save.left) >= save.writers and save.left == save.entered
+        return save if save.is_whole else None
+
+    def next_overdue(self) -> float | None:
+        return None if self._has_warned else next((save.began + TIME_TO_ENTER for save in self._short.values()), None)
+
+    def wait_again(self, now: float) -> None:
+        for save in self._short.values():
+            save.began = now
+
+    def take_overdue(self, now: float) -> list[str]:
+        """A warning for the first checkpoint that too few ranks have entered in time. The rest would only repeat it."""
+        if (due := self.next_overdue()) is None or now < due:
+            return []
+        self._has_warned, save = True, next(iter(self._short.values()))
+        return [
+            f"Only {len(save.entered)} of {save.writers} ranks entered the checkpoint {save.name}, so it cannot be "
+            "resumed from. Enter node.checkpoint on every rank, or pass writers=1."
+        ]

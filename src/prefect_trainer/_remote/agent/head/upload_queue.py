@@ -1,0 +1,147 @@
+"""The head's account of the checkpoints on their way to a store, a state machine.
+
+One is uploaded at a time, by all nodes, oldest first. When all have answered, the head marks it as complete.
+"""
+
+from __future__ import annotations
+
+from dataclasses import field
+from typing import Union
+
+from prefect_trainer._remote.agent import messages as gang
+from prefect_trainer._remote.agent.head.head import Tell
+from prefect_trainer._remote.protocol.data import data
+from prefect_trainer._remote.protocol.frames import Notice, Saved
+
+MOST_WAITING = 3
+_BEHIND = "Checkpoints are saved faster than the store takes them, so "
+_SKIPS = f"{_BEHIND}some are not uploaded. The newest always is."
+_WAITS = f"{_BEHIND}the job waits. With keep_checkpoints of {MOST_WAITING} or less, it would skip some instead."
+
+
+@data
+class Pending:
+    name: str
+    step: int
+    holders: set[int]  # the nodes that have its files
+    needs: list[str] = field(default_factory=list)
+    own: str = ""  # where the script keeps it, if `checkpoint_glob` found it
+    files: dict[int, list[str]] = field(default_factory=dict)  # that each node has uploaded
+    error: str = ""
+
+
+@data
+class Mark:
+    """An action: mark it as complete, and come back to `marked`."""
+
+    checkpoint: Pending
+
+
+Action = Union[Tell, Mark, Saved, Notice]
+
+
+class UploadQueue:
+    def __init__(self, nodes: int, keep: int | None) -> None:
+        self.is_drained = False
+        self._present, self._working = set(range(nodes)), set(range(nodes))
+        self._limit, self._may_skip = min(keep or MOST_WAITING, MOST_WAITING), bool(keep and keep <= MOST_WAITING)
+        self._waiting: list[Pending] = []
+        self._current: Pending | None = None
+        self._awaited: set[int] = set()
+        self._failed: Pending | None = None  # the last to be tried, if it failed
+        self._has_second_try = True
+        self._held_answers: list[Tell] = []
+        self._warned: set[str] = set()
+        self._keeps_all, self._has_left_out = not keep, False
+
+    @property
+    def holds_writers_back(self) -> bool:
+        return bool(self._held_answers)
+
+    @property
+    def unsaved(self) -> Pending | None:
+        """The newest checkpoint, if the store lacks it."""
+        return self._waiting[-1] if self._waiting else self._current or self._failed
+
+    def add(self, checkpoint: Pending, answer: Tell | None) -> list[Action]:
+        """`answer` lets its last writer go on."""
+        self._waiting.append(checkpoint)
+        self._held_answers += [answer] if answer else []
+        actions = self._advance()
+        if len(self._waiting) > self._limit and answer and not self._may_skip:
+            return actions + self._warn(_WAITS)
+        return actions + self._skip() + self._release()
+
+    def hurry(self) -> list[Action]:
+        """The job is ending early, so only the newest matters."""
+        self._limit, self._may_skip, self._has_second_try = 1, True, False
+        return self._skip() + self._release()
+
+    def uploaded(self, node: int, answer: gang.Uploaded) -> list[Action]:
+        if not self._current or self._current.name != answer.name or node not in self._awaited:
+            return []
+        self._awaited.remove(node)
+        self._current.files[node], self._current.error = answer.files, self._current.error or answer.error
+        if self._awaited:
+            return []
+        return self.marked(self._current.error) if self._current.error else [Mark(self._current)]
+
+    def marked(self, error: str) -> list[Action]:
+        done, self._current = self._current, None
+        assert done
+        actions: list[Action] = self._leave_out([self._failed.name]) if self._failed else []
+        self._failed, done.error = done if error else None, error
+        if not error:
+            actions.append(Saved(done.name, done.step))
+        elif done.holders <= self._present:  # a lost node is reported as such
+            actions += self._warn(f"A checkpoint could not be uploaded: {error}")
+        return actions + self._advance()
+
+    def finished(self, node: int) -> list[Action]:
+        """Its ranks have ended, and its other files are uploaded."""
+        self._working.discard(node)
+        return self._advance()
+
+    def lost(self, node: int) -> list[Action]:
+        self._present.discard(node)
+        self._working.discard(node)
+        if self._current and node in self._awaited:
+            error = "a node that holds part of it was lost" if node in self._current.holders else ""
+            return self.uploaded(node, gang.Uploaded(self._current.name, [], error))
+        return self._advance()
+
+    def _advance(self) -> list[Action]:
+        if self._current or self.is_drained:
+            return []
+        if self._failed and not self._waiting and not self._working and self._has_second_try:
+            self._waiting, self._failed, self._has_second_try = [self._failed], None, False
+        if not self._waiting:
+            self.is_drained = not self._working
+            return [Tell(None, gang.Drained(not self._failed and not self._has_left_out))] if self.is_drained else []
+        self._current, self._awaited = self._waiting.pop(0), set(self._present)
+        self._current.error = ""
+        released = self._release() if len(self._waiting) <= self._limit else []
+        if not self._current.holders <= self._present:
+            self._awaited = set()
+            return released + self.marked("a node that holds part of it was lost")
+        return [*released, Tell(None, gang.Upload(self._current.name))]
+
+    def _skip(self) -> list[Action]:
+        needed = {name for each in self._waiting[-self._limit :] for name in each.needs}
+        skipped = [each.name for each in self._waiting[: -self._limit] if each.name not in needed]
+        self._waiting = [each for each in self._waiting if each.name not in skipped]
+        return [*self._leave_out(skipped), *self._warn(_SKIPS)] if skipped else []
+
+    def _leave_out(self, names: list[str]) -> list[Action]:
+        """These will never be uploaded. With `keep_checkpoints: all` the nodes keep them."""
+        self._has_left_out |= self._keeps_all
+        return [] if self._keeps_all else [Tell(None, gang.Discard(names))]
+
+    def _release(self) -> list[Action]:
+        answers, self._held_answers = self._held_answers, []
+        return [*answers]
+
+    def _warn(self, text: str) -> list[Action]:
+        is_new = text not in self._warned
+        self._warned.add(text)
+        return [Notice(text)] if is_new else []

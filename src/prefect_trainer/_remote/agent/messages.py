@@ -1,0 +1,244 @@
+"""What supervisors and their head say to each other."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, Union, get_args
+
+from prefect_trainer._remote.common import checkpoints, files
+from prefect_trainer._remote.protocol.data import data
+from prefect_trainer._remote.protocol.topology import Member
+
+
+@data
+class Join:
+    """To the head, as a node's first words."""
+
+    member: Member
+
+
+@data
+class Welcome:
+    """The node has joined. Until then, whatever took its connection may not have been the head."""
+
+
+@data
+class Round:
+    """All have joined: the members in the order of their nodes, and the one checkpoint to resume from."""
+
+    members: list[Member]
+    checkpoint: str | None
+    is_unproven: bool = False
+
+
+@data
+class Missing:
+    """To node 0: these had not joined when the time was up."""
+
+    names: list[str]
+
+
+@data
+class Release:
+    """To all: the launcher's helper is ready for the ranks."""
+
+
+@data
+class Polls:
+    """To all: some rank asks `should_stop`."""
+
+
+@data
+class Active:
+    """To the head: a rank has printed or reported."""
+
+
+@data
+class Advanced:
+    """To the head: a rank has reported a new step, or the script has saved."""
+
+
+@data
+class Idle:
+    """To the head: every sample has found this node's GPUs idle for so long."""
+
+    seconds: float
+
+
+@data
+class Stall:
+    """To all: the time-out in this field of the job has passed."""
+
+    field: str = "stall_timeout"
+
+
+@data
+class Stop:
+    """To all: the grace period begins."""
+
+    reason: Literal["stopped", "timeout"]
+
+
+@data
+class Abort:
+    """To all: a node has failed."""
+
+
+@data
+class Lost:
+    """To all: a node's connection broke, or fell silent, before it was done."""
+
+    node: int
+    name: str
+    was_silent: bool = False
+
+
+@data
+class Done:
+    """To the head: this node's ranks have ended."""
+
+
+@data
+class Finish:
+    """To all: the nodes that train are done, so services stop."""
+
+
+@data
+class Dismiss:
+    """To node 0: every node is done, so the head is needed no longer."""
+
+
+@data
+class Enter:
+    """To the head: a rank wants a checkpoint's folder. `request` comes back in the `Answer`."""
+
+    request: int
+    rank: int
+    step: int
+    writers: int
+
+
+@data
+class Leave:
+    """To the head: a rank has written its part of a checkpoint, and synced it."""
+
+    request: int
+    rank: int
+    name: str
+
+
+@data
+class Answer:
+    """To the node that sent `Enter` or `Leave`. `error` says why the checkpoint could not be committed."""
+
+    request: int
+    name: str
+    error: str = ""
+
+
+@data
+class Gather:
+    """To all: copy the script's own checkpoint at this path into the folder of this name."""
+
+    name: str
+    path: str
+
+
+@data
+class Upload:
+    """To all: upload what you have of this checkpoint."""
+
+    name: str
+
+
+@data
+class Uploaded:
+    """To the head, in answer."""
+
+    name: str
+    files: list[str]
+    error: str = ""
+
+
+@data
+class Discard:
+    """To all: these checkpoints were skipped or pruned, so your copies can go."""
+
+    names: list[str]
+
+
+@data
+class Finished:
+    """To the head: this node's ranks are gone, and its other files are uploaded."""
+
+
+@data
+class Drained:
+    """To all: nothing more will be uploaded."""
+
+    is_complete: bool = True  # or else the store lacks a checkpoint that the nodes must keep
+
+
+ENDINGS = (Stop, Abort, Lost, Stall)  # of a gang that has not succeeded
+Message = Union[
+    Join,
+    Welcome,
+    Round,
+    Missing,
+    Release,
+    Polls,
+    Active,
+    Advanced,
+    Idle,
+    Stall,
+    Stop,
+    Abort,
+    Lost,
+    Done,
+    Finish,
+    Dismiss,
+    Enter,
+    Leave,
+    Answer,
+    Gather,
+    Upload,
+    Uploaded,
+    Discard,
+    Finished,
+    Drained,
+]
+_KINDS = {kind.__name__: kind for kind in get_args(Message)}
+
+
+@data
+class Envelope:
+    """A message belongs to one attempt's round, and is ignored in any other."""
+
+    attempt: int
+    sender: int
+    message: Message
+
+    def fields(self) -> dict[str, Any]:
+        return {**vars(self), "kind": type(self.message).__name__}
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Envelope | None:
+        """None for what is no message. Names become paths on this node, so they are checked."""
+        try:
+            kind, content = _KINDS[fields["kind"]], dict(fields["message"])
+            if kind is Join:
+                content["member"] = Member(**content["member"])
+            elif kind is Round:
+                content["members"] = [Member(**member) for member in content["members"]]
+            return cls(fields["attempt"], fields["sender"], kind(**content)) if _has_safe_names(kind, content) else None
+        except (KeyError, TypeError, ValueError, AttributeError):
+            return None
+
+
+def _has_safe_names(kind: type, content: dict[str, Any]) -> bool:
+    if kind is Round:
+        return not content["checkpoint"] or checkpoints.is_name(content["checkpoint"])
+    if kind not in (Leave, Answer, Gather, Upload, Uploaded, Discard):
+        return True
+    names = content["names"] if kind is Discard else [content["name"]]
+    paths = [content["path"]] if kind is Gather else content.get("files", [])
+    return all(map(checkpoints.NAME.fullmatch, names)) and all(map(files.is_plain, paths))

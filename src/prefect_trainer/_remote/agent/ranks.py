@@ -1,0 +1,290 @@
+"""A node's ranks: starting them, hearing from them, and ending them. The agent is the parent of each."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from prefect_trainer._remote import launchers
+from prefect_trainer._remote.agent import environment
+from prefect_trainer._remote.agent.children import Child, kill_descendants
+from prefect_trainer._remote.agent.gpu_check import GpuCheck
+from prefect_trainer._remote.agent.loop import Connection, Fields, Loop, encode
+from prefect_trainer._remote.agent.output import Output
+from prefect_trainer._remote.agent.preload.forker import Forker
+from prefect_trainer._remote.agent.rank_server import RankServer
+from prefect_trainer._remote.agent.stacks import Stacks
+from prefect_trainer._remote.agent.supervisor import CannotStart, Event, Happened, RanksChanged
+from prefect_trainer._remote.common import machine, secret_names, shared_memory
+from prefect_trainer._remote.common.text import Masker
+from prefect_trainer._remote.launchers import Env
+from prefect_trainer._remote.protocol.errors import SetupError
+from prefect_trainer._remote.protocol.frames import Exit, Fault, FrameWriter, Notice, Report
+from prefect_trainer._remote.protocol.spec import NodeSpec
+from prefect_trainer._remote.protocol.topology import Node, World
+from prefect_trainer._remote.rank import channel, hooks, settings
+
+
+class Ranks:
+    def __init__(
+        self,
+        loop: Loop,
+        spec: NodeSpec,
+        me: Node,
+        folder: Path,
+        frames: FrameWriter,
+        notify: Callable[[Event], None],
+        relay: Callable[[Connection, str, Fields], None],
+    ) -> None:
+        """`relay` is given what ranks ask of the head."""
+        self._loop, self._spec, self._me, self._folder = loop, spec, me, folder
+        self._frames, self._notify, self._relay = frames, notify, relay
+        self._mask = Masker(os.environ.get(name, "") for name in secret_names.to_mask(spec.secrets))
+        self._children: list[Child] = []
+        self._output = Output(loop, frames, self._mask, self._children)
+        self._program = json.loads((environment.BUNDLE / "roles" / f"{spec.role}.json").read_bytes())
+        self._oom_kills = machine.oom_kills()
+        self._visible_gpus: list[str] = []
+        self._more_args: list[str] = []
+        self._held: dict[int, Env] = {}  # the variables of ranks that wait for the launcher's helper
+        self._ending = False  # by our doing, so that an exit is no fault any more
+        self._pids: set[int] = set()  # of all that the ranks had started, once they are being killed
+        self.forker = Forker(spec, me.group, self._program, folder, lambda text: frames.write(Notice(self._mask(text))))
+        self._gpu_check = GpuCheck(loop, spec.work)
+        self.stacks = Stacks(loop, folder, self._children, self._comparable)
+        self._env: Env = dict(os.environ)  # for `exec`
+        self._rank_server = RankServer(loop, folder, self._receive)
+        loop.on_signal(signal.SIGCHLD, lambda: notify(self.reap()))
+
+    @property
+    def gpus(self) -> list[str]:
+        return self._spec.gpus or self._visible_gpus
+
+    def find_gpus(self) -> list[str]:
+        """Those that were chosen for this node, or where the engine chose, those that it sees."""
+        if self._me.group.has_gpus:
+            self._visible_gpus = machine.visible_gpus()
+        return self.gpus
+
+    def start(self, world: World, checkpoint: str | None) -> None:
+        try:
+            self._check_gpus()
+            if self._spec.metric_patterns and 0 in self._me.ranks:
+                self._output.look_for(self._spec.metric_patterns)
+            launcher = launchers.get(self._spec.launcher)
+            start = launchers.Start() if self._me.group.service else launcher.start(world)
+        except SetupError as error:
+            self._notify(CannotStart(str(error)))
+            return
+        env = environment.node_env(world, checkpoint)
+        env["PYTHONPATH"] = self.forker.python_path(env)
+        env |= {channel.FOLDER: str(self._folder), channel.MASKED: json.dumps(secret_names.to_mask(self._spec.secrets))}
+        env["TRAINER_PYTHON"] = sys.executable
+        env[settings.VARIABLE] = environment.python_settings(world, launcher, self._program).text()
+        self._env = {name: value for name, value in env.items() if name != channel.FOLDER}
+        self._more_args = self._spec.resume_args if checkpoint and not self._me.group.service else []
+        if self._me.group.has_gpus and self._spec.checks_gpus and not self._me.group.service:
+            self._gpu_check.arm(launcher.framework or self._spec.launcher, env)
+        if start.helper is not None:
+            argv = [sys.executable, "-m", type(launcher).__module__]
+            forked = self.forker.fork(argv, env | start.helper, str(self._folder))
+            self._children.append(
+                Child(self._loop, None, argv, env | start.helper, self._folder, self._output.log, forked)
+            )
+        self._held = {rank: env | environment.rank_env(world, launcher, rank) for rank in self._me.ranks}
+        if start.ranks == "now":
+            self.release()
+
+    def release(self) -> None:
+        while self._held:
+            self._start_rank(self._held.pop(min(self._held)))
+
+    def take_activity(self) -> bool:
+        """Whether a rank has shown life since this was last asked."""
+        active, self._output.active = self._output.active, False
+        return active
+
+    def take_progress(self) -> bool:
+        has_advanced, self._output.has_advanced = self._output.has_advanced, False
+        return has_advanced
+
+    def reap(self) -> RanksChanged:
+        by_pid = {child.pid: child for child in self._children if child.status is None}
+        ended = []
+        with suppress(ChildProcessError):  # none is left
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                if found[0] in by_pid:
+                    ended.append((by_pid[found[0]], found[1]))
+                else:
+                    self._read_last_words()
+                    self._gpu_check.reaped(found[0])
+        for child, status in ended:
+            self._read_last_words()
+            child.exited(status, by_us=self._ending)
+            child.flush()
+        return self._state()
+
+    def ask_to_stop(self, only_handlers: bool) -> None:
+        self._begin_ending()
+        self._rank_server.say_stop()
+        for child in self._running():
+            pid = child.python_pid or child.pid
+            if not self._me.group.per_process:
+                if not only_handlers:
+                    machine.send_signal(-child.pid, signal.SIGTERM)
+            elif not only_handlers or machine.handles_sigterm(pid):
+                machine.send_signal(pid, signal.SIGTERM)
+        self._notify(self._state())
+
+    def kill(self, spare_raised: bool) -> None:
+        self._begin_ending()
+        self._pids |= {*(child.pid for child in self._children), *machine.descendants()}
+        for child in self._children:
+            if child.status is None and not (spare_raised and child.failed_at):
+                child.kill()
+
+    def close(self, report: Exit) -> bool:
+        """End everything, pass on the last of its output, and fill in the ranks' part of the node's last frame.
+
+        False if a process would not die.
+        """
+        self.kill(spare_raised=False)
+        is_kept = self._spec.lingers and report.outcome != "succeeded"
+        spare = self.forker.preloader.pid if self.forker.preloader and is_kept else None
+        if self._spec.shm == "shared with containers":
+            shared_memory.let_torch_remove_its_own(spare)
+        is_clean = kill_descendants(but=spare)
+        shared_memory.remove(self._folder, self._pids if self._spec.shm == "the machine's" else ())
+        for _ in range(100):  # bounded: a process that we cannot see may hold a pipe
+            if not self._loop.read_ready():
+                break
+        self._output.flush()
+        values = {child.rank: child.value for child in self._children}
+        report.values = [values.get(rank) for rank in self._me.ranks]
+        report.faults, report.metrics = self._faults(), self._output.metrics
+        if any(child.has_torch for child in self._children if child.rank is not None):
+            report.has_met = any(child.places and 0 not in child.places for child in self._children)
+        status = report.faults[0].status if report.faults else int(report.outcome != "succeeded")
+        report.exit_code = status if status >= 0 else 128 - status
+        return is_clean
+
+    def _comparable(self, stacks: str) -> str:
+        """Without the paths that differ from node to node, so that equal stacks can be folded."""
+        if self._spec.store:
+            stacks = stacks.replace(f'"{self._spec.work}/', '"')
+        return str(self._mask(stacks.replace(f'"{environment.BUNDLE}/', '"/')))
+
+    def _begin_ending(self) -> None:
+        self._ending = True
+        self._gpu_check.cancel()
+
+    def _read_last_words(self) -> None:
+        for _ in range(2):  # their connection may still wait to be accepted
+            self._loop.read_ready()
+
+    def _running(self) -> list[Child]:
+        return [child for child in self._children if child.rank is not None and child.status is None]
+
+    def _state(self) -> RanksChanged:
+        running = bool(self._running())
+        if self._ending and not self._me.group.per_process:  # a shell may be gone while its program still saves
+            running = running or bool(machine.descendants())
+        started = sum(child.rank is not None for child in self._children)
+        all_ended = started == len(self._me.ranks) and not running and not self._gpu_check.is_running
+        has_peers = sum(group.nodes * group.processes for group in self._spec.groups) > 1
+        follows = [has_peers and fault.follows_a_peer() for fault in self._faults()]
+        return RanksChanged(running, all_ended, not all(follows), any(follows))
+
+    def _faults(self) -> list[Fault]:
+        failed = [child for child in self._children if child.failed_at]
+        oom_killer_ran = bool(failed) and machine.oom_kills() > self._oom_kills
+        return [child.fault(oom_killer_ran) for child in failed]
+
+    def _check_gpus(self) -> None:
+        if missing := sorted(set(self._spec.gpus) - set(self._visible_gpus)):
+            raise SetupError(
+                f"resources.gpus: this node was given {len(self._spec.gpus)} GPUs, but nvidia-smi does not list "
+                f"{', '.join(missing)}. Check the NVIDIA Container Toolkit with `prefect-trainer doctor`."
+            )
+
+    def _start_rank(self, env: Env) -> None:
+        if self._ending:
+            return
+        env = {**env, "TRAINER_RANK": env["RANK"]}
+        argv = environment.expand_command([*self._program["wrapper"], *self._program["argv"], *self._more_args], env)
+        if self._me.group.per_process:
+            env[hooks.MAIN] = "1"
+        try:
+            rank, forked = int(env["RANK"]), self.forker.fork_rank(argv, env)
+            self._children.append(Child(self._loop, rank, argv, env, self._spec.work, self._output.log, forked))
+        except OSError as error:
+            self._notify(CannotStart(f"cannot run {argv[0]!r}: {error.strerror}"))
+
+    def _receive(self, connection: Connection, kind: str, fields: Fields) -> None:
+        """What a process sends through `channel`."""
+        if kind == "probe":
+            self.stacks.hear_probe(fields["pid"], connection)
+        elif kind == "visit":
+            self._answer_exec_client(connection, fields["question"])
+        else:
+            self._output.active = True
+            self._hear(connection, kind, fields)
+
+    def _answer_exec_client(self, client: Connection, question: str) -> None:
+        if question == "stacks":
+            self.stacks.share(lambda dumps: client.send_aside(encode({"dumps": dumps})))
+        else:
+            client.send_aside(encode({"env": self._env, "folder": self._spec.work}))
+
+    def _hear(self, connection: Connection, kind: str, fields: Fields) -> None:
+        if kind == "stand-in":
+            variables = os.fsdecode(bytes.fromhex(fields["variables"])).split("\0")
+            self._start_rank(dict(variable.split("=", 1) for variable in variables))
+        elif kind == "place" and fields["rank"] in self._held:
+            self._start_rank(self._held.pop(fields["rank"]) | fields["env"])
+        elif kind == "placed":
+            connection.send(encode({"all": not self._held}))
+        elif kind == "ready":
+            self._notify(Happened.HELPER_READY)
+        elif kind == "polls":
+            self._notify(Happened.POLLING)
+        elif kind in ("enter", "leave"):
+            self._relay(connection, kind, fields)
+        elif kind == "notice":
+            self._frames.write(Notice(self._mask(fields["text"])))
+        elif kind == "setup":
+            self._notify(CannotStart(self._mask(fields["message"])))
+        else:
+            self._hear_rank(kind, {name: self._mask(value) for name, value in fields.items()})
+
+    def _hear_rank(self, kind: str, fields: Fields) -> None:
+        # Under a `command`, whatever speaks belongs to the node's one child, whichever rank it has.
+        ranks = [child for child in self._children if child.rank is not None]
+        if not ranks:
+            return
+        child = next((child for child in ranks if child.rank == fields["rank"]), ranks[0])
+        if kind == "report":
+            self._output.report(Report(**fields))
+        elif kind == "python":
+            child.python_pid = fields["pid"]
+            self.stacks.hold(fields["rank"], fields["pid"])
+        elif kind == "torch":
+            self._gpu_check.start("torch", fields["python"])
+            child.has_torch = True
+        elif kind == "group":
+            child.places |= {fields["place"]} if fields["size"] > 1 else set()
+        elif kind == "value":
+            child.value, child.returned = fields["value"], True
+        elif kind == "error":
+            # A subprocess's exception is only evidence. A rank's own fails it at once: it may hang on its way out.
+            if fields["message"] and (fields["main"] or (child.error is None and not self._me.group.per_process)):
+                child.error = (fields["message"], fields["traceback"])
+            if fields["main"] and fields["fatal"] and not self._ending and child.status is None:
+                child.meant_status = fields["status"]
+                child.mark_failed()
+                self._notify(self._state())

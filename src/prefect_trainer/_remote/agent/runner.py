@@ -1,0 +1,327 @@
+"""Runs a node: it turns what happens into events for the state machines, and carries out their actions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from prefect_trainer._remote import launchers
+from prefect_trainer._remote.agent import messages as gang
+from prefect_trainer._remote.agent import restart
+from prefect_trainer._remote.agent.drain import Drain
+from prefect_trainer._remote.agent.head.head_runner import HeadRunner
+from prefect_trainer._remote.agent.link import MemberLink
+from prefect_trainer._remote.agent.loop import Connection, Fields, Loop, encode
+from prefect_trainer._remote.agent.preload.client import Preloader
+from prefect_trainer._remote.agent.ranks import Ranks
+from prefect_trainer._remote.agent.supervisor import (
+    Action,
+    CannotStart,
+    Connected,
+    Do,
+    Event,
+    Happened,
+    Phase,
+    Send,
+    Supervisor,
+)
+from prefect_trainer._remote.agent.usage import Sampler
+from prefect_trainer._remote.common import checkpoints, disks, files, machine, unsaved
+from prefect_trainer._remote.protocol.errors import SetupError
+from prefect_trainer._remote.protocol.frames import Alive, FrameWriter, Hello, Leaving, Notice, Sample, Stopping
+from prefect_trainer._remote.protocol.spec import HEAD, NodeSpec
+from prefect_trainer._remote.protocol.topology import Member, World, find_self, list_nodes
+
+if TYPE_CHECKING:
+    from prefect_trainer._remote.agent.uploader import Uploader
+    from prefect_trainer._remote.store.own_folder import OwnFolder
+
+REAPER_DIED = signal.SIGHUP
+BATCH = 0.01  # output gathers for this long, so that a chatty rank costs few frames
+RECONNECT_AFTER = 0.2
+TIME_FOR_THREAD = 0.1  # to end, once it was told to
+ALIVE_EVERY = 5  # while uploads are waited for
+
+
+class Runner:
+    def __init__(
+        self, spec: NodeSpec, folder: Path, frames: FrameWriter, own: OwnFolder | None, preloader: Preloader | None
+    ) -> None:
+        self.exit_code, self.holds_files = 0, False
+        self.leftover: restart.Leftover | None = None  # once it has ended, if another attempt may follow here
+        self._spec, self._nodes = spec, list_nodes(spec.groups)
+        self._me = find_self(spec, self._nodes)
+        self._loop = Loop()
+        self._events: deque[Event] = deque()  # they wait here, so that no step begins inside another
+        self._frames = frames
+        self._supervisor = Supervisor(spec, self._me, time.monotonic())
+        self._ranks = Ranks(self._loop, spec, self._me, folder, self._frames, self._events.append, self._relay)
+        self._ranks.forker.begin(preloader)
+        self._port_holder, self._port = machine.reserve_port()
+        self._head: HeadRunner | None = None
+        self._link: MemberLink | None = None
+        self._writers: dict[int, Connection] = {}  # the ranks that wait for the head's answer, by request
+        self._requests = itertools.count()
+        self._sampler: Sampler | None = None
+        self._head_is_gone = self._has_warned_of_blindness = False
+        self._rested, self._parent = 0.0, os.getppid()
+        self._uploader = self._new_uploader(own) if own else None
+        self._has_started, self._warnings = False, set[str]()
+        self._stopping_since: float | None = None
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self._loop.on_signal(number, partial(self._events.append, Happened.SIGTERM))
+        self._loop.on_signal(REAPER_DIED, partial(self._events.append, Happened.REAPER_DIED))
+        self._frames.write(Hello(attempt=self._spec.attempt))
+        for warning in self._spec.warnings:
+            self._frames.write(Notice(warning))
+        self._open_link()
+        while self._handle_events():
+            self._frames.flush()
+            self._loop.turn(min(self._supervisor.wakeup, self._head.machine.wakeup if self._head else math.inf))
+            if self._ranks.take_activity():
+                self._events.append(Happened.ACTIVITY)
+                self._rest()
+            if self._ranks.take_progress():
+                self._events.append(Happened.PROGRESS)
+            self._events.append(Happened.TIME)
+        self._exit()
+
+    def close(self) -> bool:
+        """Let go of what this attempt has used. False if a thread or a store's client is left, which only exec ends."""
+        self._loop.has_ended.set()
+        if self._uploader:
+            return False
+        for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            thread.join(TIME_FOR_THREAD)
+            if thread.is_alive():
+                return False
+        self._loop.close()
+        return True
+
+    def _new_uploader(self, own: OwnFolder) -> Uploader:
+        from prefect_trainer._remote.agent.uploader import Uploader  # few jobs need its imports
+
+        def warn_once(text: str) -> None:
+            if text not in self._warnings:
+                self._warnings.add(text)
+                self._frames.write(Notice(text))
+
+        return Uploader(
+            self._loop, own, self._me.number, self._send, lambda text: self._loop.soon(partial(warn_once, text))
+        )
+
+    def _open_link(self) -> None:
+        host, _, port = os.environ[HEAD].rpartition(":")
+        gpus = self._ranks.find_gpus()
+
+        def opened(own_host: str) -> None:
+            self._events.append(Connected(Member(own_host, self._port, gpus)))
+
+        if self._me.number:
+            address, timeout = (host, int(port)), self._spec.node_timeout
+            is_late = bool(self._uploader)  # it may still be fetching a checkpoint
+            self._link = MemberLink(
+                self._loop, address, self._spec.token, timeout, opened, self._events.append, self._lose_head, is_late
+            )
+            self._ranks.forker.when_ready(self._loop, self._link.connect)
+            return
+        try:
+            self._head = HeadRunner(
+                self._loop, self._spec, self._nodes, int(port), self._frames, self._events.append, self._uploader
+            )
+        except SetupError as error:
+            self._events.append(CannotStart(str(error)))
+        except OSError as error:
+            self._events.append(CannotStart(f"cannot listen on port {port}: {error.strerror}", transient=True))
+        else:
+            self._ranks.forker.when_ready(self._loop, partial(opened, host))
+
+    def _handle_events(self) -> bool:
+        """False once the node has ended."""
+        while self._events and self._supervisor.phase is not Phase.ENDED:
+            event = self._events.popleft()
+            message = event.message if isinstance(event, gang.Envelope) else None
+            if isinstance(message, gang.Answer) and message.request in self._writers:
+                self._writers.pop(message.request).send(encode(vars(message)))
+            if self._uploader:
+                self._uploader.hear(message)
+            if isinstance(message, (gang.Abort, gang.Lost)) or event is Happened.DISCONNECTED:
+                self._step(self._ranks.reap())  # a rank here may have failed first
+            self._step(event)
+            if event is Happened.TIME and self._head:
+                self._head.step(None)
+        return self._supervisor.phase is not Phase.ENDED
+
+    def _step(self, event: Event) -> None:
+        for action in self._supervisor.step(event, time.monotonic()):
+            self._perform(action)
+
+    def _perform(self, action: Action) -> None:
+        if isinstance(action, Send):
+            self._send(action.message)
+        elif isinstance(action, gang.Round):
+            self._start(action)
+        elif action is Do.CONNECT:
+            assert self._link
+            self._head_is_gone = False
+            self._link.connect(RECONNECT_AFTER)
+        elif action is Do.RELEASE:
+            self._ranks.release()
+        elif action in (Do.ASK_TO_STOP, Do.TERMINATE):
+            self._ranks.ask_to_stop(only_handlers=action is Do.ASK_TO_STOP)
+        elif action is Do.DUMP_STACKS:
+            self._ranks.stacks.ask()
+        elif action is Do.READ_STACKS:
+            self._supervisor.exit.dumps = self._ranks.stacks.read()
+        elif isinstance(action, Do):
+            self._ranks.kill(spare_raised=True)
+        else:
+            if isinstance(action, Stopping):
+                self._stopping_since = self._stopping_since or time.monotonic()
+            self._frames.write(action)
+
+    def _start(self, announced: gang.Round) -> None:
+        own = self._uploader.own if self._uploader else None
+        if own and own.resumes_from != announced.checkpoint:
+            self._events.append(CannotStart("output: its checkpoints changed while they were fetched", transient=True))
+            return
+        if self._me.group.service or not launchers.get(self._spec.launcher).reuses_address:
+            self._port_holder.close()
+        self._see_what_node_zero_saw(announced.checkpoint)
+        world, self._has_started = World(self._spec, self._nodes, self._me, announced.members), True
+        self._ranks.start(world, own.name_on_disk if own else announced.checkpoint)
+        self._start_sampling(announced.members[self._me.number].gpus)
+        if self._head:
+            self._head.watch_output()
+
+    def _start_sampling(self, gpus: list[str]) -> None:
+        def take(sample: Sample) -> None:
+            self._frames.write(sample)
+            self._events.append(sample)
+            is_blind = not sample.gpus or any(gpu.utilization is None for gpu in sample.gpus)
+            if is_blind and self._spec.idle_timeout and self._me.group.has_gpus and not self._has_warned_of_blindness:
+                self._has_warned_of_blindness = True
+                self._frames.write(
+                    Notice("idle_timeout: nvidia-smi did not give a GPU's use. That time does not count.")
+                )
+
+        self._sampler = Sampler(gpus, self._spec.idle_timeout, lambda sample: self._loop.soon(partial(take, sample)))
+
+    def _see_what_node_zero_saw(self, checkpoint: str | None) -> None:
+        if self._spec.on_network_disk:
+            disks.refresh(Path(self._spec.work))
+            if checkpoint:
+                disks.refresh_tree(checkpoints.path_of(Path(self._spec.output), checkpoint))
+
+    def _send(self, message: gang.Message) -> None:
+        envelope = gang.Envelope(self._spec.attempt, self._me.number, message)
+        if self._head:
+            self._head.step(envelope)
+        elif self._link:
+            self._link.send(envelope)
+
+    def _relay(self, writer: Connection, kind: str, fields: Fields) -> None:
+        """Pass a rank's `enter` or `leave` of a checkpoint on to the head."""
+        if self._head_is_gone:
+            writer.send(encode({}))
+            return
+        request = next(self._requests)
+        self._writers[request] = writer
+        self._send(gang.Enter(request, **fields) if kind == "enter" else gang.Leave(request, **fields))
+
+    def _lose_head(self, was_silent: bool) -> None:
+        """Ranks in their grace period go on, and must not wait for answers that cannot come."""
+        self._head_is_gone = True
+        self._events.append(Happened.SILENCE if was_silent else Happened.DISCONNECTED)
+        for request in self._writers:
+            self._events.append(gang.Envelope(self._spec.attempt, 0, gang.Answer(request, "")))
+
+    def _rest(self) -> None:
+        self._frames.flush()
+        is_busy = time.monotonic() - self._rested < BATCH  # after a lone message, a rest would only be one more wake-up
+        if is_busy and not self._writers:  # a rank that saves is waiting for its answer
+            time.sleep(BATCH)
+        self._rested = time.monotonic()
+
+    def _exit(self) -> None:
+        report = self._supervisor.exit
+        if self._sampler:
+            self._sampler.closed.set()
+        self._frames.write(Leaving())
+        self._frames.flush()
+        is_clean = self._ranks.close(report)
+        if self._head:
+            self._head.close(report.outcome == "succeeded")
+        if self._uploader and self._has_started and os.getppid() == self._parent:
+            self._drain(self._uploader)
+        elif self._uploader:
+            self._send(gang.Finished())
+        if self._head:
+            report.checkpoint = self._head.machine.checkpoint
+        self.exit_code = report.own_exit_code()
+        has_failed = report.outcome in ("failed", "aborted", "stalled") and self._has_started and not report.signalled
+        self.holds_files = report.holds_files = self._spec.holds_files and bool(
+            unsaved.written(Path(self._spec.output))
+        )
+        # Another attempt here would take what was not uploaded for what the store has.
+        may_stay = is_clean and self._spec.lingers and (not self._uploader or self._uploader.error == "")
+        if has_failed and may_stay and sys.platform == "linux" and os.getppid() == self._parent:
+            report.waits_at = restart.address()
+            head = os.dup(self._head.socket) if self._head else None
+            frames, preloader = self._frames.count + 1, self._ranks.forker.preloader
+            self.leftover = restart.Leftover(
+                self.exit_code,
+                frames,
+                self._ranks.gpus,
+                preloader,
+                head,
+                orders_socket=restart.listen(),
+                holds_files=self.holds_files,
+            )
+        self._frames.write(report)
+        self._frames.flush()
+
+    def _drain(self, uploader: Uploader) -> None:
+        report = self._supervisor.exit
+        drain = Drain(report, self._spec.grace_period, self._stopping_since, time.monotonic())
+        uploader.finish(report.outcome == "succeeded")
+        alive_at = time.monotonic()
+        while True:
+            while self._events:
+                event = self._events.popleft()
+                uploader.hear(event.message if isinstance(event, gang.Envelope) else None)
+                drain.step(event, time.monotonic())
+            is_over = uploader.error is not None and (uploader.is_dismissed or self._head_is_gone)
+            if is_over or time.monotonic() >= drain.deadline:
+                break
+            if time.monotonic() >= alive_at + ALIVE_EVERY:
+                alive_at = time.monotonic()
+                self._frames.write(Alive())
+            self._frames.flush()
+            self._loop.turn(min(drain.deadline, alive_at + ALIVE_EVERY))
+        has_finished = report.outcome == "succeeded"
+        if pending := self._head and self._head.unsaved:
+            is_lost = not pending.error or has_finished  # else the upload queue has said so, or has no need
+            warning = is_lost and drain.conclude(f"the checkpoint of step {pending.step}", pending.error)
+        else:
+            warning = uploader.error != "" and drain.conclude(f"the files of {self._me.name}", uploader.error or "")
+        if warning:
+            self._frames.write(Notice(warning))
+        folder = Path(self._spec.output)
+        if not uploader.has_sent_all and has_finished:
+            unsaved.mark_finished(folder)
+        elif uploader.has_sent_all and not self._spec.has_own_disk:
+            files.discard(folder)
+        elif uploader.has_sent_all and not uploader.own.store.is_degraded:
+            unsaved.unmark(folder)

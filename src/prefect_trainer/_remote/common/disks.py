@@ -1,0 +1,47 @@
+"""Living with a disk that other machines share: it shows their work late, and its locks mean nothing."""
+
+from __future__ import annotations
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+
+def refresh(folder: Path) -> None:
+    """Make this machine forget its listing of a folder, which a network file system does when the folder changes."""
+    with suppress(OSError):
+        os.utime(folder)
+
+
+def refresh_tree(folder: Path) -> None:
+    refresh(folder)
+    for parent, folders, _ in os.walk(folder):
+        for name in folders:
+            refresh(Path(parent, name))
+
+
+def appear(paths: list[str], timeout: float) -> bool:
+    """Wait for what another machine has written."""
+    deadline = time.monotonic() + timeout
+    while (absent := [path for path in paths if not os.path.exists(path)]) and time.monotonic() < deadline:
+        for folder in reversed(Path(absent[0]).parents):
+            refresh(folder)
+        time.sleep(0.05)
+    return not absent
+
+
+class Fence:
+    """Says which of a job's attempts has the output, so that a machine that comes back finds that its own is over."""
+
+    def __init__(self, folder: Path, job: str, attempt: int) -> None:
+        self._path, self._attempt = folder / f"{job}.attempt", attempt
+
+    def take(self) -> None:
+        self._path.write_text(f"{self._attempt:9d}")  # of one length, since a reader's idea of the size may be stale
+
+    def is_passed(self) -> bool:
+        try:
+            return int(self._path.read_bytes()) > self._attempt
+        except (OSError, ValueError):
+            return False

@@ -1,0 +1,155 @@
+"""What a node can find out about the machine or container that it runs in."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import re
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from prefect_trainer._remote.common import gpu_use
+
+_OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat")
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def cpu_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def has_accelerator() -> bool:
+    if sys.platform == "darwin" or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return os.path.exists("/dev/kfd")
+    return any(re.fullmatch(r"nvidia\d+|kfd|dxg|accel\d*|neuron\d+", name) for name in os.listdir("/dev"))
+
+
+def visible_gpus() -> list[str]:
+    """The UUIDs that nvidia-smi lists, in the order of their indexes."""
+    return re.findall(r"GPU-[\w-]+", gpu_use.run_here(["--query-gpu=uuid", "--format=csv,noheader"]))
+
+
+def allowed_gpus() -> list[str]:
+    """This machine's GPUs, narrowed as CUDA would by our own CUDA_VISIBLE_DEVICES."""
+    found, allowed = visible_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if allowed is None:
+        return found
+    names = [name.strip() for name in allowed.split(",") if name.strip()]
+    matches = (gpu for name in names for i, gpu in enumerate(found) if name == str(i) or gpu.startswith(name))
+    return list(dict.fromkeys(matches))
+
+
+def oom_kills() -> int:
+    counts = (re.search(r"^oom_kill (\d+)", _read(path), re.MULTILINE) for path in _OOM_COUNTERS)
+    return next((int(count[1]) for count in counts if count), 0)
+
+
+def full_disk(output: str) -> str:
+    """The first of the folders that jobs write to whose disk has no room: "output", a path, or nothing."""
+    for folder in (output, os.environ.get("TMPDIR") or "/tmp", os.path.expanduser("~")):
+        with suppress(OSError):
+            disk = os.statvfs(folder)
+            if disk.f_blocks and (disk.f_bavail * disk.f_frsize < 1 << 20 or (disk.f_files and not disk.f_favail)):
+                return "output" if folder == output else folder
+    return ""
+
+
+def reserve_port() -> tuple[socket.socket, int]:
+    """A free port. While it is bound and not listening, Linux gives it to no one who does not ask for it by number."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("", 0))
+    port = holder.getsockname()[1]
+    if sys.platform != "linux":
+        holder.close()
+    return holder, port
+
+
+def give_user_a_home(fallback: Path) -> None:
+    """pip and torch need a writable home and a user name, which an arbitrary uid lacks."""
+    if not os.access(os.environ.get("HOME") or "/nonexistent", os.W_OK):
+        fallback.mkdir()
+        os.environ["HOME"] = str(fallback)
+    try:
+        pwd.getpwuid(os.getuid())
+    except KeyError:
+        os.environ.setdefault("USER", "trainer")
+
+
+def _stat(pid: int | str) -> list[str]:
+    """The fields of /proc/PID/stat from the third, its state."""
+    return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
+
+
+def state_of(pid: int) -> str:
+    return next(iter(_stat(pid)), "X")
+
+
+def name_of(pid: int) -> str:
+    return _read(f"/proc/{pid}/comm").strip()
+
+
+def descendants(with_zombies: bool = False) -> list[int]:
+    """Every live process below this one. Empty where there is no /proc. A zombie's threads may still be ending."""
+    return list(descendants_stats(with_zombies))
+
+
+def descendants_stats(with_zombies: bool = False) -> dict[int, list[str]]:
+    children: dict[int, dict[int, list[str]]] = {}
+    for path in Path("/proc").glob("[0-9]*"):
+        if (fields := _stat(path.name)) and (with_zombies or fields[0] != "Z"):
+            children.setdefault(int(fields[1]), {})[int(path.name)] = fields
+    found, parents = {}, [os.getpid()]
+    for pid in parents:
+        found.update(children.get(pid, {}))
+        parents.extend(children.get(pid, ()))
+    return found
+
+
+def is_being_written(path: Path) -> bool:
+    """Whether a process below this one has that file, or one in that folder, open for writing."""
+    real = f"{os.path.realpath(path)}/"
+    for pid in descendants():
+        with suppress(OSError):
+            for entry in list(os.scandir(f"/proc/{pid}/fd")):
+                with suppress(OSError):
+                    if f"{os.readlink(entry)}/".startswith(real) and os.lstat(entry).st_mode & 0o200:
+                        return True
+    return False
+
+
+def handles_sigterm(pid: int) -> bool:
+    caught = re.search(r"SigCgt:\s*(\w+)", _read(f"/proc/{pid}/status"))
+    return bool(caught and int(caught[1], 16) >> (signal.SIGTERM - 1) & 1)
+
+
+def send_signal(pid: int, number: int) -> None:
+    """To a process, or with a negative id to its group. One that has ended needs none."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def adopt_orphans() -> None:
+    if os.getpid() != 1:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def signal_when_parent_dies(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        import ctypes  # not needed in a container, whose end is its processes' end
+
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)

@@ -1,0 +1,124 @@
+"""Putting a job's code into its working directory: by the launching side, or in a cluster by node 0."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from prefect_trainer._remote.common import checkpoints, disks
+from prefect_trainer._remote.protocol.errors import SetupError
+
+OUR_FOLDER = "prefect-trainer"  # in `output`
+MANIFEST = f"{OUR_FOLDER}/code.json"
+
+
+def made_mark(job_id: str) -> str:
+    """A file in the output. It says that the folder was made for this job, and so may be deleted with it."""
+    return f"{OUR_FOLDER}/{job_id}.made"
+
+
+def shipped(output: Path) -> dict[str, str]:
+    """The name and digest of each file that was last shipped there. Nothing, if that is not known."""
+    try:
+        return dict(json.loads((output / MANIFEST).read_bytes())["files"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def take_output(output: Path, shown: str, job: str, attempt: int, resume: bool, is_new: bool) -> None:
+    """For an attempt, on a disk that the launching side does not see."""
+    disks.refresh(output / "checkpoints")
+    if not resume and checkpoints.any_by_others(output, job):
+        raise SetupError(checkpoints.NEEDS_RESUME.format(output=shown))
+    (output / OUR_FOLDER).mkdir(exist_ok=True)
+    if is_new:
+        (output / made_mark(job)).touch()
+    disks.Fence(output / OUR_FOLDER, job, attempt).take()
+
+
+def write_code(output: Path, digests: dict[str, str], write: Callable[[str, Path], None]) -> list[str]:
+    """Bring the files that we shipped up to date. What the job wrote or changed stays. Returns warnings."""
+    work, before, kept = output.resolve() / "work", shipped(output), []
+    work.mkdir(exist_ok=True)
+    for name in before.keys() - digests.keys():
+        _remove(work, work / name, before[name])
+    for name, digest in digests.items():
+        path = work / name
+        if before.get(name) == digest and path.exists():
+            continue
+        if not path.parent.resolve().is_relative_to(work):
+            raise SetupError(f"output: the folder of work/{name} links out of the working directory. Remove the link.")
+        found = digest_of(path)
+        if found and found not in (digest, before.get(name)):
+            if before or path.suffix != ".py":
+                kept.append(f"work/{name}")
+                continue
+            path.replace(
+                path.with_name(f"{path.name}.{found[:8]}")
+            )  # whose it is is unknown, and old code must not run
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _replace(path, lambda partial: write(name, partial))  # noqa: B023
+    _replace(output / MANIFEST, lambda partial: partial.write_text(json.dumps({"format": 1, "files": digests})))
+    if not kept:
+        return []
+    names = ", ".join(kept[:5]) + (f" and {len(kept) - 5} more" if kept[5:] else "")
+    return [f"The code folder's copy of {names} is not used: the output has its own. Remove that to use the code's."]
+
+
+def link(place: Path, target: Path, work: Path) -> None:
+    """For an input."""
+    for parent in reversed(place.parents):
+        if work in parent.parents and parent.is_symlink():
+            parent.unlink()
+    if place.is_symlink() and place.readlink() == target:
+        return
+    if place.is_symlink():
+        place.unlink()
+    elif place.is_dir() and not any(place.iterdir()):
+        place.rmdir()
+    elif place.exists():
+        raise SetupError(f"inputs: {place} is in the way. Give the input another name.")
+    place.parent.mkdir(parents=True, exist_ok=True)
+    place.symlink_to(target)
+    if os.path.exists(target) and not os.path.exists(place):
+        raise SetupError(f"inputs: the disk of {work} does not follow links. Mount sshfs with no_contain_symlinks.")
+
+
+def digest_of(path: Path) -> str | None:
+    """None unless it is a plain file."""
+    if path.is_symlink() or not path.is_file():
+        return None
+    import hashlib  # slow to import, and few agents get here
+
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _replace(path: Path, write: Callable[[Path], object]) -> None:
+    """Never half of a file, and never through a link that a job has left."""
+    partial = path.with_name(".prefect-trainer-partial")
+    partial.unlink(missing_ok=True)
+    write(partial)
+    partial.replace(path)
+
+
+def _remove(work: Path, path: Path, digest: str) -> None:
+    """Remove a file that is as we shipped it, and the folders that this empties: Python would still import them."""
+    if os.path.realpath(path) != str(path) or work not in path.parents or digest_of(path) != digest:
+        return
+    path.unlink()
+    cache = path.parent / "__pycache__"
+    with suppress(OSError):
+        if path.suffix == ".py" and not cache.is_symlink():
+            for compiled in [each for each in cache.iterdir() if each.name.startswith(f"{path.stem}.")]:
+                compiled.unlink()
+            cache.rmdir()
+    with suppress(OSError):
+        while (path := path.parent) != work:
+            path.rmdir()

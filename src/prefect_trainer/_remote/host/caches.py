@@ -1,0 +1,188 @@
+"""A host's caches: files by their content, the inputs and bundles that are made of them, and packages."""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import io
+import os
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from prefect_trainer._remote.common import cache, files, workdir
+from prefect_trainer._remote.common.programs import run_program
+from prefect_trainer._remote.host import boot
+from prefect_trainer._remote.host.wire import Stream
+from prefect_trainer._remote.protocol.errors import SetupError
+from prefect_trainer._remote.setup import packages
+
+Tree = dict[str, str]  # a file's name to its key, which is its digest, and `x` if it is executable; "" for a folder
+
+
+class Caches:
+    def __init__(self, root: Path, library: Path) -> None:
+        self._root, self._library, self._files = root, library, root / "files"
+        self._sources = boot.read(str(library))
+        self._installs: set[threading.Thread] = set()
+        self._is_ending = False
+
+    def lacks(self, keys: list[str]) -> list[str]:
+        """Also those that have changed: a job can write to an input's file, which is a hard link to one of these."""
+        return [key for key in keys if not (_renew(self._files / key) and _matches(self._files / key, key))]
+
+    def find_input(self, entry: str) -> str | None:
+        return str(folder) if (folder := cache.find(Path(entry))) else None
+
+    def make_input(self, entry: str, tree: Tree) -> str:
+        self.make_folder(str(folder := cache.new_folder(Path(entry))), tree)
+        digests = {name: key.removesuffix("x") for name, key in tree.items() if key}
+        return str(cache.publish(Path(entry), folder, digests))
+
+    def receive(self, keys: list[str], stream: Stream) -> None:
+        paths = {key: self._files / key for key in keys}
+        files.receive(io.BufferedReader(stream), paths, digests={key: key.removesuffix("x") for key in keys})
+        for key, path in paths.items():
+            path.chmod(0o555 if key.endswith("x") else 0o444)
+
+    def write(self, key: str, path: Path) -> None:
+        """A copy that may be changed."""
+        shutil.copyfile(self._files / key, path)
+        if key.endswith("x"):
+            path.chmod(path.stat().st_mode | 0o111)
+
+    def make_folder(self, folder: str, tree: Tree) -> None:
+        """Its files are read-only. It gets its name only when it is whole."""
+        partial = Path(f"{folder}-partial-{os.urandom(4).hex()}")
+        partial.mkdir(parents=True)
+        try:
+            for name, key in tree.items():
+                ((partial / name).parent if key else partial / name).mkdir(parents=True, exist_ok=True)
+                if key and partial.is_relative_to(self._root):
+                    with suppress(OSError):
+                        os.link(self._files / key, partial / name)
+                if key and not (partial / name).exists():
+                    shutil.copy(self._files / key, partial / name)
+            with suppress(OSError):  # another job was quicker
+                partial.rename(folder)
+        finally:
+            files.remove_tree(partial)
+
+    def make_bundle(self, folder: str, tree: Tree) -> None:
+        """With a link to the library, whose bytecode all jobs then share."""
+        boot.restore(str(self._library), self._sources)  # a purge may have been at either since we logged in
+        if not os.path.isdir(folder):
+            self.make_folder(folder, tree)
+        for name, key in tree.items():
+            if key and not _matches(Path(folder, name), key):
+                files.write_atomically(Path(folder, name), functools.partial(self.write, key))
+        if os.path.lexists(f"{folder}/prefect_trainer"):
+            return
+        (link := Path(folder, "prefect_trainer")).symlink_to(self._library / "prefect_trainer")
+        if not os.path.exists(link):  # sshfs follows no link that leads out of its own folder
+            link.unlink()
+            shutil.copytree(self._library / "prefect_trainer", link)
+
+    def install(
+        self, folder: str, requirements: list[str], local: str, env: dict[str, str], python: list[str], stream: Stream
+    ) -> None:
+        """Make an environment over that of the command `python`, unless it is there. pip's lines go to the stream."""
+        ready = Path(folder)
+        progress = _Progress(self, stream)
+        with _turn_to_make(ready, progress):
+            if cache.find(ready):
+                return
+            progress.note("Installing packages, once for this host, Python and list")
+            trial = cache.new_folder(ready)
+            self._installs.add(threading.current_thread())
+            try:
+                packages.install(
+                    python[-1], requirements, Path(local), trial, {**os.environ, **env}, progress, within=python[:-1]
+                )
+            except BaseException:
+                files.discard(trial)
+                raise
+            cache.publish(ready, trial)
+
+    def make_image(self, path: str, argv: list[str], stream: Stream) -> None:
+        """Unless it is there. `argv` has `{}` for the file that it writes."""
+        progress = _Progress(self, stream)
+
+        def build(partial: Path) -> None:
+            words = [str(partial) if word == "{}" else word for word in argv]
+            exit_code, lines = run_program(words, dict(os.environ), progress, progress.note)
+            if exit_code:
+                raise SetupError("\n".join([f"image: {argv[0]} could not convert it:", *lines[-10:]]))
+
+        with _turn_to_make(Path(path), progress):
+            if not _renew(Path(path)):
+                progress.note("Converting the image, once for this name")
+                self._installs.add(threading.current_thread())
+                files.write_atomically(Path(path), build)
+
+    def stop_installing(self) -> None:
+        self._is_ending = True
+        for thread in list(self._installs):
+            thread.join(2)
+
+    def prune(self, unused_for: float, dry_run: bool) -> int:
+        """Gives the bytes that this frees. Each use renews a time, so nothing newer than the oldest job here goes."""
+        jobs = [path.stat().st_mtime - 600 for path in self._root.glob("jobs/*/created")]
+        since, freed = min([time.time() - unused_for, *jobs]), 0
+        for kind in ("inputs", "environments", "images", "libraries", "files"):
+            for path in sorted(self._root.glob(f"{kind}/*")):
+                if (
+                    path.suffix == ".lock"
+                    or path == self._library
+                    or not path.exists()
+                    or path.stat().st_mtime >= since
+                ):
+                    continue
+                if path.is_file() or (
+                    kind != "inputs" and not path.is_symlink()
+                ):  # an input's files are links to these
+                    freed += sum(each.st_size for each in files.walk(path.parent, path.name)[0].values())
+                if not dry_run and path.is_dir() and not path.is_symlink():
+                    files.remove_tree(path.rename(f"{path}-removed"))
+                elif not dry_run:
+                    path.unlink()
+        return freed
+
+
+class _Progress:
+    def __init__(self, caches: Caches, stream: Stream) -> None:
+        self._caches, self._stream = caches, stream
+
+    def note(self, text: str) -> None:
+        with suppress(BrokenPipeError):
+            self._stream.write(text.encode(errors="replace"))
+
+    warn = note
+
+    def check(self) -> None:
+        if self._stream.has_ended.is_set() or self._caches._is_ending:
+            raise SetupError("packages: the install was cut short", transient=True)
+
+
+@contextmanager
+def _turn_to_make(path: Path, progress: _Progress) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{path}.lock", "w") as lock:
+        with suppress(OSError):  # a network disk may have no locks. Then two may make it, each apart.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        progress.check()  # the job may have been cancelled while it waited
+        yield
+
+
+def _renew(path: Path) -> bool:
+    """Whether it exists."""
+    with suppress(OSError):
+        os.utime(path)
+    return path.exists()
+
+
+def _matches(path: Path, key: str) -> bool:
+    return workdir.digest_of(path) == key.removesuffix("x")

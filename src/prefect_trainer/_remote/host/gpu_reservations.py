@@ -1,0 +1,65 @@
+"""A host's GPUs. The helper holds a job's locks across attempts and its nodes inherit them, so they go with both."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from prefect_trainer._remote.common import gpu_locks, gpu_use, machine
+from prefect_trainer._remote.common.gpu_locks import FOLDER
+
+
+class GpuReservations:
+    def __init__(self) -> None:
+        self._held: dict[str, dict[str, int]] = {}
+        self._tickets = gpu_locks.Tickets()
+
+    def present(self) -> list[str]:
+        return machine.allowed_gpus()
+
+    def survey(self, job: str, gpus: list[str]) -> dict[str, Any]:
+        """Who else holds which, the job's own, and the queue."""
+        holders = {}
+        with gpu_locks.turn(FOLDER):
+            ours = list(self._held.get(job, ()))
+            for gpu in set(gpus) - set(ours):
+                if isinstance(found := gpu_locks.try_lock(FOLDER, gpu), str):
+                    holders[gpu] = found
+                else:
+                    os.close(found)
+            tickets = [content.decode(errors="replace") for content in gpu_locks.tickets(FOLDER)]
+        if free := set(gpus) - set(ours) - holders.keys():
+            holders |= {gpu: holder for gpu, holder in gpu_use.holders().items() if gpu in free}
+        return {"holders": holders, "ours": ours, "tickets": tickets}
+
+    def take(self, job: str, gpus: list[str]) -> bool:
+        """These and no others. False if another job was quicker."""
+        with gpu_locks.turn(FOLDER):
+            held = self._held.setdefault(job, {})
+            for gpu in set(held) - set(gpus):
+                os.close(held.pop(gpu))
+            for gpu in (gpu for gpu in gpus if gpu not in held):
+                if isinstance(found := gpu_locks.try_lock(FOLDER, gpu), str):
+                    return False
+                held[gpu] = found
+                gpu_locks.sign(found, job)
+        return True
+
+    def queue(self, job: str, ticket: list[Any] | None) -> None:
+        with gpu_locks.turn(FOLDER):
+            if ticket:
+                self._tickets.take(FOLDER, job, json.dumps([ticket, ""]).encode())
+            else:
+                self._tickets.give_back(job)
+
+    def descriptors(self, job: str, gpus: list[str]) -> list[int] | None:
+        """None if they are not the job's. After a new connection, they are taken again."""
+        if gpus and not self.take(job, list({*self._held.get(job, ()), *gpus})):
+            return None
+        return [self._held[job][gpu] for gpu in gpus]
+
+    def release(self, job: str) -> None:
+        self._tickets.give_back(job)
+        for descriptor in self._held.pop(job, {}).values():
+            os.close(descriptor)

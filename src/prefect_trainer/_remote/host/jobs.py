@@ -1,0 +1,98 @@
+"""What a host knows of jobs, for whoever logs in as this user: labels, a colleague's stop, and copies of records."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from prefect_trainer._remote.common import disks, files, unsaved
+from prefect_trainer._remote.host.gpu_reservations import GpuReservations
+from prefect_trainer._remote.host.nodes import REPLICA, Nodes
+from prefect_trainer._remote.store import disk_lease
+
+RECORDS_LAST = 7 * 86400
+
+
+class Jobs:
+    def __init__(self, root: Path, nodes: Nodes, claims: GpuReservations) -> None:
+        self._jobs, self._records, self._nodes, self._claims = root / "jobs", root / "records", nodes, claims
+
+    def label(self, job: str, labels: dict[str, str], engine: str | None) -> None:
+        """`engine` is the socket of the one that will have containers of the job."""
+        files.write_atomically(self._jobs / job / "labels.json", lambda path: path.write_text(json.dumps(labels)))
+        if engine:
+            (self._jobs / job / "engine").write_text(engine)
+        if not (self._jobs / job / "created").exists():
+            (self._jobs / job / "created").touch()
+
+    def labels(self) -> dict[str, dict[str, str]]:
+        found = {}
+        for path in self._jobs.glob("*/labels.json"):
+            with suppress(OSError, ValueError):
+                found[path.parent.name] = json.loads(path.read_bytes())
+        return found
+
+    def running(self) -> list[dict[str, str]]:
+        """The job's labels, for each node that runs."""
+        jobs = self.labels().items()
+        return [labels for job, labels in jobs for node in self._nodes.poll(job) if node["exit_code"] is None]
+
+    def mark_cancelled(self, job: str, person: str) -> None:
+        with suppress(FileExistsError, FileNotFoundError):
+            (self._jobs / job / "cancelled").symlink_to(person)  # which takes no room
+
+    def cancelled_by(self, job: str) -> str | None:
+        mark = self._jobs / job / "cancelled"
+        return os.readlink(mark) if mark.is_symlink() else None
+
+    def remove(self, job: str, up_to: int, keep_nodes: bool, keep_output: bool, has_succeeded: bool = False) -> None:
+        """If it has had a later attempt than `up_to`, this order is old, and is only for the nodes of that time."""
+        folder = self._jobs / job
+        self._nodes.remove(job, up_to, keep_nodes)
+        if max(self._nodes.attempts(job), default=0) > up_to:
+            return
+        self._claims.release(job)
+        (folder / "cancelled").unlink(missing_ok=True)
+        if not keep_nodes and (folder / "engine").exists():
+            from prefect_trainer._remote.host.container_monitor import remove_helpers  # few jobs need its imports
+
+            remove_helpers((folder / "engine").read_text(), job)
+        with suppress(OSError):
+            disk_lease.release(Path((folder / "shared-output").read_text()), job)
+        if keep_nodes or (keep_output and (folder / REPLICA).exists()):
+            return
+        if not self.sweep(job, has_succeeded):
+            files.remove_tree(folder)
+            return
+        for path in folder.iterdir():
+            if path.name not in ("outputs", "output"):
+                files.remove_tree(path) if path.is_dir() else path.unlink()
+
+    def sweep(self, job: str, has_succeeded: bool) -> list[str]:
+        """The folders of its nodes that hold the only copy of something. The others are removed."""
+        parents = (self._jobs / job / "outputs", self._jobs / job / "output" / ".nodes")
+        for parent in parents:
+            disks.refresh_tree(parent)
+        return [folder for parent in parents for folder in unsaved.sweep(parent, has_succeeded)]
+
+    def discard(self, job: str) -> None:
+        """All that is left of a job whose output is being deleted."""
+        files.remove_tree(self._jobs / job)
+
+    def store_record(self, job: str, text: str) -> None:
+        files.write_atomically(self._records / job, lambda path: path.write_text(text))
+
+    def record(self, job: str) -> str | None:
+        with suppress(FileNotFoundError):
+            return (self._records / job).read_text()
+        return None
+
+    def recorded(self) -> list[str]:
+        for path in self._records.glob("*"):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > RECORDS_LAST and not (self._jobs / path.name).exists():
+                    path.unlink()
+        return [path.name for path in self._records.glob("[!.]*")]

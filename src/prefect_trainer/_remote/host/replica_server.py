@@ -1,0 +1,73 @@
+"""Serves one replica of a job's files to its nodes, for one attempt. It ends once they have stopped asking."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from prefect_trainer._remote.common import files
+from prefect_trainer._remote.common.gate import Gate
+from prefect_trainer._remote.store import replicas
+from prefect_trainer._remote.store.disk import DiskStore, states
+
+
+def main(folder: str, descriptor: str, start_timeout: str, idle_timeout: str) -> None:
+    root, token = Path(folder), os.environ["TOKEN"]
+    root.mkdir(exist_ok=True)
+    ends_at = [time.monotonic() + float(start_timeout)]
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = float(idle_timeout)
+
+        def serve(self) -> None:
+            name = unquote(self.path[1:], errors="surrogateescape")
+            if self.command == "HEAD":
+                ends_at[0] = time.monotonic() + float(idle_timeout)
+            if not files.is_plain(name) and (name or self.command not in ("HEAD", "LIST")):
+                return self.answer(400)
+            try:
+                self.carry_out(name)
+            except FileNotFoundError:
+                self.answer(404)
+            except OSError as error:
+                self.answer(507, str(error.strerror).encode())
+
+        do_HEAD = do_LIST = do_GET = do_PUT = do_DELETE = serve
+
+        def carry_out(self, name: str) -> None:
+            if self.command == "GET":
+                with (root / name).open("rb") as file:
+                    facts = os.fstat(file.fileno())
+                    self.begin(200, facts.st_size, replicas.headers_of(facts))
+                    self.connection.sendfile(file)
+                return
+            if self.command == "PUT":
+                replicas.receive(self.rfile, self.headers, root / name, durably=True)
+            elif self.command == "DELETE":
+                DiskStore(root).remove([name])
+            self.answer(200, json.dumps(states(root, name)).encode() if self.command == "LIST" else b"")
+
+        def begin(self, status: int, length: int, headers: dict[str, str]) -> None:
+            self.send_response_only(status)
+            for name, value in {**headers, "Content-Length": str(length)}.items():
+                self.send_header(name, value)
+            self.end_headers()
+
+        def answer(self, status: int, body: bytes = b"") -> None:
+            self.begin(status, len(body), {})
+            self.wfile.write(body)
+
+        def log_message(self, *_: Any) -> None:
+            pass
+
+    server = ThreadingHTTPServer(("", 0), Handler, bind_and_activate=False)
+    gate = Gate(socket.socket(fileno=int(descriptor)), token)
+    while time.monotonic() < ends_at[0]:
+        for peer in gate.poll(1):
+            server.process_request(peer, ("", 0))

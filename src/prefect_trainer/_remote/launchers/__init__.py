@@ -1,0 +1,67 @@
+"""How the processes of a job find each other. Each module here is one launcher, with its name and a `LAUNCHER`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from importlib import import_module
+from typing import Literal
+
+from prefect_trainer._remote.protocol.data import data
+from prefect_trainer._remote.protocol.topology import Node, World
+
+Env = dict[str, str]
+
+
+@data
+class Start:
+    """How a node's ranks come to run.
+
+    With `helper`, the launcher's module runs as a program beside them, with those variables. The ranks start `now`,
+    each when the helper has `handed over` its variables, or all when the helper of node 0 says that it is `ready`.
+    """
+
+    ranks: Literal["now", "handed over", "ready"] = "now"
+    helper: Env | None = None
+
+
+class Launcher:
+    """The defaults: processes that know their rank, and nothing else."""
+
+    framework: str | None = None  # what it trains with, if its own name does not say
+    kubeflow_policy: str | None = None  # the `mlPolicy` of the Kubeflow runtimes that it runs
+    runs_command_per_rank = False  # and not once on each node
+    processes_per_node: int | None = None  # None: one for each GPU
+    reuses_address = False  # it binds its port with SO_REUSEADDR, so the agent can keep the port reserved
+
+    def services(self, roles: Collection[str]) -> set[str]:
+        """Those of a job's roles that never exit by themselves."""
+        return set()
+
+    def objection(self, role: str | None, nodes: int, processes: int, service: bool) -> str | None:
+        """Why a role cannot be launched, starting with the field at fault. `role` is None in a job with no roles."""
+        return None
+
+    def takes_part(self, node: Node) -> bool:
+        return not node.group.service
+
+    def rank_env(self, world: World, rank: int) -> Env:
+        return {}
+
+    def helper_imports(self) -> list[str]:
+        """The slow ones, which are worth keeping between attempts."""
+        return []
+
+    def start(self, world: World) -> Start:
+        """Raises `SetupError` if the node lacks something."""
+        return Start()
+
+
+def names() -> list[str]:
+    import pkgutil  # nodes never ask
+
+    return [module.name.replace("_", "-") for module in pkgutil.iter_modules(__path__)]
+
+
+def get(name: str) -> Launcher:
+    launcher: Launcher = import_module(f"{__name__}.{name.replace('-', '_')}").LAUNCHER
+    return launcher

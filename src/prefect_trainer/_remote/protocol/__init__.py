@@ -1,0 +1,1 @@
+"""The data that the launching side and a node exchange."""

@@ -1,0 +1,256 @@
+"""What a node tells its watcher: numbered frames on its standard output.
+
+What ranks print stays readable in the engine's log: `TIME #NUMBER [rank 0] text`, with the same start on each line of a
+frame. Any other frame is one line, `@prefect-trainer/1 NUMBER JSON`, whose JSON has `kind`, `time` and the fields of
+the class of that name. Only the agent writes there, and it begins every line, so a job's output cannot forge a frame.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from collections.abc import Callable
+from dataclasses import field
+from typing import Any, Literal, Protocol, Union
+
+from prefect_trainer._remote.protocol.data import data
+
+PREFIX = b"@prefect-trainer/1 "
+
+Outcome = Literal["succeeded", "failed", "aborted", "lost", "stopped", "timeout", "stalled", "setup"]
+
+# An agent's own exit code tells its outcome to a watcher that cannot read its output. A failed rank's is passed on.
+EXIT_CODES = {"succeeded": 0, "setup": 119, "aborted": 121, "lost": 122, "stalled": 123, "timeout": 124, "stopped": 143}
+IDLE_UP_TO = 1  # percent of a GPU
+READABLE_BURST, READABLE_RATE = 20_000, 1000  # lines, and lines a second. More are packed into JSON frames.
+_LONGEST_UNSPLIT = 4000  # characters. Docker cuts lines every 16 KiB, and garbles a character that it cuts through.
+# What an innocent rank raises when another has died. A script may use any library under any launcher.
+_PEER_ERROR = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Broken pipe.*(gloo|c10d)|gloo.*Broken pipe|remote process exited"
+    r"|ncclRemoteError|failed to recv, got 0 bytes|DistNetworkError|Connection was likely closed|Socket closed"
+    r"|gloo.*(Read error|Connection refused|connectFullMesh)|GetKeyValue.*UNAVAILABLE|another task died"
+    r"|\[(allreduce|allgather|broadcast)\.cc:\d+\|.*failed|Poll error condition",  # XGBoost
+    re.IGNORECASE,
+)
+
+
+@data
+class Hello:
+    """The agent runs."""
+
+    attempt: int | None = None
+
+
+@data
+class Started:
+    """The round has begun, from this checkpoint and with these GPUs on this node."""
+
+    checkpoint: str | None = None
+    gpus: list[str] = field(default_factory=list)
+    is_unproven: bool = False  # that checkpoint is a script's own, and may be half-written
+
+
+@data
+class Log:
+    """Whole lines. `rank` is None for the launcher's helper."""
+
+    rank: int | None
+    stream: str
+    text: str
+
+
+@data
+class Report:
+    """What a rank gave to `node.report`. The watcher fills in the attempt."""
+
+    rank: int
+    time: float
+    step: Any
+    total: Any
+    metrics: dict[str, Any]
+    attempt: int = 0
+
+
+@data
+class Reports:
+    reports: list[Report]
+
+
+@data
+class Saved:
+    """The head has committed a checkpoint."""
+
+    name: str
+    step: int
+
+
+@data
+class Notice:
+    """A warning for the user."""
+
+    text: str
+
+
+@data
+class Alive:
+    """The job has written to its output, or waits for its store."""
+
+
+@data
+class GpuSample:
+    """None where nvidia-smi gave no figure."""
+
+    uuid: str
+    name: str = ""
+    utilization: int | None = None  # percent
+    memory: int | None = None  # bytes
+    total_memory: int | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self.utilization is not None and self.utilization <= IDLE_UP_TO
+
+
+@data
+class Sample:
+    """A node's use, `interval` seconds after its last. It is no sign of life. The watcher fills in the last two."""
+
+    taken_at: float
+    interval: float
+    cpus: float | None
+    memory: int | None
+    gpus: list[GpuSample]
+    attempt: int = 0
+    node: str = ""
+
+
+@data
+class Stopping:
+    """The grace period has begun."""
+
+
+@data
+class Leaving:
+    """The node has ended. Its last frame follows once its processes are gone, which can take a while."""
+
+
+@data
+class Fault:
+    """A process that ended badly. `rank` is None for the launcher's helper."""
+
+    rank: int | None
+    time: float
+    status: int  # an exit code, or minus a signal's number
+    message: str = ""
+    traceback: str = ""
+    last_lines: list[str] = field(default_factory=list)
+    out_of_memory: bool = False
+    full_disk: str = ""  # a folder that had no room left, as the node sees it; "output" for the job's
+
+    def follows_a_peer(self) -> bool:
+        return bool(_PEER_ERROR.search(self.message or "\n".join(self.last_lines)))
+
+
+@data
+class Dump:
+    """The stacks of one of a rank's processes, as faulthandler writes them."""
+
+    rank: int
+    pid: int
+    text: str
+    state: str  # as in /proc/PID/stat
+    is_in_group: bool = False
+    holds_gil: bool = False
+
+
+@data
+class Exit:
+    """The last frame. It repeats the node's whole final state, because engines rotate logs."""
+
+    outcome: Outcome
+    exit_code: int = 1
+    message: str = ""
+    transient: bool = False  # of a `setup` fault: another attempt may not meet it
+    gave_up_waiting: bool = False  # of a `setup` fault: it may only follow from another node's
+    signalled: bool = False  # this node, and not only a peer, got a SIGTERM
+    lost: int | None = None  # the node that the gang lost contact with
+    lost_in_silence: bool = False  # that node's connection did not break, but gave no answer
+    faults: list[Fault] = field(default_factory=list)
+    values: list[Any] = field(default_factory=list)  # by rank
+    metrics: dict[str, Any] = field(default_factory=dict)
+    checkpoint: str | None = None  # the newest, from the head
+    dumps: list[Dump] = field(default_factory=list)  # at a stall, or at the deadline
+    stalled_by: str = "stall_timeout"
+    waits_at: str = ""  # the socket at which the node waits a while for the order of another attempt, if it does
+    has_met: bool | None = None  # a rank here has joined another's group. None if none imported torch.
+    holds_files: bool = False  # it stays until they were fetched. It comes last, as engines split long lines.
+
+    def own_exit_code(self) -> int:
+        """For the agent's process. A rank's code that would be mistaken for one of ours becomes 1."""
+        if self.outcome != "failed":
+            return EXIT_CODES[self.outcome]
+        if self.faults and all(fault.follows_a_peer() for fault in self.faults):
+            return EXIT_CODES["aborted"]
+        return 1 if self.exit_code in EXIT_CODES.values() else self.exit_code
+
+
+Frame = Union[Hello, Started, Log, Reports, Saved, Notice, Alive, Sample, Stopping, Leaving, Exit]
+
+
+def kind_of(frame_type: type) -> str:
+    return frame_type.__name__.lower()
+
+
+class Stream(Protocol):
+    def write(self, data: bytes, /) -> object: ...
+
+    def flush(self) -> None: ...
+
+
+class FrameWriter:
+    def __init__(self, stream: Stream, clock: Callable[[], float] = time.time) -> None:
+        self._stream, self._clock = stream, clock
+        self.count = 0
+        self._readable_until = 0.0  # the time by which the lines so far would have come at the readable rate
+
+    def write(self, frame: Frame) -> None:
+        if not isinstance(frame, Log) or self._is_flood(frame):
+            self._write_json(frame)
+        elif _is_safe_as_text(frame.text):
+            self._write_text(frame)
+        else:
+            for line in frame.text.split("\n"):
+                write = self._write_text if _is_safe_as_text(line) else self._write_json
+                write(Log(frame.rank, frame.stream, line))
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+    def _is_flood(self, log: Log) -> bool:
+        """An engine hands its log over line by line, at a cost for each. No one could read so many."""
+        now = self._clock()
+        due = max(self._readable_until, now) + (log.text.count("\n") + 1) / READABLE_RATE
+        if due > now + READABLE_BURST / READABLE_RATE:
+            return True
+        self._readable_until = due
+        return False
+
+    def _write_json(self, frame: Frame) -> None:
+        self.count += 1
+        fields = {"kind": kind_of(type(frame)), "time": self._clock(), **vars(frame)}
+        body = json.dumps(fields, separators=(",", ":"), default=vars)
+        self._stream.write(b"%s%d %s\n" % (PREFIX, self.count, body.encode()))
+
+    def _write_text(self, log: Log) -> None:
+        self.count += 1
+        now = self._clock()
+        stamp = f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(now))}.{int(now % 1 * 1e6):06d}Z"
+        source = "launcher" if log.rank is None else f"rank {log.rank}"
+        start = f"{stamp} #{self.count} [{source}{' stderr' if log.stream == 'stderr' else ''}] "
+        self._stream.write((start + log.text.replace("\n", "\n" + start) + "\n").encode(errors="replace"))
+
+
+def _is_safe_as_text(text: str) -> bool:
+    """Whether every engine's log gives it back unchanged."""
+    return "\0" not in text and (text.isascii() or max(map(len, text.split("\n"))) <= _LONGEST_UNSPLIT)

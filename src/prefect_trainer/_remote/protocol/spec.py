@@ -1,0 +1,90 @@
+"""What an engine tells a node, in three variables."""
+
+from __future__ import annotations
+
+import json
+import signal
+from dataclasses import asdict, field
+from typing import Literal
+
+from prefect_trainer._remote.protocol.data import data
+
+SPEC = "TRAINER_NODE_SPEC"  # a `NodeSpec`
+ROLE_RANK = "TRAINER_ROLE_RANK"  # which of its role's nodes this is
+HEAD = "TRAINER_GANG_ADDRESS"  # HOST:PORT of node 0's agent, the one address that nodes need in order to meet
+LINK_FD = "TRAINER_LINK_FD"  # for node 0, if the engine has opened that port for it
+LINK_PORT = 29399  # where nodes have a network of their own
+FILES = "TRAINER_NODE_FILES"  # with no container: the path of the node's `.out` and `.status`, without that ending
+# Raise it when this version's watcher could not start an attempt with the bundle of the last release.
+BUNDLE_VERSION = 1
+KILL_NODE = signal.SIGUSR1  # for its reaper
+
+
+@data
+class Group:
+    """The nodes of one role."""
+
+    role: str
+    nodes: int
+    processes: int
+    service: bool = False
+    per_process: bool = True  # False for a command, which runs once on each node
+    has_gpus: bool = False
+
+
+@data
+class NodeSpec:
+    job: str
+    attempt: int
+    token: str  # tells our gang from a stranger on the same port
+    role: str
+    groups: list[Group]
+    launcher: str
+    output: str
+    output_is_kept: bool
+    work: str
+    inputs: dict[str, str]
+    expand: list[str]  # variables that may hold ${TRAINER_...}
+    secrets: list[str]  # variables whose values are masked
+    gpus: list[str]  # the UUIDs that this node must see, where we and not the engine chose them
+    cpus: float | None
+    neighbours: int  # how many of the job's nodes share this machine's CPUs
+    time_left: float | None
+    start_timeout: float
+    stall_timeout: float | None
+    node_timeout: float
+    grace_period: float
+    keep_checkpoints: int | None  # None keeps all
+    passed_over: list[str]  # checkpoints that attempts could not go on from
+    checks_gpus: bool
+    may_resume: bool = False  # checkpoints in the output are the job's to use
+    only_checkpoints_of: str | None = None  # the job itself, unless `resume` allows those of others
+    shm: Literal["own", "the machine's", "shared with containers"] = "the machine's"  # whose /dev/shm is
+    holds_files: bool = False  # its disk goes with it, so it stays until its files were fetched
+    progress_timeout: float | None = None
+    idle_timeout: float | None = None
+    instrument: bool = False
+    checkpoint_glob: str | None = None  # from the output folder
+    resume_args: list[str] = field(default_factory=list)
+    metric_patterns: list[str] = field(default_factory=list)
+    own_variables: list[str] = field(default_factory=list)  # the names that the job sets
+    on_network_disk: bool = False  # the output may be seen late, and by machines of earlier attempts
+    copies_log: bool = True  # to such an output
+    store: str | None = None  # the output's address, if it is in object storage, or `replicas`
+    has_own_disk: bool = False  # no other node sees `output`
+    preload: list[str] = field(default_factory=list)
+    lingers: bool = False  # after a failure, since another attempt may follow on the same nodes
+    copied: list[str] = field(default_factory=list)  # the names of the variables from the launching side
+    warnings: list[str] = field(default_factory=list)  # from setting the node up
+
+    @classmethod
+    def parse(cls, text: str) -> NodeSpec:
+        fields = json.loads(text)
+        return cls(**{**fields, "groups": [Group(**group) for group in fields["groups"]]})
+
+    @property
+    def has_peers(self) -> bool:
+        return sum(group.nodes for group in self.groups) > 1
+
+    def text(self) -> str:
+        return json.dumps(asdict(self))

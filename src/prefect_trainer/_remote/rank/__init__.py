@@ -1,0 +1,1 @@
+"""What runs in the Python processes of the user's program. `hooks` sets it up, through `sitecustomize`."""

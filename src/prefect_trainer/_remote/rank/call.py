@@ -1,0 +1,84 @@
+"""Runs a job's function as one rank, and sends back what it returns."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import json
+import os
+import reprlib
+import sys
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+from prefect_trainer._remote.rank import channel, modules
+from prefect_trainer.node import output_dir
+
+LARGEST_VALUE = 1 << 20
+
+
+def _import(reference: str) -> Callable[..., Any]:
+    module, _, name = reference.rpartition(":")
+    found: Any = reduce(getattr, name.split("."), importlib.import_module(module))
+    function: Callable[..., Any] = found.fn if type(found).__module__.startswith("prefect.") else found
+    return function
+
+
+def _unpack(facts: dict[str, Any]) -> Any:
+    if modules.form() == "source" and facts["why_no_source"]:
+        channel.refuse(
+            f"function: it comes from Python {facts['python']} and this node has Python {sys.version_info[0]}."
+            f"{sys.version_info[1]}, so it must travel as source, but {facts['why_no_source']}. "
+            "Use a matching image, or name it as 'file.py:name'."
+        )
+    return modules.load()
+
+
+def _kwargs(role: str, as_json: dict[str, Any]) -> dict[str, Any]:
+    """Those that JSON would change have also come as a pickle."""
+    form = "source" if isinstance(modules.program()["function"], str) else modules.form()
+    pickled = modules.ROLES / f"{role}.kwargs-{form}"
+    try:
+        return modules.load_kwargs(pickled.read_bytes()) if pickled.exists() else as_json
+    except ImportError as error:
+        _warn(f"kwargs: they arrive as JSON, with lists for arrays, since this node cannot load them: {error}")
+        return as_json
+
+
+def _send(value: Any, secrets: list[str]) -> None:
+    """Training is over by now, so a value that cannot travel is warned of rather than failed."""
+    try:
+        text = json.dumps(value, default=channel.plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        _warn(f"The return value is not JSON ({error}), so it comes back as text.")
+        text = json.dumps(reprlib.repr(value) if isinstance(error, RecursionError) else repr(value))
+    if len(text) > LARGEST_VALUE:
+        from prefect_trainer._remote.common.text import Masker
+
+        path = output_dir() / f"value-{channel.rank()}.json"
+        path.write_text(json.dumps(Masker(secrets)(json.loads(text))) if secrets else text)
+        _warn(f"The return value is over 1 MiB, so it is in the output folder as {path.name}.")
+        text = "null"
+    channel.send("value", value=json.loads(text))
+
+
+def _warn(text: str) -> None:
+    print(text, file=sys.stderr)
+    channel.send("notice", text=text)
+
+
+def main() -> None:
+    role = os.environ["TRAINER_ROLE"]
+    recipe = modules.program()
+    function = recipe["function"]
+    secrets = [os.environ.get(name, "") for name in json.loads(os.environ[channel.MASKED])]
+    value = (_import(function) if isinstance(function, str) else _unpack(function))(**_kwargs(role, recipe["kwargs"]))
+    if inspect.iscoroutine(value):
+        import asyncio
+
+        value = asyncio.run(value)
+    _send(value, secrets)
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        distributed.destroy_process_group()

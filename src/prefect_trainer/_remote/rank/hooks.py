@@ -1,0 +1,110 @@
+"""What the bundle's `sitecustomize` calls: it sets up all else that is in this package."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import sys
+from importlib import import_module
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from prefect_trainer._remote.rank.settings import Settings
+
+MAIN = "TRAINER_MAIN_PROCESS"
+DUMP_SIGNAL = signal.SIGURG  # ignored by default, so it harms no process that lacks the hook
+_LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
+stacks_file: int | None = None
+
+
+def install() -> None:
+    global stacks_file
+    from prefect_trainer._remote.rank import channel
+
+    folder = os.environ.get(channel.FOLDER)
+    if not folder or "RANK" not in os.environ:
+        return
+    from prefect_trainer._remote.rank import exceptions, imports, paths, settings
+
+    given = settings.read()
+    paths.arrange(given, folder)
+    main = os.getpid() if os.environ.pop(MAIN, None) else None
+    try:
+        stacks_file = os.open(f"{folder}/stacks/{channel.rank()}-{os.getpid()}", os.O_WRONLY | os.O_CREAT, 0o600)
+        faulthandler.register(DUMP_SIGNAL, stacks_file)
+    except OSError:  # the folder was cleaned away, or this is another user's process
+        pass
+    if sys.stderr:
+        faulthandler.enable()
+    if main:
+        channel.send("python", pid=main)
+    exceptions.Reporter(main).install()
+    sys.meta_path.insert(0, imports.Finder())
+    for name in given.modules:
+        imports.find_with(name, lambda name: import_module(f"{__package__}.modules").find_spec(name))
+    _watch_torch(given)
+    imports.after("multiprocessing.shared_memory", lambda module: _shared_memory().note_segments(module, folder))
+    imports.after("multiprocessing.resource_tracker", lambda module: _shared_memory().note_semaphores(module, folder))
+    if given.is_one_torch_world:
+        _keep_one_world(given)
+    if given.instrument:
+        _instrument()
+
+
+def _ours(name: str) -> Any:
+    return import_module(f"{__package__}.frameworks.{name}")
+
+
+def _shared_memory() -> Any:
+    return import_module("prefect_trainer._remote.common.shared_memory")
+
+
+def _watch_torch(given: Settings) -> None:
+    from prefect_trainer._remote.rank import channel
+    from prefect_trainer._remote.rank.imports import after
+
+    port = os.environ.get("MASTER_PORT")
+    after("torch", lambda _: channel.send("torch", python=sys.executable))
+    after("torch.distributed.rendezvous", lambda module: _ours("torch_groups").wrap_rendezvous(module, port))
+    after("torch.distributed.distributed_c10d", lambda module: _ours("torch_groups").wrap_init(module))
+    after("torch.distributed.distributed_c10d", lambda _: _ours("torch_store").narrow())
+
+
+def _keep_one_world(given: Settings) -> None:
+    from prefect_trainer._remote.rank.imports import after
+
+    shape = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    if shape[0] == 1 or shape[0] % shape[1]:
+        return
+    if given.lacks_accelerator:
+        after("accelerate", lambda _: _ours("one_world").keep_accelerate_on_cpus())
+    for package in _LIGHTNINGS:
+        after(f"{package}.trainer.trainer", lambda module: _ours("one_world").size_by_the_job(module.Trainer, *shape))
+        after(f"{package}.trainer.trainer", lambda module: _ours("one_world").refuse_lone_fit(module.Trainer, *shape))
+    for package in ("lightning.fabric", "lightning_fabric"):
+        after(f"{package}.fabric", lambda module: _ours("one_world").size_by_the_job(module.Fabric, *shape))
+
+
+def _instrument() -> None:
+    from prefect_trainer._remote.rank.imports import after
+
+    after("transformers.trainer", lambda module: _ours("huggingface_trainer").instrument(module.Trainer))
+    for package in _LIGHTNINGS:
+        after(package, lambda module: _ours("lightning_trainer").instrument(module))
+    for writer in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
+        after(writer, lambda module: _ours("tensorboard_scalars").instrument_writer(module.SummaryWriter))
+    after("tensorboard.plugins.scalar.summary_v2", lambda module: _ours("tensorboard_scalars").instrument_tf(module))
+
+
+def run_shadowed_sitecustomize(ours: str) -> None:
+    """Ours comes first on the path, and must not hide the image's own."""
+    from importlib import machinery, util
+
+    own = (os.path.dirname(ours), os.path.realpath(os.path.dirname(ours)))
+    others = [path for path in sys.path if path not in own]
+    spec = machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        spec.loader.exec_module(util.module_from_spec(spec))

@@ -1,0 +1,174 @@
+"""Fetches one input into a cache.
+
+It runs in a process of its own with the job's credentials. It prints progress, and last the path. Each version of a
+source has its own folder, which gets its name only when it is whole. Every run asks which version is current, and the
+clients that download take most of a second to import, so the question is put without them.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from prefect_trainer._remote.common import cache
+from prefect_trainer._remote.common.programs import Progress, python_argv, run_program
+from prefect_trainer._remote.protocol.errors import SetupError, is_transient
+from prefect_trainer._remote.setup import fetch_hub, fetch_s3
+from prefect_trainer._remote.store.addresses import CLIENTS
+
+# The module, and our extra that brings it.
+NEEDS = {"hf": ("huggingface_hub", "huggingface"), **{scheme: (module, scheme) for scheme, module in CLIENTS.items()}}
+_TRANSIENT_FAULT = 75
+_FORMAT = 2
+_MAIN = f"from {__name__} import main; main(*sys.argv[1:])"
+_ABANDONED_AFTER = 3600
+_ENDPOINTS = {"hf": ("HF_ENDPOINT",), "s3": ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE")}
+
+
+def client_of(source: str) -> str:
+    return NEEDS[source.partition("://")[0]][0]
+
+
+def missing_extra(source: str) -> str | None:
+    module, extra = NEEDS[source.partition("://")[0]]
+    return None if importlib.util.find_spec(module) else f"{source} needs: pip install 'prefect-trainer[{extra}]'"
+
+
+def _split(source: str) -> tuple[str, list[str]]:
+    """The source proper, and the patterns of its `?ignore=`."""
+    source, _, patterns = source.partition("?ignore=")
+    return source, list(filter(None, patterns.split(",")))
+
+
+def malformed(source: str) -> str | None:
+    source = _split(source)[0]
+    if {".", ".."} & set(source.split("/")):
+        return f"{source} has . or .. in its path"
+    if source.startswith("hf://") and not fetch_hub.ADDRESS.fullmatch(source):
+        return f"{source} is not hf://[datasets/]OWNER/NAME[@REVISION][/PATH]"
+    return None
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _size(folder: Path) -> str:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):  # renamed, now that it is whole
+                total += os.path.getsize(os.path.join(parent, name))
+    return f"{total / 1e6:,.1f} MB"
+
+
+def _download(download: Callable[[Path], None], partial: Path, entry: Path) -> Path:
+    print("fetching", flush=True)
+    shutil.rmtree(partial, ignore_errors=True)
+    (partial / "whole").mkdir(parents=True)
+    done = threading.Event()
+
+    def show_progress() -> None:
+        while not done.wait(3):
+            partial.touch()
+            print(f"{_size(partial)} so far", flush=True)
+
+    reporter = threading.Thread(target=show_progress, daemon=True)
+    reporter.start()
+    try:
+        download(partial)
+        for path in (partial / "whole").rglob("*"):
+            path.chmod(0o755 if path.is_dir() else 0o444)
+        whole = cache.publish(entry, (partial / "whole").rename(cache.new_folder(entry)))
+    finally:
+        done.set()
+        reporter.join()
+        shutil.rmtree(partial, ignore_errors=True)
+    print(f"fetched {_size(whole)}", flush=True)
+    return whole
+
+
+def _take_turn(lock: IO[str]) -> None:
+    """This only saves a second download. Between machines a lock may be refused, or not be seen."""
+    with suppress(OSError):
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print("waiting for another job that fetches it", flush=True)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+
+
+def _partial_folder(folder: Path) -> Path:
+    """One for each machine or pod. Those that no one has worked in for a long time are removed."""
+    for other in folder.glob("partial*"):
+        with suppress(OSError):
+            if time.time() - other.stat().st_mtime > _ABANDONED_AFTER:
+                shutil.rmtree(other)
+    return folder / f"partial-{os.uname().nodename}"
+
+
+def _look(source: str) -> tuple[str, Callable[[Path], None]]:
+    """What is there now, and how to download it into the `whole` of a folder."""
+    if source.startswith(("hf://", "s3://")):
+        return (fetch_hub.look if source.startswith("hf://") else fetch_s3.look)(*_split(source))
+    from prefect_trainer._remote.setup import fetch_store  # few jobs need its imports
+
+    return fetch_store.look(*_split(source))
+
+
+def fetch(source: str, inputs: Path) -> Path:
+    """A source that does not answer is an error, whatever the cache holds: that may be another version."""
+    scheme = source.partition("://")[0]
+    folder = inputs / _digest(repr((_FORMAT, source, [os.environ.get(name) for name in _ENDPOINTS.get(scheme, ())])))
+    folder.mkdir(parents=True, exist_ok=True)
+    version, download = _look(source)
+    entry = folder / f"version-{_digest(version)}"
+    if not (whole := cache.find(entry)):
+        with (folder / "lock").open("a") as lock:
+            _take_turn(lock)
+            whole = cache.find(entry) or _download(download, _partial_folder(folder), entry)
+    return cache.content_of(whole)
+
+
+def main(source: str, inputs: str = "") -> None:
+    """With no folder for `inputs`, it only prints a digest of the current version."""
+    try:
+        print(fetch(source, Path(inputs)) if inputs else _digest(_look(source)[0]), flush=True)
+    except Exception as error:
+        print(" ".join(f"{type(error).__name__}: {error}".split()), flush=True)
+        os._exit(_TRANSIENT_FAULT if is_transient(error) else 1)
+    os._exit(0)  # the clients' threads are slow to end
+
+
+def in_a_process(python: str, name: str, source: str, inputs: Path, env: dict[str, str], progress: Progress) -> Path:
+    """Fetch the input `name`, and give its path. Raises `SetupError`."""
+
+    def show(line: str) -> None:
+        if not line.startswith(str(inputs)):
+            progress.note(f"Input {name} ({source}): {line}")
+
+    argv = [*python_argv(python, _MAIN), source, str(inputs)]
+    exit_code, lines = run_program(argv, {**env, "HF_HUB_DISABLE_PROGRESS_BARS": "1"}, progress, show)
+    if exit_code:
+        cause = lines[-1] if lines else f"exit code {exit_code}"
+        raise SetupError(f"inputs.{name}: {source}: {cause}", transient=exit_code == _TRANSIENT_FAULT)
+    return Path(lines[-1])
+
+
+def version_in_a_process(python: str, name: str, source: str, env: dict[str, str]) -> str:
+    """Raises `SetupError` if the source does not say."""
+    done = subprocess.run([*python_argv(python, _MAIN), source], env=env, capture_output=True, errors="replace")
+    answer = done.stdout.strip().rpartition("\n")[2]
+    if done.returncode:
+        raise SetupError(f"inputs.{name}: {source}: {answer or f'exit code {done.returncode}'}")
+    return answer

@@ -1,0 +1,53 @@
+"""Running the installer, and what its failure means."""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from prefect_trainer._remote.common.programs import Progress, run_program
+from prefect_trainer._remote.protocol.errors import SetupError
+from prefect_trainer._remote.setup import installer
+
+_TRANSIENT = re.compile(r"ReadTimeoutError|IncompleteRead|Connection reset|too many 5\d\d|HTTP error (429|5\d\d)")
+
+
+def order(requirements: list[str], files: Path | None, overlay: Path | None, env: dict[str, str]) -> bytes:
+    """Install into the interpreter's own environment, or into a new one at `overlay`. `env` is added for pip."""
+    return json.dumps(
+        {"requirements": requirements, "files": files, "overlay": overlay, "env": env}, default=str
+    ).encode()
+
+
+def failure(field: str, exit_code: int, last_lines: list[str]) -> SetupError:
+    if exit_code == installer.BAD_ORDER:
+        return SetupError(f"{field}: {last_lines[-1]}")
+    output = "\n".join(last_lines)
+    return SetupError(f"{field}: pip failed:\n{output}", transient=bool(_TRANSIENT.search(output)))
+
+
+def install(
+    python: str,
+    requirements: list[str],
+    files: Path | None,
+    overlay: Path | None,
+    env: dict[str, str],
+    progress: Progress,
+    field: str = "packages",
+    within: Sequence[str] = (),
+) -> str:
+    """Install on this machine, and give the Python that has the packages. `env` is all of pip's environment.
+
+    `within` is a command that runs another, as in a container that sees our files.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        order_file = Path(folder, "order.json")
+        order_file.write_bytes(order(requirements, files, overlay, {}))
+        argv = [*within, python, installer.__file__, str(order_file)]
+        exit_code, lines = run_program(argv, env, progress, lambda line: progress.note(f"pip: {line}"))
+    if exit_code:
+        raise failure(field, exit_code, lines)
+    return str(overlay / "bin" / "python") if overlay else python

@@ -1,0 +1,125 @@
+"""A job's folder on the shared disk, through which its watcher and its allocation talk.
+
+Each file has one writer, and those that are polled exist from the start, as a network disk remembers absence.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from prefect_trainer._remote.common import disks
+from prefect_trainer._remote.common.retries import Policy
+from prefect_trainer._remote.protocol.data import data
+from prefect_trainer._remote.protocol.spec import ROLE_RANK, SPEC
+
+JOURNAL, COMMANDS = "journal", "mail"  # by the driver, and for it
+ORDERED, RETRIED, SUBMITTED, LEFT = "ordered", "retried", "submitted", "left"  # what follows an attempt
+
+
+@data
+class Step:
+    """One role's workers."""
+
+    nodes: list[str]
+    flags: list[str]  # of srun
+    python: list[str]  # a command, which may start a container
+
+
+@data
+class AttemptRequest:
+    """All that an attempt needs. It holds the job's secrets, until its nodes have started."""
+
+    job: str
+    attempt: int
+    sbatch: list[str]
+    script: str
+    steps: list[Step]
+    argv: dict[str, list[str]]  # by node
+    env: dict[str, dict[str, str]]
+    library: str
+    output: str
+    subnet: str | None
+    policy: Policy
+    spent: dict[str, int]
+    checkpoint: str | None  # the newest before it
+    grace_period: float
+    time_left: float | None
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> AttemptRequest:
+        steps = [Step(**step) for step in fields["steps"]]
+        return cls(**{**fields, "steps": steps, "policy": Policy(**fields["policy"])})
+
+    @property
+    def name(self) -> str:
+        """Of an allocation that begins with it."""
+        return f"{self.job}.{self.attempt}"
+
+    @property
+    def submission(self) -> tuple[list[str], str]:
+        """The command, and its input."""
+        argv = [f"--job-name={self.name}" if word == "--job-name" else word for word in self.sbatch]
+        return argv, f"{self.script} {self.attempt}\n"
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def node_files(self, attempt: int, node: str) -> Path:
+        return self.path / str(attempt) / node
+
+    def write_request(self, order: AttemptRequest) -> None:
+        (self.path / str(order.attempt)).mkdir(exist_ok=True)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        with open(os.open(self.node_files(order.attempt, "order"), flags, 0o600), "w") as file:
+            json.dump(asdict(order), file)
+
+    def order(self, attempt: int) -> AttemptRequest:
+        return AttemptRequest.parse(json.loads(_fresh(self.node_files(attempt, "order"))))
+
+    def forget_secrets(self, attempt: int) -> None:
+        """Leave of an order's variables only what `exec` needs."""
+        with suppress(OSError, ValueError):
+            order = self.order(attempt)
+            env = {node: {name: given[name] for name in (SPEC, ROLE_RANK)} for node, given in order.env.items()}
+            if env != order.env:
+                self.write_request(replace(order, env=env))
+
+    def append(self, name: str, **fields: object) -> None:
+        disks.refresh(self.path / name)
+        with (self.path / name).open("a") as file:
+            file.write(json.dumps(fields) + "\n")
+
+    def entries(self, name: str) -> list[dict[str, Any]]:
+        found = []
+        with suppress(FileNotFoundError):
+            for line in _fresh(self.path / name).splitlines():
+                with suppress(ValueError):  # it is being written
+                    found.append(json.loads(line))
+        return found
+
+    def settle(self, attempt: int, choice: str) -> str:
+        """What follows an attempt. The first choice stands, since only one can make the link."""
+        link, deadline = self.node_files(attempt, "next"), time.monotonic() + 70
+        while True:
+            with suppress(OSError):
+                link.symlink_to(choice)
+                return choice
+            with suppress(OSError):
+                return os.readlink(link)
+            if time.monotonic() > deadline or not link.parent.exists():
+                return LEFT
+            disks.refresh(link.parent)
+            time.sleep(0.2)
+
+
+def _fresh(path: Path) -> bytes:
+    disks.refresh(path)
+    return path.read_bytes()

@@ -1,0 +1,167 @@
+"""The helper's part for Slurm. One `squeue` answers for all of the connection's jobs, less and less often."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from prefect_trainer._remote.common import disks, spool
+from prefect_trainer._remote.common.spool_reader import CHUNK, KEPT_BEHIND
+from prefect_trainer._remote.host.wire import Stream
+from prefect_trainer._remote.protocol.errors import SetupError
+from prefect_trainer._remote.slurm import commands
+from prefect_trainer._remote.slurm.commands import OVER, Allocation, Refusal
+from prefect_trainer._remote.slurm.folder import COMMANDS, JOURNAL, ORDERED, AttemptRequest, JobFolder
+
+LEAST_AGE, MOST_AGE = 1, 30  # of squeue's answer
+SWEEP_EVERY, TIME_TO_SUBMIT = 600, 400
+TIME_TO_LEAVE, TIME_TO_GO = 3, 60  # for an allocation by itself, and once it is cancelled
+
+
+class LoginService:
+    def __init__(self, root: Path) -> None:
+        self._jobs, self._lock = root / "jobs", threading.Lock()
+        self._known: list[Allocation] = []
+        self._asked_at = self._changed_at = self._swept_at = -float("inf")
+
+    def programs(self) -> list[str]:
+        return [name for name in ("sbatch", "apptainer", "singularity", "enroot") if shutil.which(name)]
+
+    def run(self, argv: list[str], script: str = "") -> dict[str, Any]:
+        try:
+            return {"output": commands.run(argv, script)}
+        except Refusal as refusal:
+            return {"refusal": str(refusal), "is_away": refusal.is_away}
+
+    def everyones(self) -> list[dict[str, str]]:
+        return [vars(each) for each in commands.allocations(everyones=True) if each.state not in OVER]
+
+    def submit(self, order: dict[str, Any], may_stay: bool) -> str | None:
+        """In the allocation that waits for it, or else in a new one. Gives the cause if Slurm is away."""
+        wanted = AttemptRequest.parse(order)
+        folder, last = self._folder(wanted.job), wanted.attempt - 1
+        for name in (JOURNAL, COMMANDS):
+            (folder.path / name).touch()
+        may_exist = folder.node_files(wanted.attempt, "order").exists()
+        folder.write_request(wanted)
+        try:
+            if may_stay and self._is_waiting(folder, last) and folder.settle(last, ORDERED) == ORDERED:
+                folder.append(COMMANDS, attempt=wanted.attempt, word="start")
+                return None
+            folder.append(COMMANDS, attempt=last, word="leave")
+            commands.submit(*wanted.submission, wanted.name, may_exist)
+        except Refusal as refusal:
+            if refusal.is_away:
+                return str(refusal)
+            raise SetupError(f"Slurm refuses the job: {refusal}") from None
+        finally:
+            self._asked_at, self._changed_at = -float("inf"), time.monotonic()
+        return None
+
+    def look(self, job: str, age: float = MOST_AGE) -> dict[str, Any]:
+        """Slurm is asked first, so that an allocation which is over has written all of its journal."""
+        found = {
+            "allocations": [vars(each) for each in self._allocations(job, age)],
+            "is_ours": self._folder(job).path.exists(),
+        }
+        return found | {"journal": self._folder(job).entries(JOURNAL), "commands": self._folder(job).entries(COMMANDS)}
+
+    def log(self, job: str) -> str:
+        """The end of what Slurm and the driver have printed."""
+        disks.refresh(self._folder(job).path)
+        paths = sorted(self._folder(job).path.glob("slurm-*.out"), key=os.path.getmtime)
+        return paths[-1].read_text(errors="replace")[-1000:].strip() if paths else ""
+
+    def send_command(self, job: str, fields: dict[str, Any]) -> None:
+        with suppress(FileNotFoundError):
+            self._folder(job).append(COMMANDS, **fields)
+
+    def settle(self, job: str, attempt: int) -> str:
+        return self._folder(job).settle(attempt, ORDERED)
+
+    def follow(self, job: str, attempt: int, node: str, stream: Stream) -> None:
+        """Each read opens the file anew, since only then must a network disk show what another machine has written."""
+        folder, quiet_since, has_ended = self._folder(job), time.monotonic(), False
+        if not any(each["attempt"] == attempt and each["event"] == "started" for each in folder.entries(JOURNAL)):
+            return
+        first, offset = Path(f"{folder.node_files(attempt, node)}.out"), 0
+        number = next(iter(spool.segments(first)), 0)
+        while not stream.has_ended.is_set():
+            path, chunk = spool.segment(first, number), b""
+            disks.refresh(path)
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                chunk = os.pread(file.fileno(), CHUNK, offset)
+            if chunk:
+                stream.write(chunk)
+                offset, quiet_since = offset + len(chunk), time.monotonic()
+            elif offset > spool.SEGMENT and spool.segment(first, number + 1).exists():
+                if path.stat().st_size == offset:
+                    number, offset = number + 1, 0
+                    spool.segment(first, number - KEPT_BEHIND - 1).unlink(missing_ok=True)
+            elif has_ended:
+                return
+            else:
+                quiet = time.monotonic() - quiet_since
+                has_ended = quiet > 0.2 and self._has_ended(job, attempt, node)
+                time.sleep(0 if has_ended else min(0.03 + quiet / 20, 1))
+
+    def cancel(self, job: str, wait: bool) -> None:
+        """With `wait`, the allocation may first leave by itself, and is then waited for."""
+        folder, began, pause, has_cancelled = self._folder(job), time.monotonic(), 0.02, False
+        journal = folder.entries(JOURNAL)
+        is_idle = wait and bool(journal) and journal[-1]["event"] in ("ended", "follows")
+        self.send_command(job, {"attempt": 0, "word": "remove"})
+        while live := {each.id: each.state for each in self._allocations(job, 0) if each.state not in OVER}:
+            waited = time.monotonic() - began
+            if "PENDING" in live.values() or not (has_cancelled or (is_idle and waited < TIME_TO_LEAVE)):
+                commands.run(["scancel", "--quiet", *live])
+                has_cancelled = True
+            if not wait or waited > TIME_TO_GO:
+                break
+            time.sleep(pause := min(pause * 1.5, 5))
+        for order in folder.path.glob("*/order") if wait else ():
+            order.unlink()
+
+    def _is_waiting(self, folder: JobFolder, attempt: int) -> bool:
+        last: dict[str, Any] = next(reversed(folder.entries(JOURNAL)), {})
+        if (last.get("event"), last.get("attempt"), last.get("waits")) != ("ended", attempt, True):
+            return False
+        return any(each.state == "RUNNING" for each in self._allocations(folder.path.name, 5))
+
+    def _has_ended(self, job: str, attempt: int, node: str) -> bool:
+        with suppress(Refusal):
+            if all(each.state in OVER for each in self._allocations(job, MOST_AGE)):
+                return True
+        entries = (each for each in self._folder(job).entries(JOURNAL) if each["attempt"] >= attempt)
+        return any(
+            each["attempt"] > attempt or each["event"] == "ended" or each.get("node") == node for each in entries
+        )
+
+    def _allocations(self, job: str, age: float) -> list[Allocation]:
+        asked = time.monotonic()
+        with self._lock:
+            if asked - self._asked_at > min(max((asked - self._changed_at) / 10, LEAST_AGE), age):
+                began, found = time.monotonic(), commands.allocations()
+                if [(each.id, each.state) for each in found] != [(each.id, each.state) for each in self._known]:
+                    self._changed_at = began
+                self._known, self._asked_at = found, began
+                if began > self._swept_at + SWEEP_EVERY:
+                    self._swept_at = began
+                    self._sweep_secrets()
+            return [each for each in self._known if each.name.rpartition(".")[0] == job]
+
+    def _sweep_secrets(self) -> None:
+        """Of jobs that were cancelled in the queue with no one watching, so that nothing of ours ever ran."""
+        live = {each.name.rpartition(".")[0] for each in self._known if each.state not in OVER}
+        for path in self._jobs.glob("*/[0-9]*/order"):
+            with suppress(OSError, ValueError):
+                if path.parents[1].name not in live and time.time() - path.stat().st_mtime > TIME_TO_SUBMIT:
+                    JobFolder(path.parents[1]).forget_secrets(int(path.parent.name))
+
+    def _folder(self, job: str) -> JobFolder:
+        return JobFolder(self._jobs / job)

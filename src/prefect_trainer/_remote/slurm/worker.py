@@ -1,0 +1,130 @@
+"""A task of the allocation. It stays for all attempts, and starts its node for each when the driver says so."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from prefect_trainer._remote.common import disks, gate, machine
+from prefect_trainer._remote.host import facts
+from prefect_trainer._remote.protocol.spec import FILES, HEAD, KILL_NODE, LINK_FD, SPEC, NodeSpec
+from prefect_trainer._remote.slurm.folder import JobFolder
+
+# Lightning, JAX and others would take Slurm's tasks for their ranks, and MPI its wiring for ours.
+_MISLEADING = re.compile(r"SLURM_(NTASKS.*|NPROCS|PROCID|LOCALID|NODEID|GTIDS|TASKS?_.*|STEP.*|CPU_BIND.*)|PMIX?_.*")
+TIME_TO_SHOW = 15
+
+
+class Worker:
+    def __init__(self, folder: JobFolder, node: str, link: socket.socket) -> None:
+        self._folder, self._node, self._link = folder, node, link
+        self._reaper: subprocess.Popen[bytes] | None = None
+        self._listener: socket.socket | None = None
+        self._watcher: threading.Thread | None = None
+        self._gpus: list[str] | None = None
+
+    def tell(self, **fields: object) -> None:
+        with suppress(OSError):
+            self._link.sendall(json.dumps(fields).encode() + b"\n")
+
+    def listen(self, address: str) -> None:
+        """For the head, which inherits the socket."""
+        self._listener = socket.create_server((address, 0), backlog=1024)
+        self.tell(port=self._listener.getsockname()[1])
+
+    def start(self, attempt: int, head: str, address: str) -> None:
+        order, base = self._folder.order(attempt), self._folder.node_files(attempt, self._node)
+        name = next((each["name"] for each in facts.interfaces() if each["address"].startswith(f"{address}/")), "lo")
+        env = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
+        env |= {name: value for name, value in os.environ.items() if not _MISLEADING.fullmatch(name)}
+        env |= order.env[self._node] | {HEAD: head, FILES: str(base)}
+        argv, spec = order.argv[self._node], NodeSpec.parse(env[SPEC])
+        if os.path.dirname(argv[0]) and "PATH" not in order.env[self._node]:
+            env["PATH"] = f"{os.path.dirname(argv[0])}:{env.get('PATH', os.defpath)}"
+        if next(group.has_gpus for group in spec.groups if group.role == spec.role):
+            self._gpus = machine.allowed_gpus() if self._gpus is None else self._gpus
+            env[SPEC] = replace(spec, gpus=self._gpus).text()
+        else:
+            env.setdefault("CUDA_VISIBLE_DEVICES", "")
+        inherited = [self._listener.fileno()] if self._listener else []
+        env |= {LINK_FD: str(inherited[0])} if inherited else {}
+        Path(f"{base}.status").write_text("   ")
+        with open(f"{base}.out", "ab") as spool:
+            self._reaper = subprocess.Popen(
+                argv, env=env, cwd="/", stdin=subprocess.PIPE, stdout=spool, stderr=spool, pass_fds=inherited
+            )
+        if self._listener:
+            self._listener.close()
+            self._listener = None
+        self._watcher = threading.Thread(target=self._watch, args=(self._reaper, base, attempt), daemon=True)
+        self._watcher.start()
+        self.tell(started=attempt)
+
+    def signal(self, number: int) -> None:
+        if self._reaper and self._reaper.returncode is None:
+            machine.send_signal(self._reaper.pid, number)
+
+    def close(self) -> None:
+        self.signal(KILL_NODE)
+        if self._watcher:
+            self._watcher.join(10)
+
+    def _watch(self, reaper: subprocess.Popen[bytes], base: Path, attempt: int) -> None:
+        assert reaper.stdin
+        with suppress(BrokenPipeError), reaper.stdin:
+            reaper.stdin.write(b".")
+        has_ended = threading.Event()
+        threading.Thread(target=_keep_flushing, args=(base, has_ended), daemon=True).start()
+        code, checkpoint = 128 + signal.SIGKILL, None
+        status = reaper.wait()
+        has_ended.set()
+        with suppress(OSError, ValueError):
+            code = status if status > 0 else int(Path(f"{base}.status").read_bytes())
+        with suppress(OSError, ValueError, IndexError):
+            last = _flush(base).read_bytes().rstrip().rpartition(b"\n")[2]
+            checkpoint = json.loads(last.split(b" ", 2)[2]).get("checkpoint")
+        self.tell(exited=attempt, code=code, checkpoint=checkpoint)
+
+
+def _keep_flushing(base: Path, has_ended: threading.Event) -> None:
+    """NFS keeps what is written to itself for half a minute."""
+    while not has_ended.wait(2):
+        with suppress(OSError, ValueError):
+            _flush(base)
+
+
+def _flush(base: Path) -> Path:
+    newest = max(base.parent.glob(f"{base.name}.out*"), key=lambda path: (len(path.name), path.name))
+    with newest.open("rb") as file:
+        os.fsync(file.fileno())
+    return newest
+
+
+def main(path: str, attempt: str, step: str, driver: str, port: str, task: str, host: str) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends the node one of its own, and we must tell its end
+    folder = JobFolder(Path(path))
+    order = folder.order(int(attempt))
+    node = order.steps[int(step)].nodes[int(task)]
+    spec = NodeSpec.parse(order.env[node][SPEC])
+    if not disks.appear([spec.work], TIME_TO_SHOW):
+        sys.exit(f"output: {host} does not see {order.output}. It must be on a disk that all nodes share.")
+    with gate.connect((driver, int(port)), spec.token, 60) as link:
+        link.settimeout(None)
+        worker = Worker(folder, node, link)
+        worker.tell(node=node, host=host)
+        try:
+            with suppress(ConnectionError):
+                for line in link.makefile("rb"):
+                    request = json.loads(line)
+                    getattr(worker, request.pop("do"))(**request)
+        finally:
+            worker.close()

@@ -1,0 +1,182 @@
+"""The objects under one prefix, through fsspec. Every call rides out a store that is slow, throttles or is away."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from prefect_trainer._remote.common import files
+from prefect_trainer._remote.protocol.errors import TrainerError, is_transient
+from prefect_trainer._remote.store import lease
+from prefect_trainer._remote.store.base import Store, each
+
+PART = 8 << 20
+PARTS_AT_ONCE = 8  # so memory does not grow with a checkpoint's size
+MOST_PARTS = 9000
+WARN_AFTER = 10
+T = TypeVar("T")
+
+
+class StoreError(OSError):
+    __reduce__ = TrainerError.__reduce__  # type: ignore[assignment]
+
+    def __init__(self, address: str, cause: BaseException) -> None:
+        self.transient = is_transient(cause)
+        super().__init__(f"{address}: {' '.join(f'{type(cause).__name__}: {cause}'.split())}")
+
+
+class ObjectStore(Store):
+    """Names are paths from the prefix. `timeout` is how many seconds a call is tried again."""
+
+    def __init__(
+        self, address: str, env: Mapping[str, str], timeout: float, warn: Callable[[str], object] = lambda _: None
+    ) -> None:
+        import fsspec
+
+        self.address, self.timeout, self.warn = address, timeout, warn
+        scheme, _, self._root = address.partition("://")
+        self._is_s3, self._room = scheme == "s3", threading.Semaphore(PARTS_AT_ONCE)
+        options = _s3_options(env) if self._is_s3 else {}
+        self._fs = self._call(fsspec.filesystem, scheme, skip_instance_cache=True, use_listings_cache=False, **options)
+
+    def details(self, under: str = "") -> dict[str, dict[str, Any]]:
+        """All at or under a name, with what the store tells of each."""
+        found = self._call(self._fs.find, self._path(under), detail=True)
+        start = len(self._root) + 1
+        return {key[start:]: facts for key, facts in found.items() if facts["type"] == "file" and key[-1] != "/"}
+
+    def sizes(self, under: str = "") -> dict[str, int]:
+        return {name: facts["size"] for name, facts in self.details(under).items()}
+
+    def read(self, names: Iterable[str]) -> dict[str, bytes]:
+        """Without those that do not exist."""
+
+        def read_one(name: str) -> bytes | None:
+            with suppress(FileNotFoundError):
+                return bytes(self._fs.cat_file(self._path(name)))
+            return None
+
+        names = list(names)
+        contents = each(partial(self._call, read_one), names)
+        return {name: contents[number] or b"" for number, name in enumerate(names) if contents[number] is not None}
+
+    def write(self, name: str, content: bytes) -> None:
+        self._call(self._fs.pipe_file, self._path(name), content)
+
+    def create(self, name: str, content: bytes) -> None:
+        """Write it unless it exists. Read it to learn whose it is: the answer to our own write may have been lost."""
+        try:
+            self._call(self._fs.pipe_file, self._path(name), content, mode="create")
+        except StoreError as error:
+            if error.transient:
+                raise
+            if not self.read([name]):  # the store knows no conditional writes, or says again why it refuses
+                self.write(name, content)
+
+    def put_one(self, name: str, path: Path) -> None:
+        if self._is_s3 and path.stat().st_size > PART:
+            self._put_in_parts(name, path)
+        else:
+            with self._room:
+                self._call(self._fs.put_file, str(path), self._path(name))
+
+    def get(self, paths: Mapping[str, Path], on_bytes: Callable[[int], object] = lambda _: None) -> None:
+        from fsspec.callbacks import Callback
+
+        def get_one(name: str, path: Path) -> None:
+            counter = Callback()
+            counter.relative_update = on_bytes
+            parts = {"chunksize": PART, "max_concurrency": 4} if self._is_s3 else {}
+            self._call(self._fs.get_file, self._path(name), str(path), callback=counter, **parts)
+
+        each(lambda name: files.write_atomically(paths[name], partial(get_one, name)), paths)
+
+    def copy(self, sources: Mapping[str, str]) -> None:
+        """Within the store. Each name is given the address of its source."""
+        each(lambda name: self._call(self._fs.cp_file, sources[name].partition("://")[2], self._path(name)), sources)
+
+    def remove(self, names: Iterable[str]) -> None:
+        def remove_one(name: str) -> None:
+            with suppress(FileNotFoundError):
+                self._fs.rm_file(self._path(name))  # `rm` would take a name's brackets for a pattern
+
+        each(partial(self._call, remove_one), names)
+
+    def abort_uploads(self, under: str) -> None:
+        """The parts of an upload that was killed are in no listing, but are paid for."""
+        if self._is_s3:
+            bucket, _, prefix = self._path(under).partition("/")
+            with suppress(Exception):  # it takes rights of its own
+                found = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{prefix}/")
+                for part in found.get("Uploads", ()):
+                    self._fs.call_s3(
+                        "abort_multipart_upload", Bucket=bucket, Key=part["Key"], UploadId=part["UploadId"]
+                    )
+
+    def claim_attempt(self, job: str, attempt: int, is_head: bool) -> None:
+        held = lease.require(self, job, attempt)
+        if is_head:
+            lease.take(self, held, job, attempt)
+
+    def renew_reservation(self, job: str, attempt: int) -> None:
+        lease.renew(self, lease.require(self, job, attempt))
+
+    def _put_in_parts(self, name: str, path: Path) -> None:
+        """s3fs would wait for each batch's slowest part, and begin the file again after a fault."""
+        bucket, _, key = self._path(name).partition("/")
+        ask = partial(self._call, self._fs.call_s3, Bucket=bucket, Key=key)
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            length, upload = max(PART, size // MOST_PARTS), ask("create_multipart_upload")["UploadId"]
+
+            def put_part(number: int) -> dict[str, Any]:
+                with self._room:
+                    body = os.pread(file.fileno(), length, (number - 1) * length)
+                    answer = ask("upload_part", UploadId=upload, PartNumber=number, Body=body)
+                return {"PartNumber": number, "ETag": answer["ETag"]}
+
+            parts = each(put_part, range(1, math.ceil(size / length) + 1))
+        try:
+            ask("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": parts})
+        except StoreError as error:
+            if "upload does not exist" not in str(error) or self.sizes(name).get(name) != size:
+                raise  # else only the answer to an earlier try was lost
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}" if name else self._root
+
+    def _call(self, work: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        began, failing_since, pause = time.monotonic(), None, 0.2
+        while True:
+            try:
+                return work(*args, **kwargs)
+            except Exception as cause:  # each client has its own family of errors
+                error, failing_since = StoreError(self.address, cause), failing_since or time.monotonic()
+                if not error.transient or time.monotonic() - failing_since >= self.timeout:
+                    raise error from cause
+                if time.monotonic() - began > WARN_AFTER:
+                    self.warn(f"The store of {self.address} is away or throttles. It is tried again.")
+            time.sleep(pause := min(pause * 2, 3))
+
+
+def _s3_options(env: Mapping[str, str]) -> dict[str, Any]:
+    """The client would look only at this process's own variables."""
+    has_key = bool(env.get("AWS_ACCESS_KEY_ID"))
+    options = {
+        "key": env.get("AWS_ACCESS_KEY_ID"),
+        "secret": env.get("AWS_SECRET_ACCESS_KEY") if has_key else None,
+        "token": env.get("AWS_SESSION_TOKEN") if has_key else None,
+        "profile": None if has_key else env.get("AWS_PROFILE"),
+        "endpoint_url": env.get("AWS_ENDPOINT_URL_S3") or env.get("AWS_ENDPOINT_URL"),
+        "client_kwargs": {"region_name": env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or None},
+        # s3fs tries five times, and we go on from there. botocore's own tries would only multiply those.
+        "config_kwargs": {"read_timeout": 120, "connect_timeout": 5, "retries": {"total_max_attempts": 2}},
+    }
+    return {name: value for name, value in options.items() if value}

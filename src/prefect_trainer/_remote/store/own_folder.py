@@ -1,0 +1,109 @@
+"""Setting a node up for an output in a store: a folder of its own, with what earlier attempts have left."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import shutil
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from prefect_trainer._remote.common import checkpoints, files, unsaved, workdir
+from prefect_trainer._remote.protocol.data import data
+from prefect_trainer._remote.protocol.errors import SetupError
+from prefect_trainer._remote.protocol.spec import NodeSpec
+from prefect_trainer._remote.protocol.topology import Node
+from prefect_trainer._remote.store import addresses, manifests, shipped_client
+from prefect_trainer._remote.store.base import Store
+from prefect_trainer._remote.store.manifests import CheckpointListing, Manifest
+from prefect_trainer._remote.store.mirror import Mirror
+from prefect_trainer._remote.store.objects import ObjectStore
+
+FOLDERS = ".nodes"  # in the folder that stands for the output, where nodes share a machine
+STORE_TIMEOUT = 600
+
+
+@data
+class OwnFolder:
+    spec: NodeSpec  # with that folder as its output
+    store: Store
+    mirror: Mirror
+    found: CheckpointListing
+    checkpoint: Manifest | None  # to resume from
+
+    @property
+    def resumes_from(self) -> str | None:
+        return self.checkpoint.name if self.checkpoint else None
+
+    @property
+    def name_on_disk(self) -> str | None:
+        """A script's own checkpoint lies where the script wrote it."""
+        return f"{self.checkpoint.own}#0" if self.checkpoint and self.checkpoint.own else self.resumes_from
+
+
+def set_up(spec: NodeSpec, me: Node) -> OwnFolder:
+    """Raises `SetupError` or `OSError`."""
+    began, store = time.monotonic(), _open_store(spec)
+    store.claim_attempt(spec.job, spec.attempt, is_head=not me.number)
+    if not spec.has_own_disk:
+        spec = _make_folder(spec, me)
+    found = manifests.survey(store.sizes("checkpoints"), store.read)
+    chosen = found.newest(spec.passed_over, only_of=spec.only_checkpoints_of)
+    mirror = Mirror(store, spec, me.number)
+    mirror.restore()
+    for manifest in chosen:
+        folder = Path(spec.output, manifest.folder_on_disk)
+        folder.mkdir(parents=True, exist_ok=True)
+        store.get({f"{manifest.folder}/{file}": folder / file for file in manifest.sizes})
+    warnings = [f"The checkpoint {name} is damaged, and is not used: it lacks what it lists." for name in found.damaged]
+    if chosen and chosen[-1] != found.whole[-1]:
+        warnings.append(checkpoints.PASSED_OVER.format(newest=found.whole[-1].name, chosen=chosen[-1].name))
+    unsaved.mark(Path(spec.output), spec.attempt)
+    time_left = spec.time_left and max(spec.time_left - (time.monotonic() - began), 0.001)
+    spec = replace(spec, time_left=time_left, warnings=spec.warnings + warnings)
+    return OwnFolder(spec, store, mirror, found, chosen[-1] if chosen else None)
+
+
+def _open_store(spec: NodeSpec) -> Store:
+    assert spec.store
+    login = json.loads(os.environ.pop(addresses.LOGIN, "{}"))
+    if spec.store == addresses.REPLICAS:
+        from prefect_trainer._remote.store.replicas import ReplicaStore  # only such jobs need its imports
+
+        replicas = ReplicaStore(login["servers"], login["token"], spec.node_timeout)
+        replicas.keep_in_touch()
+        return replicas
+    _load_client(spec.store)
+    return ObjectStore(spec.store, addresses.overlay(login, dict(os.environ)), STORE_TIMEOUT)
+
+
+def _load_client(address: str) -> None:
+    module = addresses.CLIENTS[address.partition("://")[0]]
+    if module == "s3fs" and shipped_client.is_usable():
+        sys.path.insert(0, str(shipped_client.FOLDER))  # ranks do not inherit this
+    elif not importlib.util.find_spec(module):
+        raise SetupError(f"output: {address} needs {module} on the nodes. Add it to `packages`, or to the image.")
+
+
+def _make_folder(spec: NodeSpec, me: Node) -> NodeSpec:
+    """With a copy of the code, and links to the inputs and mounts."""
+    output, mounted = Path(spec.output, FOLDERS, me.name), files.mount_points()
+    unsaved.make_way(output)
+
+    def link_mounts(folder: str, names: list[str]) -> list[str]:
+        linked = [name for name in names if os.path.join(folder, name) in mounted]
+        for name in linked:
+            place = output / "work" / os.path.relpath(folder, spec.work) / name
+            place.parent.mkdir(parents=True, exist_ok=True)
+            place.symlink_to(os.path.join(folder, name))
+        return linked
+
+    shutil.copytree(spec.work, output / "work", symlinks=True, ignore=link_mounts, dirs_exist_ok=True)
+    (output / workdir.OUR_FOLDER).mkdir()
+    with suppress(FileNotFoundError):
+        shutil.copy(Path(spec.output, workdir.MANIFEST), output / workdir.MANIFEST)
+    return replace(spec, output=str(output), work=str(output / "work"))

@@ -1,0 +1,166 @@
+"""A store for machines that share no disk: two of them each keep all of the job's files, and nodes write to both."""
+
+from __future__ import annotations
+
+import http.client
+import io
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing, suppress
+from email.message import Message
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, TypeVar
+from urllib.parse import quote
+
+from prefect_trainer._remote.common import checkpoints, files, gate
+from prefect_trainer._remote.common.workdir import OUR_FOLDER
+from prefect_trainer._remote.store.base import Store, each
+from prefect_trainer._remote.store.disk import DiskStore, states
+
+FINISHED = f"{OUR_FOLDER}/finished"  # has a file ATTEMPT-NODE for each node that this replica has all files of
+T = TypeVar("T")
+Body = Callable[[], tuple[IO[bytes], dict[str, str]]]  # gives the content and its headers, anew for each try
+
+
+class ReplicaStore(Store):
+    """`servers` are HOST:PORT, by machine. One that is silent for `timeout` is given up, but not the last."""
+
+    address = "the job's replicas"
+
+    def __init__(self, servers: dict[str, str], token: str, timeout: float) -> None:
+        self._live, self._token, self._timeout = dict(servers), token, timeout
+        self._lock = threading.Lock()
+        self.warn = lambda _: None
+
+    def keep_in_touch(self) -> None:
+        """The servers stay for as long as they are asked."""
+        for machine in self._live:
+            threading.Thread(target=self._ping, args=(machine,), daemon=True).start()
+
+    def states(self, under: str = "") -> dict[str, list[int]]:
+        return dict(self._from_any("LIST", under, json.load))
+
+    def sizes(self, under: str = "") -> dict[str, int]:
+        return {name: size for name, (size, _) in self.states(under).items()}
+
+    def read(self, names: Iterable[str]) -> dict[str, bytes]:
+        found = {}
+        for name in names:
+            with suppress(FileNotFoundError):
+                found[name] = self._from_any("GET", name, lambda answer: answer.read())
+        return found
+
+    def get(self, paths: Mapping[str, Path], durably: bool = False) -> None:
+        def get_one(name: str) -> None:
+            self._from_any("GET", name, lambda answer: receive(answer, answer.headers, paths[name], durably))
+
+        each(get_one, paths)
+
+    def write(self, name: str, content: bytes) -> None:
+        headers = {"Content-Length": str(len(content)), "Mode": "0", "Changed": str(time.time_ns())}
+        self._to_all("PUT", name, lambda: (io.BytesIO(content), headers))
+
+    def put_one(self, name: str, path: Path) -> None:
+        def body() -> tuple[IO[bytes], dict[str, str]]:
+            facts = os.fstat((file := path.open("rb")).fileno())
+            return file, {"Content-Length": str(facts.st_size), **headers_of(facts)}
+
+        self._to_all("PUT", name, body)
+
+    def remove(self, names: Iterable[str]) -> None:
+        each(partial(self._to_all, "DELETE"), names)
+
+    def note_finished(self, attempt: int, node: int) -> None:
+        self.write(f"{FINISHED}/{attempt}-{node}", b"")
+
+    def _ping(self, machine: str) -> None:
+        while machine in self._live:
+            with suppress(OSError):
+                self._ask(machine, "HEAD", "", lambda _: None)
+            time.sleep(min(self._timeout / 10, 5))
+
+    def _from_any(self, method: str, name: str, take: Callable[[Any], T]) -> T:
+        while not (answers := self._ask(next(iter(self._live)), method, name, take)):
+            pass
+        return answers[0]
+
+    def _to_all(self, method: str, name: str, body: Body | None = None) -> None:
+        each(lambda machine: self._ask(machine, method, name, lambda _: None, body), list(self._live))
+
+    def _ask(self, machine: str, method: str, name: str, take: Callable[[Any], T], body: Body | None = None) -> list[T]:
+        """Nothing, if that replica has been given up."""
+        began, fault = time.monotonic(), ""
+        while server := self._live.get(machine):
+            content, headers = body() if body else (io.BytesIO(), dict[str, str]())
+            try:
+                with content, closing(http.client.HTTPConnection(server, timeout=self._timeout)) as connection:
+                    blocks = _exactly(content, int(headers.get("Content-Length", 0))) if body else None
+                    target = "/" + quote(name, errors="surrogateescape")
+                    connection.sock = gate.connect((connection.host, connection.port), self._token, self._timeout)
+                    connection.request(method, target, blocks, headers)
+                    if (answer := connection.getresponse()).status == 200:
+                        return [take(answer)]
+                    fault, began = answer.read().decode() or f"status {answer.status}", began - self._timeout
+            except (OSError, http.client.HTTPException) as error:
+                fault = getattr(error, "strerror", None) or str(error) or repr(error)
+            else:
+                if answer.status == 404:
+                    raise FileNotFoundError(f"{machine} lacks {name}")
+            if time.monotonic() - began >= self._timeout:
+                self._give_up(machine, fault)
+            time.sleep(0.2)
+        return []
+
+    def _give_up(self, machine: str, fault: str) -> None:
+        with self._lock:
+            if list(self._live) == [machine]:
+                raise OSError(f"the copy of the job's files on {machine}: {fault}")
+            if self._live.pop(machine, None):
+                self.is_degraded = True
+                self.warn(f"The copy of the job's files on {machine} is given up, so this attempt keeps one: {fault}")
+
+
+def headers_of(facts: os.stat_result) -> dict[str, str]:
+    return {"Mode": str(facts.st_mode), "Changed": str(facts.st_mtime_ns)}
+
+
+def receive(source: Any, headers: Message, path: Path, durably: bool) -> None:
+    def write(partial_file: Path) -> None:
+        left = int(headers["Content-Length"])
+        with open(os.open(partial_file, os.O_WRONLY | os.O_CREAT, 0o666 | int(headers["Mode"]) & 0o111), "wb") as file:
+            while left and (block := source.read(min(left, 1 << 20))):
+                left -= file.write(block)
+        if left:
+            raise ConnectionError("the file was cut short")
+        os.utime(partial_file, ns=(int(headers["Changed"]),) * 2)
+        if durably:
+            checkpoints.sync_file(partial_file)
+
+    files.write_atomically(path, write)
+    if durably:
+        checkpoints.sync_file(path.parent)
+
+
+def make_equal(root: Path, source: str, token: str, timeout: float) -> None:
+    """Bring a replica up to date with another. Marks go first and come last."""
+    root.mkdir(parents=True, exist_ok=True)
+    store = ReplicaStore({"the other host": source}, token, timeout)
+    theirs, ours = store.states(), states(root, "")
+    stale = [name for name in ours if ours[name] != theirs.get(name)]
+    DiskStore(root).remove(sorted(stale, key=lambda name: not name.endswith(checkpoints.COMPLETE)))
+    wanted = [name for name in theirs if ours.get(name) != theirs[name] and files.is_plain(name)]
+    for are_marks in (False, True):
+        part = [name for name in wanted if name.endswith(checkpoints.COMPLETE) == are_marks]
+        store.get({name: root / name for name in part}, durably=True)
+
+
+def _exactly(content: IO[bytes], length: int) -> Iterable[bytes]:
+    """A file may grow or shrink while it is sent. It is then sent again, as one that has changed."""
+    while length > 0:
+        block = content.read(min(length, 1 << 20)) or bytes(min(length, 1 << 20))
+        length -= len(block)
+        yield block

@@ -1,0 +1,15 @@
+"""The command that starts `_remote.agent.exec_client` or `_remote.agent.restart_client` in a node."""
+
+from pathlib import Path
+
+from prefect_trainer._remote.agent import exec_client, restart_client
+
+
+def python_in_node(python: str | None) -> list[str]:
+    """With no `python`, the image's entry point may be what puts one on the PATH. That is not run again."""
+    return [python] if python else ["sh", "-c", 'exec "$(command -v python3 || readlink /proc/1/exe)" "$@"', "sh"]
+
+
+def exec_client_argv(arguments: list[str], python: str | None = "python3") -> list[str]:
+    program = restart_client.__file__ if arguments[0] == "again" else exec_client.__file__
+    return [*python_in_node(python), "-I", "-S", "-c", Path(program).read_text(), *arguments]

@@ -1,0 +1,88 @@
+"""Inputs from a claim or a host, for a job that runs elsewhere. The record of the job that wrote one tells the way."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import posixpath
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from prefect_trainer._remote.common import cache
+from prefect_trainer._remote.common.workdir import OUR_FOLDER
+from prefect_trainer.engines import registry
+from prefect_trainer.engines.common.outputs import Opener
+from prefect_trainer.local.home import home
+from prefect_trainer.local.waiting import Progress, interruptibly
+from prefect_trainer.outputs import hosts
+from prefect_trainer.outputs.remote_output import RemoteOutput
+from prefect_trainer.spec.backends import BackendSettings
+from prefect_trainer.spec.errors import EngineError, EngineUnavailable, InvalidJob, SetupError
+from prefect_trainer.spec.ssh import SSHSettings
+from prefect_trainer.state import records
+
+
+@dataclass(frozen=True)
+class Source:
+    settings: BackendSettings
+    output: str
+    path: str  # from there
+    image: str = ""
+    writer: str = ""
+
+    def open(self, opener: Opener) -> RemoteOutput:
+        return opener.on_engine(self.output, registry.connect(self.settings), self.image)
+
+
+def locate(name: str, source: str) -> Source:
+    """In the output of the newest job that holds it. A host can also be asked with no such job."""
+    for record in reversed(records.all_records()):
+        if f"{source.rstrip('/')}/".startswith(f"{record.place.output}/"):
+            path, image = source.removeprefix(record.place.output).strip("/"), record.plan.groups[0].image or ""
+            return Source(registry.settings_of(record), record.place.output, path, image, record.id)
+    if source.startswith("ssh://"):
+        host, folder = hosts.split_address(f"inputs.{name}", source)
+        parent, _, last = folder.rpartition("/")
+        return Source(SSHSettings(hosts=[host]), f"ssh://{host}{parent or '/'}", last)
+    raise InvalidJob(
+        f"inputs.{name}: {source} is in the output of no job in `prefect-trainer list`, so its cluster is not known. "
+        "Fetch it with `prefect-trainer cp`, and give that path."
+    )
+
+
+def version(name: str, source: str) -> str:
+    found = locate(name, source)
+    with Opener() as opener:
+        return found.open(opener).version(found.path)
+
+
+def fetch(name: str, source: str, progress: Progress) -> Path:
+    """Into the cache of inputs, unless this version is there."""
+    found = locate(name, source)
+    path = found.path
+    folder = home("inputs", hashlib.sha256(os.fsencode(f"{found.writer} {source}")).hexdigest()[:16])
+    last = source.rstrip("/").rpartition("/")[2]
+
+    def download(opener: Opener) -> Path:
+        output = found.open(opener)
+        if not (whole := cache.find(entry := folder / f"version-2-{output.version(path)}")):
+            names = [each for each in output.listing(path).sizes if path or not each.startswith(f"{OUR_FOLDER}/")]
+            if not names:
+                raise FileNotFoundError("there is no file at or under this path")
+            partial = Path(tempfile.mkdtemp(prefix="partial-", dir=folder))
+            opener.callback(shutil.rmtree, partial, ignore_errors=True)
+            paths = {each: partial / last / posixpath.relpath(each, path or ".") for each in names}
+            output.get(paths)
+            for each in (partial, *partial.rglob("*")):
+                each.chmod(0o755 if each.is_dir() else 0o444 | each.stat().st_mode & 0o111)
+            whole = cache.publish(entry, partial.rename(cache.new_folder(entry)))
+        return whole / last
+
+    progress.note(f"Input {name} ({source}): fetching")
+    try:
+        with Opener() as opener:
+            return interruptibly(lambda: download(opener), progress)
+    except (OSError, EngineError) as error:
+        raise SetupError(f"inputs.{name}: {source}: {error}", transient=isinstance(error, EngineUnavailable)) from None

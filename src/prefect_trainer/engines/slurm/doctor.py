@@ -1,0 +1,49 @@
+"""What `doctor` says of a cluster. It submits nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from prefect_trainer.engines.base import Finding
+from prefect_trainer.engines.slurm.staging import runner_of
+from prefect_trainer.local.debug import log_ignored
+from prefect_trainer.spec.errors import SetupError
+from prefect_trainer.spec.slurm import SlurmSettings
+from prefect_trainer.transports.hosts import Host
+
+_ONE_MACHINES = ("ext2/ext3", "xfs", "btrfs", "overlayfs", "tmpfs")
+
+
+def examine(host: Host, settings: SlurmSettings) -> Iterator[Finding]:
+    facts = host.facts
+    answer = host.call("slurm.run", argv=["sinfo", "--noheader", "--summarize", "--format=%P|%l|%D"])
+    if "refusal" in answer:
+        yield Finding(check="slurm", status="failed", found="does not answer", remedy=answer["refusal"])
+        return
+    rows = [line.split("|") for line in answer["output"].splitlines()]
+    found = "; ".join(f"{name}: {nodes} nodes, up to {limit}" for name, limit, nodes in rows)
+    if unknown := set((settings.partition or "").split(",")) - {"", *(row[0].rstrip("*") for row in rows)}:
+        yield Finding(check="slurm", status="failed", found=found, remedy=f"There is no partition {min(unknown)}.")
+    else:
+        yield Finding(check="slurm", found=found)
+    try:
+        runner = runner_of(host, settings)
+    except SetupError:
+        log_ignored()
+        runner = "nothing that runs images"
+    torch = f"torch {facts.torch_version}" if facts.torch_version else "no torch"
+    found = f"Python {facts.python_version}, {torch}, {runner}"
+    remedy = "For PyTorch jobs, load an environment in `setup`, name an `image`, or put torch in `packages`."
+    yield (
+        Finding(check=host.name, found=found)
+        if facts.torch_version
+        else Finding(check=host.name, status="warning", found=found, remedy=remedy)
+    )
+    kind = host.call("slurm.run", argv=["stat", "--file-system", "--format=%T", facts.root]).get("output", "").strip()
+    found = f"{host.call('facts.health')['free'] / 2**30:.0f} GiB free in {facts.root} ({kind})"
+    remedy = "That looks like the login node's own disk. Unless compute nodes mount it, set `output_root`."
+    yield (
+        Finding(check="output_root", status="warning", found=found, remedy=remedy)
+        if kind in _ONE_MACHINES
+        else Finding(check="output_root", found=found)
+    )

@@ -1,0 +1,1 @@
+"""Stopping jobs, and removing what they leave."""

@@ -1,0 +1,101 @@
+"""Removing the jobs that no one will come back for."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from prefect_trainer import engines
+from prefect_trainer.engines import registry
+from prefect_trainer.engines.base import AnyEngine
+from prefect_trainer.lifecycle.cleanup.finish import clean_up
+from prefect_trainer.lifecycle.inspect.colleagues import stop_nodes
+from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.local import owners
+from prefect_trainer.spec.backends import BackendSettings
+from prefect_trainer.spec.errors import EngineError, TrainerError
+from prefect_trainer.spec.labels import Label
+from prefect_trainer.state import records
+from prefect_trainer.state.records import Record
+
+CRASHED_FOR = "1h"
+
+
+@dataclass(frozen=True)
+class RunState:
+    """`ended_at` is None for a flow run that is still going."""
+
+    ended_at: float | None
+    crashed: bool = False
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """`run_state` takes a run's id, and a time at which it existed. A run that was deleted has ended long ago.
+
+    It gives None if Prefect has lost its runs since then.
+    """
+
+    id: str
+    run_state: Callable[[str, float], RunState | None]
+
+
+def prune(
+    backend: BackendSettings | None, context: Context, workspace: Workspace, crashed_for: float, dry_run: bool = False
+) -> list[str]:
+    """The ids of the orphans. With no backend, they are looked for wherever this machine's unfinished jobs run."""
+    unfinished = [record for record in records.all_records() if not record.cleaned]
+    backends = [backend] if backend else [registry.settings_of(record) for record in unfinished]
+    pruned: list[str] = []
+    for settings in {each.model_dump_json(): each for each in backends}.values():
+        try:
+            engine = engines.connect(settings)
+            here = {record.id: record.labels() for record in unfinished if engine.runs(record)}
+            found = here | engine.jobs()
+        except EngineError as error:
+            if backend:
+                raise
+            context.observer.note(logging.WARNING, f"An engine was left out: {error}")
+            continue
+        for job_id, labels in found.items():
+            try:
+                record = records.find(job_id)
+                if job_id in pruned or not is_orphan(labels, record, workspace, crashed_for):
+                    continue
+                if not dry_run:
+                    _remove(engine, job_id, labels, record, context)
+                pruned.append(job_id)
+            except (TrainerError, OSError) as error:
+                context.observer.note(logging.ERROR, f"Job {job_id} could not be removed: {error}")
+    return pruned
+
+
+def is_orphan(labels: dict[str, str], record: Record | None, workspace: Workspace, crashed_for: float) -> bool:
+    if record and (record.is_watched() or record.kept):
+        return False
+    root = labels.get(Label.FLOW_RUN)
+    if root and labels.get(Label.WORKSPACE) != workspace.id:
+        return False
+    if record and (record.ended or record.stop_file.exists()):
+        return True
+    if labels.get(Label.DETACHED) == "true" or (not record and labels.get(Label.KEEP, "never") != "never"):
+        return False
+    created = labels.get(Label.CREATED, "")
+    state = workspace.run_state(root, int(created) + 1 if created.isdecimal() else 0) if root else None
+    if state is None and record and owners.is_alive(record.owner) is False:
+        # Started with no flow, or by a run that Prefect has lost: its process has died, which is a crash.
+        state = RunState(record.saved_at, crashed=True)
+    if state is None or state.ended_at is None:
+        return False
+    was_left = record.left_file.exists() if record else False
+    return not (state.crashed or was_left) or time.time() - state.ended_at >= crashed_for
+
+
+def _remove(engine: AnyEngine, job_id: str, labels: dict[str, str], record: Record | None, context: Context) -> None:
+    if record and not record.cleaned:
+        clean_up(job_id, context)
+        return
+    stop_nodes(engine, job_id, labels)
+    engine.remove(job_id, keep_output=record is None)

@@ -1,0 +1,42 @@
+"""Finding a job by its id, or the start of that: among ours, and among those that others have on the backend."""
+
+from __future__ import annotations
+
+import logging
+
+from prefect_trainer import engines
+from prefect_trainer.engines.base import AnyEngine
+from prefect_trainer.lifecycle.inspect.colleagues import ForeignJob, foreign_jobs
+from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.spec.errors import EngineError, JobNotFound, TrainerError
+from prefect_trainer.state import records
+from prefect_trainer.state.records import Record
+
+
+def find(given: str, context: Context) -> Record | ForeignJob:
+    if record := records.find(given):
+        return record
+    own = [job_id for job_id in records.all_ids() if job_id.startswith(given)]
+    others = [job for job in others_jobs(given_engine(context), context) if job.id.startswith(given) and job.exists()]
+    if exact := next((job for job in others if job.id == given), None):
+        return exact
+    if len(ids := sorted([*own, *(job.id for job in others)])) > 1:
+        raise JobNotFound(f"{given!r} is the start of {len(ids)} jobs' ids: {', '.join(ids[:8])}. Give more of it.")
+    return others[0] if others else records.load(own[0] if own else given)
+
+
+def given_engine(context: Context) -> AnyEngine | None:
+    """The backend's, if one was given and it answers."""
+    try:
+        return engines.connect(context.backend) if context.backend else None
+    except TrainerError as error:
+        context.observer.note(logging.WARNING, f"Others' jobs are left out: {error}")
+        return None
+
+
+def others_jobs(engine: AnyEngine | None, context: Context) -> list[ForeignJob]:
+    try:
+        return foreign_jobs(engine) if engine else []
+    except EngineError as error:
+        context.observer.note(logging.WARNING, f"Others' jobs are left out: {error}")
+        return []

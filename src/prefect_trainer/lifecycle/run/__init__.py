@@ -1,0 +1,1 @@
+"""Preparing a job, launching its attempts and waiting for them."""

@@ -1,0 +1,228 @@
+"""Waiting for an attempt, and writing down how it ended."""
+
+from __future__ import annotations
+
+import logging
+import time
+from datetime import datetime
+
+from prefect_trainer._remote.common.retries import FREE, Retry
+from prefect_trainer.engines.base import Gpus, SchedulerVerdict
+from prefect_trainer.lifecycle import stores
+from prefect_trainer.lifecycle.retrying import run_step
+from prefect_trainer.lifecycle.run.resizing import Growth
+from prefect_trainer.lifecycle.session import Context, Session
+from prefect_trainer.spec.errors import FilesLost
+from prefect_trainer.spec.result import Attempt, Failure, JobResult, NodeResult
+from prefect_trainer.spec.units import format_duration
+from prefect_trainer.state.records import Record, now
+from prefect_trainer.supervision import bad_hosts, goodput
+from prefect_trainer.supervision.diagnosis import CANCELLED, Ending, conclude, never_met
+from prefect_trainer.supervision.follower import Follower
+from prefect_trainer.supervision.journal import Journal
+from prefect_trainer.supervision.retries import (
+    MOST_FAILED_RESUMES,
+    has_progressed,
+    is_failed_resume,
+    next_retry,
+    retry_without_checkpoint,
+)
+
+
+def wait_for_job(job_id: str, context: Context) -> JobResult:
+    """The result of one attempt. A failure that will be retried has `retry_in`."""
+    return run_step(job_id, context, _wait)
+
+
+def _wait(session: Session) -> JobResult:
+    record = session.record
+    if record.is_running:
+        watch(session)
+    if record.ended:
+        fetch_files(session)
+    result = record.result()
+    return result.model_copy(update={"status": "failed"}) if record.retry_at else result
+
+
+def watch(session: Session, timeout: float | None = None) -> bool:
+    """Follow the live attempt to its end and close it. False if it is still live after `timeout` seconds."""
+    record, observer = session.record, session.observer
+    assert record.handle
+    journal = Journal(record, session.log_writer, observer, session.announce, session.mask, session.judge)
+    if not Follower(session.engine, record, record.handle, journal, observer, Growth(session).must_stop).run(timeout):
+        return False
+    if unanswered := [name for name, node in record.watch.nodes.items() if node.end and node.end.unanswered]:
+        session.engine.abandon(record.handle, unanswered)
+    if any(node.end and node.end.outcome != "succeeded" for node in record.watch.nodes.values()):
+        session.look_for_cancel()
+    ending = conclude(record.plan, record.watch, session.stop_requested(), record.place.output)
+    if ending.status == "succeeded":
+        if warning := never_met(record.plan, record.watch):
+            session.warn_once(warning)
+        record.values = _take_values(record)
+    elif ending.failure and ending.failure.kind == "interrupted" and record.watch.is_growing:
+        ending = Ending(
+            "failed", Failure(kind="interrupted", message="it was stopped to go on with more nodes"), is_free=True
+        )
+    elif ending.failure and ending.failure.kind != "timeout":
+        ending = _as_the_scheduler_tells(session, session.engine.scheduler_verdict(record.handle), ending)
+    close_attempt(session, ending)
+    return True
+
+
+def _as_the_scheduler_tells(session: Session, scheduler_verdict: SchedulerVerdict, ending: Ending) -> Ending:
+    record = session.record
+    if scheduler_verdict.cancelled_by:
+        record.stopped_by = record.stopped_by if session.stop_requested() else scheduler_verdict.cancelled_by
+        record.ask_for_stop()
+        return CANCELLED
+    if not scheduler_verdict.cause:
+        return ending
+    hosts = [node.host for node in record.attempts[-1].nodes]
+    node = next((number for number, host in enumerate(hosts) if host in scheduler_verdict.lost_hosts), None)
+    return Ending(
+        "failed",
+        Failure(kind="interrupted", node=node, message=scheduler_verdict.cause),
+        is_free=scheduler_verdict.is_free,
+        lost_hosts=tuple(scheduler_verdict.lost_hosts),
+    )
+
+
+def adopt_next_attempt(session: Session, prevent_retry: bool) -> bool:
+    """Take the attempt that the job has started by itself for the live one, if there is such."""
+    record = session.record
+    if record.ended or record.live_attempt or not record.handle:
+        return False
+    if not (next_attempt := session.engine.next_attempt(record.handle, prevent_retry)):
+        return False
+    open_attempt(record, now(), {})
+    record.handle, record.watch.watched_at = next_attempt.handle, time.time()
+    if next_attempt.time_left is not None:  # how long it has been queued is not known, and its nodes keep the time
+        record.watch.deadline = time.time() + next_attempt.time_left
+    session.commit()
+    return True
+
+
+def open_attempt(record: Record, began: datetime, gpus: Gpus) -> None:
+    nodes = [
+        NodeResult(name=name, role=group.role, gpus=gpus.get(name, []))
+        for group in record.plan.groups
+        for name in group.node_names()
+    ]
+    kept_since = record.attempts[-1].ended_at if record.retry_at and record.watch.holds_gpus_from else None
+    record.attempts.append(Attempt(number=len(record.attempts) + 1, started_at=began, nodes=nodes))
+    record.status, record.handle, record.retry_at, record.queue_place = "running", None, None, None
+    record.watch = record.watch.for_next_attempt(record.plan.node_names())
+    if gpus:
+        record.watch.holds_gpus_from = (kept_since or now()).timestamp()
+
+
+def close_attempt(session: Session, ending: Ending) -> None:
+    record, failure = session.record, ending.failure
+    if attempt := record.live_attempt:
+        record.gpu_seconds, lost = record.gpu_seconds_so_far(), list(ending.lost_hosts)
+        attempt.ended_at, attempt.failure = now(), failure
+        attempt.resumed_from = record.place.checkpoint(record.watch.resumed_from)
+        for node in attempt.nodes:
+            progress = record.watch.nodes[node.name]
+            node.gpus = node.gpus or progress.gpus
+            if end := progress.end:
+                node.outcome, node.exit_code = end.outcome, (end.exit_report or end).exit_code
+                lost += [node.host] if end.unanswered and node.host else []
+        reports = {name: node.end.exit_report for name, node in record.watch.nodes.items() if node.end}
+        record.place.sharing.holding_nodes = [name for name, report in reports.items() if report and report.holds_files]
+        for warning in bad_hosts.judge(record.hosts, attempt, lost, time.time()):
+            session.warn_once(warning)
+        goodput.add_attempt(record.time_spent, record.watch, ending.status == "succeeded")
+        if failure and (checkpoint := record.watch.resumed_from) and is_failed_resume(record.watch, failure):
+            record.false_starts[checkpoint] = record.false_starts.get(checkpoint, 0) + 1
+    record.retry_at, record.watch.queued = None, False
+    retry = None
+    if failure and not session.stop_requested():
+        if failure.exit_code not in record.plan.job.no_retry_exit_codes and attempt:
+            retry = retry_without_checkpoint(record.watch, failure, record.spent)
+        if retry and record.watch.resumed_from:
+            record.false_starts[record.watch.resumed_from] = MOST_FAILED_RESUMES
+        record.in_vain = 0 if has_progressed(record.watch) else record.in_vain + 1
+        retry = Retry(FREE, 0) if ending.is_free else retry
+        retry = retry or next_retry(record.plan.job, failure, ending.transient, record.spent, record.in_vain)
+    if failure and not retry and record.handle and session.engine.next_attempt(record.handle, prevent_retry=True):
+        retry = Retry(FREE, 0)  # what it has done since must not be lost
+    if retry:
+        record.spent[retry.budget] = record.spent.get(retry.budget, 0) + 1
+        record.retry_at = time.time() + retry.delay
+    else:
+        record.status = ending.status
+    session.commit()
+    number = len(record.attempts)
+    if failure and failure.kind == "stalled":
+        session.announce("stalled", f"Attempt {number} stalled: {failure.message}")
+    if failure and retry:
+        message = f"Attempt {number} failed ({failure.kind}), and is retried in {format_duration(retry.delay)}"
+        session.announce("retried", f"{message}: {failure.describe()}", {"kind": failure.kind, "retry_in": retry.delay})
+    elif not record.is_delivering:
+        announce_end(session)
+
+
+def announce_end(session: Session) -> None:
+    record, result = session.record, session.record.result()
+    if failure := result.failure:
+        message = f"Job {record.id} failed ({failure.kind}): {failure.describe()}"
+        session.announce("failed", message, {"kind": failure.kind})
+    elif record.status == "cancelled" and record.suspended_at:
+        start = f"goes on from {result.checkpoint}" if result.checkpoint else "has no checkpoint, so it starts over"
+        session.announce("suspended", f"Job {record.id} is suspended. When its run is resumed, it {start}")
+    elif record.status == "cancelled":
+        session.announce(
+            "cancelled", f"Job {record.id} was cancelled{f' by {record.stopped_by}' if record.stopped_by else ''}"
+        )
+    else:
+        session.announce(record.status, f"Job {record.id} {record.status}")
+
+
+def fetch_files(session: Session) -> None:
+    """Bring an ended job's files home. Only then has it succeeded."""
+    record, was_delivering = session.record, session.record.is_delivering
+    if record.cleaned:
+        return
+    try:
+        for warning in session.engine.workspace(record).fetch():
+            session.observer.note(logging.WARNING, warning)
+    except FilesLost as error:
+        session.warn_once(str(error))
+        if record.status == "succeeded":
+            record.status, record.attempts[-1].failure = "failed", Failure(kind="setup", message=f"output: {error}")
+    record.save()
+    if record.place.store:
+        stores.merge(session)
+        record.save()
+    if was_delivering:
+        session.commit()
+        announce_end(session)
+
+
+def remove_nodes(session: Session) -> None:
+    """Those of an attempt that has ended, once they hold no files."""
+    record = session.record
+    if record.place.sharing.holding_nodes:
+        try:
+            warnings = session.engine.workspace(record).fetch()
+        except FilesLost as error:
+            warnings = [str(error)]
+        for warning in warnings:
+            session.warn_once(warning)
+        record.save()
+    session.engine.remove_nodes(record.id)
+
+
+def _take_values(record: Record) -> list[object]:
+    """By rank. They are taken out of the nodes' reports, since once in the record is enough."""
+    values: list[object] = []
+    for group in record.plan.groups:
+        for name in group.node_names():
+            if (end := record.watch.nodes[name].end) and end.exit_report:
+                values += [] if group.service else end.exit_report.values
+                end.exit_report.values = []
+            elif not group.service:  # its output could not be read
+                values += [None] * ((group.processes or 1) if group.per_process else 1)
+    return values

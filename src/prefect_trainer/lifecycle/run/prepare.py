@@ -1,0 +1,197 @@
+"""The first step: check a job, snapshot its code and write its record. Nothing starts here."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from prefect_trainer import engines
+from prefect_trainer._remote.common import secret_names
+from prefect_trainer._remote.common.text import Masker
+from prefect_trainer._remote.protocol.spec import BUNDLE_VERSION
+from prefect_trainer._remote.rank.modules import IMPORTING
+from prefect_trainer._remote.store import lease
+from prefect_trainer.catalog.lookup import runtime_of
+from prefect_trainer.engines import registry
+from prefect_trainer.engines.base import AnyEngine, Variables
+from prefect_trainer.lifecycle import background, read_checkpoints, stores, variables
+from prefect_trainer.lifecycle.cleanup.finish import clean_up, finish_abandoned
+from prefect_trainer.lifecycle.run import identity, resuming
+from prefect_trainer.lifecycle.session import Context, Session, engine_of, new_launch, open_session
+from prefect_trainer.local import owners
+from prefect_trainer.local.debug import ignoring
+from prefect_trainer.local.locks import locked, locked_for_a_child
+from prefect_trainer.planning.planner import Blueprint, job_name, make_blueprint, with_defaults
+from prefect_trainer.spec.errors import EngineError, InvalidJob, located
+from prefect_trainer.spec.job import Job
+from prefect_trainer.spec.result import JobHandle
+from prefect_trainer.spec.runtime import CatalogSettings
+from prefect_trainer.state import records
+from prefect_trainer.state.records import Handle, Origin, Record
+
+
+def prepare(
+    job: Job, catalog: CatalogSettings, context: Context, origin: Origin | None = None, detached: bool = False
+) -> JobHandle:
+    """A `detached` job is handed to a background watcher."""
+    if module := os.environ.get(IMPORTING):
+        raise InvalidJob(f"A node had to import {module}, whose top level launches a job. Move that into a function.")
+    backend = context.backend or registry.default_for(job)
+    finish_abandoned(context)
+    with _naming_the_file(job), identity.job_id(job, backend.kind, origin) as job_id:
+        earlier = records.find(job_id)
+        if earlier is None:
+            return _begin(job, job_id, catalog, engines.connect(backend), context, origin, detached)
+    with _naming_the_file(job), locked(earlier.watcher_lock):
+        return _take_up(job, job_id, catalog, engines.connect(backend), context, origin)
+
+
+def dry_run(job: Job, catalog: CatalogSettings, context: Context) -> dict[str, Any]:
+    """What would be sent to the engine, with secret and copied values masked."""
+    with _naming_the_file(job):
+        engine = engines.connect(context.backend or registry.default_for(job))
+        blueprint, record = _draft(job, identity.fresh_id(job), catalog, engine, context)
+        plan = record.plan
+        masked = Variables(
+            dict.fromkeys(variables.copied(plan.job.copy_env), "***"), dict.fromkeys(plan.job.secrets, "***")
+        )
+        launch = new_launch(record, engine, 1, masked)
+        launch.workspace.check(_is_live)
+        resuming.source_of(record, context)
+        shown = {
+            "engine": engine.name,
+            "output": record.place.output,
+            "runs": {group.role: [*plan.job.wrapper, *group.argv] for group in plan.groups},
+            "code": plan.code.model_dump() | {"files": sorted(blueprint.code)},
+            "packages": plan.requirements,
+            "requests": engine.preview(launch),
+        }
+        return dict(Masker([*plan.written_secrets().values(), *secret_names.values_in(record.backend)])(shown))
+
+
+@contextmanager
+def _naming_the_file(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except InvalidJob as error:
+        raise located(error, job._file) from None
+
+
+def _draft(
+    job: Job, job_id: str, catalog: CatalogSettings, engine: AnyEngine, context: Context
+) -> tuple[Blueprint, Record]:
+    """A checked plan, and a record for it that is not saved yet."""
+    runtime = runtime_of(job, catalog)
+    job = with_defaults(job, runtime)
+    place = engine.place(job.output, f"{identity.slug(job_name(job))}/{job_id}")
+    blueprint = make_blueprint(job, runtime, job_id, place.not_code())
+    record = Record(
+        plan=blueprint.plan,
+        place=place,
+        control=records.control_folder(job_id),
+        backend_kind=engine.settings.kind,
+        backend=engine.settings.public(),
+        user=owners.person(),
+    )
+    context.secrets(job.secrets)
+    warnings = [*blueprint.warnings, *engine.check(new_launch(record, engine, 1, Variables()))]
+    unset = [name for name in job.copy_env if not set(name) & set("*?[") and name not in os.environ]
+    for warning in warnings + [f"copy_env: {name} is not set here." for name in unset]:
+        Session(record, context).warn_once(warning)
+    return blueprint, record
+
+
+def _begin(
+    job: Job,
+    job_id: str,
+    catalog: CatalogSettings,
+    engine: AnyEngine,
+    context: Context,
+    origin: Origin | None,
+    detached: bool = False,
+) -> JobHandle:
+    blueprint, record = _draft(job, job_id, catalog, engine, context)
+    # An earlier run of this flow, here or on another machine, may have started the job.
+    known = origin and (engine.stored_record(job_id) or records.find(job_id) or records.read_copy(record.folder))
+    known = known or (origin and stores.record_copy(Session(record, context)))
+    if known:
+        known.serial, known.forgotten = max(known.serial, (records.find(job_id) or known).serial), False
+        for warning in record.warnings:
+            known.warn(warning)
+        record.place.sharing, record.place.unsaved = known.place.sharing, known.place.unsaved
+        record = known.model_copy(
+            update={name: getattr(record, name) for name in ("plan", "place", "control", "backend", "user")}
+        )
+    record.origin, record.detached, record.owner = origin, detached, owners.identify()
+    if record.status in ("failed", "cancelled"):
+        _reopen(record)
+    workspace, session = engine.workspace(record), Session(record, context)
+    with ExitStack() as stack:
+        with (
+            resuming.checkpoint_to_copy(record, context) as copy_checkpoint,
+            stores.holding(session, _is_live),
+            workspace.reserving(_is_live),
+        ):
+            copy_checkpoint()
+            if not (record.live_attempt and workspace.is_staged()):
+                for warning in workspace.stage(blueprint):
+                    session.warn_once(warning)
+                record.bundle_version = BUNDLE_VERSION
+            read_checkpoints.hold(session)
+            record.control.mkdir(exist_ok=True)
+            # Before the record shows, or a reader would take the job over with its own variables.
+            lock = stack.enter_context(locked_for_a_child(record.watcher_lock)) if detached else None
+            variables.remember(record)
+            record.commit()
+        session.announce("prepared", f"Job {job_id} runs on {engine.name}. Output: {record.place.output}")
+        if lock is not None:
+            background.start_watcher(record, context, lock, adopted=False)
+    return record.job_handle()
+
+
+def _reopen(record: Record) -> None:
+    """A retried job has fresh budgets. A resumed one keeps its own, and the time between does not count."""
+    if record.status == "cancelled" and record.suspended_at:
+        if record.watch.deadline:
+            record.watch.deadline += time.time() - record.suspended_at
+    else:
+        record.spent, record.in_vain, record.watch.deadline, record.image_ids = {}, 0, None, {}
+    record.status, record.cleaned, record.cleaned_at, record.queue_place = "queued", False, None, None
+    record.retry_at = record.suspended_at = record.stopped_by = None
+    record.stop_file.unlink(missing_ok=True)
+
+
+def _take_up(
+    job: Job, job_id: str, catalog: CatalogSettings, engine: AnyEngine, context: Context, origin: Origin | None
+) -> JobHandle:
+    """For a retried run: a live or succeeded job stays as it is, and a failed one goes on with today's code."""
+    record = records.load(job_id)
+    if not record.cleaned and (record.stop_file.exists() or record.status in ("failed", "cancelled")):
+        clean_up(job_id, context)
+    with open_session(job_id, context) as session:
+        record = session.record
+        if record.status in ("failed", "cancelled"):
+            return _begin(job, job_id, catalog, engine, context, origin)
+        if not record.ended:
+            with stores.holding(session, _is_live), engine.workspace(record).reserving(_is_live):
+                record.origin, record.owner = origin, owners.identify()
+                record.commit()
+            variables.remember(record)
+            record.left_file.unlink(missing_ok=True)
+        return record.job_handle()
+
+
+def _is_live(holder: Record) -> bool:
+    """Whether the job that last took an output folder may still write to it."""
+    if holder.cleaned:
+        return False
+    if holder.is_watched() or (not holder.ended and owners.is_alive(holder.owner)) or holder.place.awaits_files:
+        return True
+    if not holder.ended and owners.is_alive(holder.owner) is None and time.time() - holder.saved_at < lease.LASTS:
+        return True  # it is watched from another machine, whose processes we cannot see
+    with ignoring(EngineError):
+        return any(node.phase != "exited" for node in engine_of(holder).poll(Handle(job=holder.id)).values())
+    return True

@@ -1,1 +1,0 @@
-"""What is set up in every Python process of a node, through `sitecustomize`, so that scripts run unchanged."""

@@ -1,0 +1,101 @@
+"""Copying an output's files to this machine. What a job has written is data: nothing in it leads out of the target."""
+
+from __future__ import annotations
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import pathspec
+
+from prefect_trainer._remote.common import checkpoints
+from prefect_trainer._remote.common.workdir import OUR_FOLDER
+from prefect_trainer.outputs.base import Listing, Output
+from prefect_trainer.spec.errors import EngineError, InvalidJob, shown
+
+TELL_EVERY = 2
+Note = Callable[[int, str], None]
+# Of our own folder, only what a person would read, and nodes' files that could not be merged.
+_INTERNAL = re.compile(rf"{OUR_FOLDER}/(?!nodes/|[^/]+/(logs/.*|record\.json|\w+\.jsonl)$)")
+
+
+def matcher(pattern: str) -> Callable[[str], bool]:
+    """A glob from the output's top. One that matches a folder takes all in it."""
+    parts = [part for part in pattern.split("/") if part not in ("", ".")]
+    if pattern.startswith("/") or ".." in parts or not pattern.strip():
+        raise InvalidJob(f"pattern: {pattern!r} must be a path or glob inside the output, such as checkpoints/**")
+    try:
+        return pathspec.GitIgnoreSpec.from_lines(["/" + "/".join(parts or ["**"])]).match_file
+    except ValueError as error:
+        raise InvalidJob(f"pattern: {error}") from None
+
+
+def download(output: Output, layers: list[Output], to: Path, pattern: str, inputs: list[str], note: Note) -> list[Path]:
+    """`layers` are the output and the folders that hold what it lacks. The first of a name is in its place."""
+    matches, (listing, sources) = matcher(pattern), _combine(output, layers, note)
+    names = sorted(name for name in listing.sizes if not _INTERNAL.match(name))
+    wanted = [name for name in names if matches(name) or f"{name}/".startswith(f"{pattern.rstrip('/')}/")]
+    skipped = [name for name in listing.others if matches(name) and name.removeprefix("work/") not in inputs]
+    for name in skipped[:5]:
+        note(logging.WARNING, f"{name!r} is left out: it is no plain file, or leads out of the output.")
+    if not wanted:
+        tops = ", ".join(repr(top) for top in sorted({name.partition("/")[0] for name in names})[:12])
+        raise InvalidJob(f"pattern: no file of {output.address} matches {pattern!r}. It holds {tops or 'nothing'}.")
+    if to.exists() and not to.is_dir():
+        raise InvalidJob(f"to: {shown(to)} is a file. Give a folder.")
+    top = to.resolve()
+    for folder in {(to / name).parent for name in wanted}:
+        if not folder.resolve().is_relative_to(top):
+            raise InvalidJob(
+                f"to: {shown(folder)} links out of {shown(to)}. Remove the link, or choose another folder."
+            )
+    meter = _Meter(sum(listing.sizes[name] for name in wanted), note)
+    for are_marks in (False, True):  # a checkpoint must not look complete before it is
+        part = [name for name in wanted if name.endswith(checkpoints.COMPLETE) == are_marks]
+        for layer in layers:
+            layer.get({sources[name][1]: to / name for name in part if sources[name][0] is layer}, meter.add)
+    count = f"{len(wanted)} files" if wanted[1:] else "1 file"
+    note(logging.INFO, f"Copied {count}, {size_text(meter.total)}, from {output.address} to {to}")
+    return [to / name for name in wanted]
+
+
+def _combine(output: Output, layers: list[Output], note: Note) -> tuple[Listing, dict[str, tuple[Output, str]]]:
+    """One listing of them all, and where each of its files comes from."""
+    listing, sources = Listing({}), dict[str, tuple[Output, str]]()
+    for layer in layers:
+        try:
+            found = layer.listing()
+        except (OSError, EngineError) as error:
+            if layers == [output]:
+                raise
+            note(logging.WARNING, f"{layer.address} is left out: {error}")
+            continue
+        listing.others += found.others
+        for name, size in found.sizes.items():
+            if layer is output and name in sources:
+                continue  # a node's is newer
+            place = f"nodes/{layer.address.rpartition('/')[2]}/{name}" if name in sources else name
+            if layer is output or not name.startswith(f"{OUR_FOLDER}/"):
+                listing.sizes[place], sources[place] = size, (layer, name)
+    return listing, sources
+
+
+def size_text(size: int) -> str:
+    unit, name = next((each for each in ((1e9, "GB"), (1e6, "MB")) if size >= each[0]), (1e3, "kB"))
+    return f"{size / unit:,.1f} {name}"
+
+
+class _Meter:
+    def __init__(self, total: int, note: Note) -> None:
+        self.total, self._note, self._done = total, note, 0
+        self._told_at, self._lock = time.monotonic(), threading.Lock()
+
+    def add(self, size: int) -> None:
+        with self._lock:
+            self._done = min(self._done + size, self.total)  # a file that was cut short is counted again
+            if time.monotonic() - self._told_at >= TELL_EVERY:
+                self._told_at = time.monotonic()
+                self._note(logging.INFO, f"Copied {size_text(self._done)} of {size_text(self.total)}")

@@ -1,0 +1,1 @@
+"""What has happened to a job: its record, logs, metrics and events."""

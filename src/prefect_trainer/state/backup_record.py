@@ -1,0 +1,32 @@
+"""A record's second copy in our home. It has room set aside and is written in place, which a full disk allows.
+
+Its first line has the record's serial number and its length, so that a reader can tell cheaply whether it is the newer.
+"""
+
+import os
+from pathlib import Path
+
+from prefect_trainer.local.debug import ignoring
+
+ROOM = 256 << 10
+
+
+def write(path: Path, serial: int, text: str, *, keep_room: bool) -> None:
+    content = text.encode()
+    data = b"%d %d\n%s" % (serial, len(content), content)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        file.write(data)
+        file.flush()
+        if not keep_room:
+            file.truncate()
+        elif os.fstat(file.fileno()).st_size < ROOM:
+            with ignoring(OSError):
+                os.write(file.fileno(), bytes(ROOM - len(data)))
+
+
+def read(path: Path, newer_than: int) -> bytes | None:
+    with ignoring(OSError, ValueError, OverflowError), path.open("rb") as file:
+        serial, length = map(int, file.readline(64).split())
+        if serial > newer_than:
+            return file.read(min(length, path.stat().st_size))
+    return None

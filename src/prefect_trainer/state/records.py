@@ -1,0 +1,382 @@
+"""What has happened to a job. The engine's labels say what is running; this says the rest.
+
+The record is `jobs/ID.json` in our home, so that it does not share the fate of the output folder. A copy lies with the
+job's logs, which is how other users of that folder know of the job.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+import re
+import shutil
+import time
+from datetime import datetime, timezone
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import AwareDatetime, BaseModel, Field
+
+from prefect_trainer._remote.common.workdir import OUR_FOLDER
+from prefect_trainer.local.debug import ignoring
+from prefect_trainer.local.home import home, write_atomically
+from prefect_trainer.local.locks import is_locked
+from prefect_trainer.planning.plan import Plan
+from prefect_trainer.spec.errors import DamagedRecord, JobNotFound, TrainerError
+from prefect_trainer.spec.labels import Label
+from prefect_trainer.spec.result import ENDED, Attempt, JobHandle, JobResult, Status
+from prefect_trainer.spec.units import seconds
+from prefect_trainer.state import backup_record, format_1
+from prefect_trainer.state.append_only import Folders
+from prefect_trainer.state.places import Place
+from prefect_trainer.state.progress import HostRecord, TimeSpent, WatchState
+
+FORMAT = 2
+COPY = "record.json"
+ID = re.compile(r"[a-z0-9][a-z0-9-]{0,62}")
+MOST_WARNINGS = 100
+_SPARE = "spare"
+_NO_STOP = "no-stop"  # renamed to ask for a stop where no file can be made
+
+
+def now() -> datetime:
+    return datetime.now(timezone.utc)
+
+
+class Origin(BaseModel):
+    """The flow run that started a job. `lineage` is each run's id and run count, from the root down to it."""
+
+    workspace: str
+    lineage: list[tuple[str, int]]
+    is_deployed: bool = False  # one of them is a deployment's, so another process may come back for the job
+
+    @property
+    def root(self) -> str:
+        return self.lineage[0][0]
+
+
+class Handle(BaseModel):
+    """What an engine needs to find an attempt's nodes again. With no attempt, it stands for whichever the job has."""
+
+    job: str
+    attempt: int | None = None
+    ids: dict[str, str] = {}  # the engine's own names for what it made, where labels are not enough
+
+
+class Record(BaseModel):
+    format: Literal[2] = 2
+    serial: int = 0  # counts its saves
+    plan: Plan
+    place: Place
+    control: Path  # the folder of its locks and its stop file
+    backend_kind: str
+    backend: dict[str, Any]  # without its secrets
+    origin: Origin | None = None
+    detached: bool = False
+    bundle_version: int = 0
+    owner: str = ""  # the process that drives it
+    user: str | None = None
+    created_at: AwareDatetime = Field(default_factory=now)
+
+    status: Status = "queued"
+    attempts: list[Attempt] = []
+    handle: Handle | None = None  # once every node of the last attempt was started
+    cleaned: bool = False
+    cleaned_at: float | None = None
+    stopped_by: str | None = None  # a colleague
+    kept: bool = False  # its nodes were left for inspection
+    forgotten: bool = False  # its owner has deleted it, and this is a copy
+    spent: dict[str, int] = {}
+    in_vain: int = 0  # how many of the last attempts in a row made no progress
+    retry_at: float | None = None
+    queue_place: int | None = None
+    gpu_seconds: float = 0  # of the attempts that have ended
+    suspended_at: float | None = None  # its stop was a suspension of its flow run
+    warnings: list[str] = []
+    false_starts: dict[str, int] = {}  # by checkpoint: the attempts from it that failed with no progress
+    hosts: HostRecord = HostRecord()
+    time_spent: TimeSpent = TimeSpent()
+    watch: WatchState = WatchState()
+    read_checkpoints: dict[str, tuple[str, str]] = {}  # by input: its output, and our mark there against pruning
+    values: list[Any] = []
+    images: dict[str, str] = {}  # name to digest
+    image_ids: dict[str, str] = {}  # name to the engine's id, which later attempts use even if the name has moved
+
+    @property
+    def id(self) -> str:
+        return self.plan.id
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ENDED
+
+    @property
+    def is_delivering(self) -> bool:
+        """Whether its ranks have succeeded, but their files are not all in the output yet."""
+        return self.status == "succeeded" and not self.cleaned and not self.place.is_complete
+
+    @property
+    def live_attempt(self) -> Attempt | None:
+        return self.attempts[-1] if self.attempts and not self.attempts[-1].ended_at else None
+
+    @property
+    def is_running(self) -> bool:
+        """Whether an attempt is live, and all of its nodes were started."""
+        return bool(self.live_attempt and self.handle)
+
+    @property
+    def folder(self) -> Path:
+        """Holds the logs, metrics and events, and the copy of the record."""
+        return self.place.root / OUR_FOLDER / self.id
+
+    @property
+    def files(self) -> Folders:
+        return Folders(self.folder, control_folder(self.id) / "overflow")
+
+    @property
+    def left_file(self) -> Path:
+        """Says that its watcher has given up, though that process may live on."""
+        return self.control / "left"
+
+    @property
+    def stop_file(self) -> Path:
+        """A stop is asked for apart from the record, which only its watcher writes."""
+        return self.control / "stop"
+
+    @property
+    def watcher_lock(self) -> Path:
+        """Held for as long as one loop drives the job."""
+        return self.control / "watcher.lock"
+
+    @property
+    def step_lock(self) -> Path:
+        return self.control / "step.lock"
+
+    @property
+    def saved_at(self) -> float:
+        return max(path.stat().st_mtime for path in (_path(self.id), self.folder / COPY) if os.path.exists(path))
+
+    @property
+    def engine_name(self) -> str:
+        return str(self.backend.get("engine", self.backend_kind))
+
+    def ask_for_stop(self) -> None:
+        try:
+            self.stop_file.touch()
+        except OSError:
+            if not (self.control / _NO_STOP).exists():
+                raise
+            (self.control / _NO_STOP).replace(self.stop_file)
+
+    def warn(self, text: str) -> None:
+        if (text := text[:2000]) not in self.warnings and len(self.warnings) < MOST_WARNINGS:
+            self.warnings.append(text)
+
+    def is_watched(self) -> bool:
+        return is_locked(self.watcher_lock) or is_locked(self.step_lock)
+
+    def gpu_seconds_so_far(self) -> float:
+        if not self.live_attempt or not self.watch.holds_gpus_from:
+            return self.gpu_seconds
+        asked = {group.role: group.resources.gpus for group in self.plan.groups}
+        counts = (len(node.gpus) or asked[node.role] for node in self.live_attempt.nodes)
+        nodes = self.watch.nodes.values()
+        has_left = all(node.end and node.end.exit_report for node in nodes)  # perhaps long before anyone looked
+        until = max(node.time or 0 for node in nodes) if has_left else time.time()
+        held = sum(count for count in counts if isinstance(count, int))
+        return self.gpu_seconds + held * max(until - self.watch.holds_gpus_from, 0)
+
+    def labels(self) -> dict[str, str]:
+        """The job's labels and ours. Ours are always all there, or an image's own could show through."""
+        return self.plan.job.labels | {
+            Label.JOB: self.id,
+            Label.FLOW_RUN: self.origin.root if self.origin else "",
+            Label.WORKSPACE: self.origin.workspace if self.origin else "",
+            Label.DETACHED: str(self.detached).lower(),
+            Label.KEEP: self.plan.job.keep_nodes,
+            Label.USER: self.user or "",
+            Label.NAME: self.plan.name[:200],
+            Label.OUTPUT: self.place.output,
+            Label.GRACE: str(math.ceil(seconds(self.plan.job.grace_period))),
+            Label.CREATED: str(int(self.created_at.timestamp())),
+        }
+
+    def job_handle(self) -> JobHandle:
+        return JobHandle(id=self.id, name=self.plan.name, output=self.place.output)
+
+    def result(self) -> JobResult:
+        failure = self.attempts[-1].failure if self.attempts and (self.status == "failed" or self.retry_at) else None
+        status = "running" if self.is_delivering else self.status
+        return JobResult(
+            **self.job_handle().model_dump(),
+            status="queued" if self.watch.queued and not self.ended else status,
+            value=self.values[0] if self.values else None,
+            values=self.values,
+            metrics=self.watch.metrics,
+            checkpoint=self.place.checkpoint(self.watch.checkpoint),
+            failure=failure,
+            retry_in=max(0.0, round(self.retry_at - time.time(), 1)) if self.retry_at else None,
+            attempts=self.attempts,
+            warnings=self.warnings,
+            step=self.watch.step,
+            total=self.watch.total,
+            queue_place=self.queue_place if self.status == "queued" else None,
+            owner=self.user,
+            backend=self.engine_name,
+            flow_run=self.origin and self.origin.root,
+        )
+
+    def text(self) -> str:
+        # By way of json, as pydantic refuses text that is not valid Unicode, which a job can return.
+        # A release of format 1 looks for `folder` here, and there finds that the job is newer than itself.
+        return json.dumps(self.model_dump() | {"folder": self.folder}, default=str)
+
+    def shared_text(self) -> str:
+        """For copies that colleagues can read: without the values of variables and arguments, which may be secret."""
+        fields: dict[str, Any] = self.model_dump() | {"folder": self.folder}
+        job = fields["plan"]["job"]
+        for part in (job, *job["roles"].values(), *fields["plan"]["groups"]):
+            _hide_values(part)
+        container = fields["backend"].get("container")
+        for settings in (fields["backend"], container if isinstance(container, dict) else {}):
+            for name in ("env", "setup", "extra_options", "pod_patch"):
+                settings.pop(name, None)
+        return json.dumps(fields, default=str)
+
+    def save(self) -> None:
+        """Raises `OSError` if it could be written nowhere in our home."""
+        self._write(durably=False)
+
+    def commit(self) -> None:
+        """Save it so that it outlasts this machine's crash, and renew the copies."""
+        self._write(durably=True)
+        self.renew_copy()
+
+    def renew_copy(self) -> None:
+        """The folder that stands for a store is private, and `prune` logs in to the store by the copy there."""
+        with ignoring(OSError):  # the output may be full, read-only or gone, and the job goes on
+            write_atomically(self.folder / COPY, self.text() if self.place.store else self.shared_text())
+
+    def _write(self, durably: bool) -> None:
+        self.serial += 1
+        text, own = self.text(), control_folder(self.id)
+        if not own.exists():
+            own.mkdir()
+        if durably and not (own / _NO_STOP).exists():
+            with ignoring(OSError):
+                (own / _NO_STOP).touch()
+        write_spare = partial(backup_record.write, own / _SPARE, self.serial, text, keep_room=not self.cleaned)
+        try:
+            write_atomically(_path(self.id), text, sync=durably)
+        except OSError:
+            if not _path(self.id).exists():
+                raise
+            write_spare()
+        else:
+            if durably:
+                with ignoring(OSError):
+                    write_spare()
+
+
+def _hide_values(part: dict[str, Any]) -> None:
+    for name in part.keys() & {"env", "kwargs", "files"}:
+        part[name] = dict.fromkeys(part[name], "***")
+    for name in part.keys() & {"args", "argv", "command", "resume_args", "wrapper"}:
+        part[name] = ["***"] * len(part[name])
+
+
+def control_folder(job_id: str) -> Path:
+    return _path(job_id).with_suffix("")
+
+
+def _path(job_id: str) -> Path:
+    if not ID.fullmatch(job_id):
+        raise JobNotFound(f"{job_id!r} is not a job's id. See `prefect-trainer list`.")
+    return home("jobs") / f"{job_id}.json"
+
+
+def parse(text: str | bytes, job_id: str) -> Record | None:
+    """None for a job of format 1 whose output folder, and so whose record, the user has removed."""
+    try:
+        data = json.loads(text)
+        if data["format"] > FORMAT:
+            raise TrainerError(f"The job {job_id} was stored by a newer prefect-trainer. Upgrade to open it.")
+        if "plan" not in data:  # in format 1, our home only pointed to the record
+            return _read(Path(data["folder"], COPY), job_id)
+        record = Record(**(format_1.migrate(data) if data["format"] == 1 else data))
+        if record.id == job_id and (not record.attempts or list(record.watch.nodes) == record.plan.node_names()):
+            return record
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        pass
+    raise DamagedRecord(job_id)
+
+
+def _read(path: Path, job_id: str) -> Record | None:
+    try:
+        return parse(path.read_bytes(), job_id)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def read_copy(folder: Path) -> Record | None:
+    """None also for one that is damaged, or not ours to read."""
+    with ignoring(DamagedRecord, PermissionError):
+        return _read(folder / COPY, folder.name)
+    return None
+
+
+def copies_under(output_root: Path) -> dict[str, Path]:
+    """The folders of the jobs that have their default output there, whoever launched them."""
+    return {path.parent.name: path.parent for path in output_root.glob(f"*/*/{OUR_FOLDER}/*/{COPY}")}
+
+
+def find(job_id: str) -> Record | None:
+    second = control_folder(job_id) / _SPARE
+    try:
+        record = _read(_path(job_id), job_id)
+    except DamagedRecord:
+        if not (record := parse(backup_record.read(second, 0) or b"", job_id)):
+            raise
+        record.warn(f"The record of job {job_id} was damaged, so its second copy is used.")
+        return record
+    if record and (newer := backup_record.read(second, record.serial)):
+        with ignoring(DamagedRecord):  # it is being written
+            return parse(newer, job_id)
+    return record
+
+
+def load(job_id: str) -> Record:
+    record = find(job_id)
+    if record is None:
+        raise JobNotFound(f"There is no job {job_id!r}. See `prefect-trainer list`.")
+    return record
+
+
+def has_succeeded(job_id: str) -> bool:
+    """False also if that is not known here."""
+    with ignoring(DamagedRecord):
+        return bool((record := find(job_id)) and record.status == "succeeded")
+    return False
+
+
+def all_ids() -> list[str]:
+    return [path.stem for path in home("jobs").glob("*.json") if ID.fullmatch(path.stem)]
+
+
+def all_records() -> list[Record]:
+    """Oldest first. One that cannot be read is named in a warning."""
+    found = []
+    for job_id in all_ids():
+        try:
+            found.append(find(job_id))
+        except (TrainerError, OSError) as error:
+            logging.getLogger("prefect_trainer").warning("%s", error)
+    return sorted(filter(None, found), key=lambda record: record.created_at)
+
+
+def forget(job_id: str) -> None:
+    _path(job_id).unlink(missing_ok=True)
+    shutil.rmtree(control_folder(job_id), ignore_errors=True)
