@@ -10,7 +10,7 @@ export PREFECT_SERVER_ANALYTICS_ENABLED := false
 export DO_NOT_TRACK := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint tools bench faults
+.PHONY: demo unit test test-all lint tools bench faults
 
 demo: .venv/demo.installed
 ifeq ($(BACKEND),process)
@@ -23,6 +23,10 @@ else ifeq ($(IMAGE),)
 else
 	$(BIN)/python -m flows.digits --backend $(BACKEND) --image $(IMAGE)
 endif
+
+# No torch, server or engine.
+unit: .venv/dev.installed
+	$(PYTEST) tests/unit
 
 test: .venv/dev.installed
 	$(PYTEST) -m "not disruptive"

@@ -75,3 +75,10 @@ def test_the_manifest_and_the_job_that_retries_run_as_shown(site):
     assert sorted(site.lines(site.client().run("job.yaml").id)) == ["0", "1"]
     Path("job.yaml").write_text(blocks("failures.md", "yaml")[0])
     assert Job.from_file("job.yaml").min_nodes == 3
+
+
+def test_every_source_file_that_the_architecture_names_exists():
+    page, source = (ROOT / "docs/architecture.md").read_text(), ROOT / "src/prefect_trainer"
+    names = re.findall(r"`((?:\w+/)+[\w*]+\.py)`", page)
+    assert names
+    assert [name for name in names if not any(source.rglob(name)) and not (ROOT / name).exists()] == []

@@ -216,12 +216,11 @@ def test_losing_prefects_api_as_the_job_ends_does_not_fail_it(site, prefect_serv
 @pytest.mark.disruptive
 @pytest.mark.on("docker", "podman", "rootless")
 def test_a_job_survives_a_restart_of_its_engine(site):
-    restart = ROOT.parent / "shared/lab/restart"
-    if not restart.exists():
-        missing("there is no way to restart this engine")
+    if os.environ.get("LAB_DIR", "training-lab") not in site.api.address:
+        missing("only the lab's engines are restarted")
     job_id, done = site.start(**counter(site, grace_period=1).model_dump(exclude_unset=True))
     counting(site)
-    subprocess.run([restart, site.name, "2"], check=True)
+    subprocess.run([ROOT / "tests/lab/restart", site.name, "2"], check=True)
     attempt = 2 if site.name == "docker" else 1  # Docker stops its containers as it goes down
     site.wait_for_line(job_id, "count 3", attempt=attempt)
     release(site, job_id)

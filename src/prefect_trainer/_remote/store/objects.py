@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class StoreError(OSError):
-    __reduce__ = TrainerError.__reduce__  # type: ignore[assignment]
+    __reduce__ = TrainerError.__reduce__
 
     def __init__(self, address: str, cause: BaseException) -> None:
         self.transient = is_transient(cause)
