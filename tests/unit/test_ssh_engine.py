@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer import Client, EngineError, EngineUnavailable, Job, node
+from prefect_trainer._remote.host.outputs import Outputs
 from prefect_trainer.spec.ssh import SSHSettings
 from prefect_trainer.transports.host_login import Login
 from prefect_trainer.transports.hosts import Host
@@ -36,7 +37,7 @@ def client(*hosts):
 
 def fill(host, output):
     order = {"output": output, "code": {}, "links": {}, "folders": [], "afresh": False}
-    Host.of(Login(host=host, ssh_options=(), setup=(), python=sys.executable)).call("outputs.fill", **order)
+    Host.of(Login(host=host, ssh_options=(), setup=(), python=sys.executable)).call(Outputs.fill, **order)
 
 
 def save_then_fail_once():

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import Any, Concatenate
 
 from prefect_trainer._remote.common import files, workdir
-from prefect_trainer._remote.host.caches import Tree
+from prefect_trainer._remote.host.caches import Caches, Tree
+from prefect_trainer._remote.host.wire import Stream
 from prefect_trainer.local.waiting import Progress, interruptibly
 from prefect_trainer.outputs import local_inputs
 from prefect_trainer.outputs.downloading import size_text
 from prefect_trainer.packaging.versions import local_version
-from prefect_trainer.transports.hosts import Host
+from prefect_trainer.transports.hosts import Host, P
 
 WORTH_A_NOTE = 20 << 20
 
@@ -30,18 +33,18 @@ class FileSet:
     def send(self, host: Host, progress: Progress) -> Tree:
         """Only what the host lacks."""
         sources = {key: self._paths[name] for name, key in self.tree.items() if key}
-        if not sources or not (lacking := {key: sources[key] for key in host.call("caches.lacks", keys=[*sources])}):
+        if not sources or not (lacking := {key: sources[key] for key in host.call(Caches.lacks, keys=[*sources])}):
             return self.tree
         if (size := sum(path.stat().st_size for path in lacking.values())) > WORTH_A_NOTE:
             progress.note(f"Copying {self._what} to {host.name}: {size_text(size)}")
-        with host.open("caches.receive", keys=list(lacking)) as stream:
+        with host.open(Caches.receive, keys=list(lacking)) as stream:
             interruptibly(lambda: files.send(lacking, stream), progress)  # type: ignore[arg-type]
             stream.send_no_more()
             host.result(stream)
         return self.tree
 
     def make_bundle(self, host: Host, job_folder: str, progress: Progress) -> None:
-        host.call("caches.make_bundle", folder=self.bundle_in(host, job_folder), tree=self.send(host, progress))
+        host.call(Caches.make_bundle, folder=self.bundle_in(host, job_folder), tree=self.send(host, progress))
 
     def bundle_in(self, host: Host, job_folder: str) -> str:
         """Named by its content, so that nodes which run from it never see it change."""
@@ -64,14 +67,21 @@ class Input:
     def send(self, host: Host, cache: str, progress: Progress) -> str:
         """Gives its path there."""
         entry = f"{cache}/v2-{self._key}"
-        folder = host.call("caches.find_input", entry=entry)
-        folder = folder or host.call("caches.make_input", entry=entry, tree=self._file_set.send(host, progress))
+        folder = host.call(Caches.find_input, entry=entry)
+        folder = folder or host.call(Caches.make_input, entry=entry, tree=self._file_set.send(host, progress))
         return f"{folder}/{self._path.name}"
 
 
-def follow(host: Host, method: str, progress: Progress, /, **arguments: object) -> None:
+def follow(
+    host: Host,
+    method: Callable[Concatenate[Any, Stream, P], object],
+    progress: Progress,
+    /,
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> None:
     """A slow call, whose stream is lines for the user."""
-    with host.open(method, **arguments) as stream:
+    with host.open(method, *args, **kwargs) as stream:
 
         def show() -> None:
             while line := stream.receive():

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from prefect_trainer._remote.common import files, workdir
+from prefect_trainer._remote.host.jobs import Jobs
+from prefect_trainer._remote.host.outputs import Outputs
 from prefect_trainer._remote.store import addresses, disk_lease
 from prefect_trainer.local import owners
 from prefect_trainer.local.debug import ignoring, log_ignored
@@ -132,7 +134,7 @@ class HostWorkspace(Workspace):
 
         def sweep_host(name: str) -> list[str]:
             try:
-                folders = self._find_host(name).call("jobs.sweep", job=self._record.id, has_succeeded=has_succeeded)
+                folders = self._find_host(name).call(Jobs.sweep, job=self._record.id, has_succeeded=has_succeeded)
             except HostDown:  # it keeps them when it is back
                 log_ignored()
                 return [each for each in self._place.unsaved if each.startswith(f"ssh://{name}/")]
@@ -145,13 +147,13 @@ class HostWorkspace(Workspace):
 
     def discard_unsaved(self) -> None:
         for name in self._hosts_of_unsaved():
-            self._find_host(name).call("jobs.discard", job=self._record.id)
+            self._find_host(name).call(Jobs.discard, job=self._record.id)
 
     def refuse_rival(self, host: Host, is_queued: Callable[[str], bool] = lambda job: False) -> str:
         """Raise `SetupError` if another job has the shared folder. Gives the last that had it."""
         if not self.shared_folder or not self._record.plan.job.output:  # a default output is one job's alone
             return ""
-        job, is_held = host.call("outputs.holder", output=self.shared_folder)
+        job, is_held = host.call(Outputs.holder, output=self.shared_folder)
         if job == self._record.id or not records.ID.fullmatch(job):
             return ""
         if known := records.find(job):
@@ -162,10 +164,10 @@ class HostWorkspace(Workspace):
 
     def take_shared(self, host: Host, attempt: int, is_queued: Callable[[str], bool] = lambda job: False) -> str:
         """Take the shared folder for an attempt. Gives a file there that the other hosts must come to see."""
-        order = {"job": self._record.id, "attempt": attempt, "resume": bool(self._record.plan.job.resume)}
-        after = self.refuse_rival(host, is_queued)
-        return str(
-            host.call("outputs.take_shared", output=self.shared_folder, shown=self._place.output, after=after, **order)
+        assert self.shared_folder
+        after, resume = self.refuse_rival(host, is_queued), bool(self._record.plan.job.resume)
+        return host.call(
+            Outputs.take_shared, self.shared_folder, self._place.output, self._record.id, attempt, resume, after
         )
 
     def _hosts_of_unsaved(self) -> list[str]:
@@ -176,8 +178,9 @@ class HostWorkspace(Workspace):
 
     def _refresh(self, name: str) -> None:
         """So that this host shows at once what the others have written."""
+        assert self.shared_folder
         with ignoring(EngineError):
-            self._find_host(name).call_in_a_hurry("outputs.refresh", folder=self.shared_folder)
+            self._find_host(name).call_in_a_hurry(Outputs.refresh, folder=self.shared_folder)
 
 
 class ClusterWorkspace(HostWorkspace):

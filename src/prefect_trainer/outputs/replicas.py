@@ -12,7 +12,8 @@ from pydantic import BaseModel
 
 from prefect_trainer._remote.agent.script_checkpoints import ScriptCheckpoints
 from prefect_trainer._remote.common import checkpoints, files, workdir
-from prefect_trainer._remote.host.nodes import REPLICA
+from prefect_trainer._remote.host.nodes import REPLICA, Nodes
+from prefect_trainer._remote.host.outputs import Outputs
 from prefect_trainer._remote.protocol.spec import NodeSpec
 from prefect_trainer._remote.store import manifests, written
 from prefect_trainer._remote.store.manifests import Manifest
@@ -53,7 +54,7 @@ class Replicas:
     def seed(self, host: Host, spec: NodeSpec) -> list[str]:
         """Give the first replica what a job that resumes needs of the output folder. Returns warnings."""
         if spec.attempt > 1:
-            host.call("outputs.remove", folder=self._folder(host))
+            host.call(Outputs.remove, folder=self._folder(host))
         if not spec.may_resume:
             return []
         source, target, warnings = FolderOutput(self._root), self._open(host), list[str]()
@@ -77,18 +78,19 @@ class Replicas:
     def serve(self, addresses: dict[str, str], spec: NodeSpec) -> str:
         """Start a server on each of these hosts, the second as a copy of the first. Gives what nodes need to know."""
         timeout = spec.node_timeout + IDLE_TIMEOUT
-        order = {"job": spec.job, "attempt": spec.attempt, "token": spec.token}
-        order |= {"timeout": [seconds(self._record.plan.job.start_timeout) + timeout, timeout]}
+        timeouts = [seconds(self._record.plan.job.start_timeout) + timeout, timeout]
 
         def start(name: str) -> str:
-            port = self._find_host(name).call("nodes.serve_replica", address=addresses[name], **order)
+            port = self._find_host(name).call(
+                Nodes.serve_replica, spec.job, spec.attempt, addresses[name], spec.token, timeouts
+            )
             return f"{addresses[name]}:{port}"
 
         servers = dict(zip(addresses, in_parallel(start, addresses), strict=True))
         first, *others = map(self._find_host, addresses)
         for host in others if spec.may_resume or spec.attempt > 1 else ():
             source = servers[first.name]
-            host.call("outputs.copy_replica", folder=self._folder(host), source=source, token=spec.token, timeout=20)
+            host.call(Outputs.copy_replica, folder=self._folder(host), source=source, token=spec.token, timeout=20)
         self._record.place.sharing.replicas = list(addresses)
         self._record.save()
         return json.dumps({"servers": servers, "token": spec.token})
@@ -98,7 +100,7 @@ class Replicas:
         if not self.hosts:
             return []
         host, lacking, warnings = self._choose()
-        index, clashes = host.call("outputs.merge_replica", folder=self._folder(host))
+        index, clashes = host.call(Outputs.merge_replica, folder=self._folder(host))
         source = self._open(host)
         states = source.states("")[0]
         whole = manifests.survey({name: size for name, (size, _) in states.items()}, source.read).whole
@@ -143,7 +145,7 @@ class Replicas:
     def _examine(self) -> list[tuple[Host, _State]]:
         def ask(host: Host) -> tuple[Host, _State] | None:
             with ignoring(HostDown):
-                state = host.call("outputs.examine_replica", folder=self._folder(host))
+                state = host.call(Outputs.examine_replica, folder=self._folder(host))
                 return (host, _State(**state)) if state else None
             host.is_doubted = True
             return None

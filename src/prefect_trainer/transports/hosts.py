@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
 import ipaddress
 import os
 import socket
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from pydantic import BaseModel
 
 from prefect_trainer._remote.host import commands
+from prefect_trainer._remote.host.commands import Commands
+from prefect_trainer._remote.host.facts import Facts
 from prefect_trainer._remote.host.wire import Stream, Wire
 from prefect_trainer.local import debug
 from prefect_trainer.local.console import Console
@@ -62,6 +65,19 @@ class Connection:
     @property
     def silence(self) -> float:
         return time.monotonic() - self.wire.heard_at
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Request = dict[str, Any]
+
+
+def request_for(method: Callable[..., object], /, *args: Any, **kwargs: Any) -> Request:
+    """A call as it is sent: the method's name, such as `nodes.poll`, and its arguments by name."""
+    names = list(inspect.signature(method).parameters)[1:]
+    arguments = dict(zip(names, args, strict=False), **kwargs)
+    arguments.pop("stream", None)
+    return {"call": method.__qualname__.lower(), **arguments}
 
 
 class RemoteTraceback(Exception):
@@ -110,21 +126,30 @@ class Host:
             raise error.with_traceback(None)
         return login.result()
 
-    def call(self, method: str, /, **arguments: Any) -> Any:
-        with self.open(method, **arguments) as stream:
-            return self.result(stream)
+    def call(self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run a method of the helper, such as `Nodes.poll`. Its arguments and its value travel as JSON."""
+        return cast(T, self.send(request_for(method, *args, **kwargs)))
 
-    def call_in_a_hurry(self, method: str, /, **arguments: Any) -> Any:
-        with self.open(method, **arguments) as stream:
-            return self.result(stream, hurry=True)
+    def call_in_a_hurry(self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """The same, but it gives up on a host that has been silent for a few seconds."""
+        return cast(T, self.send(request_for(method, *args, **kwargs), hurry=True))
+
+    def send(self, request: Request, hurry: bool = False) -> Any:
+        with self._open_stream(request) as stream:
+            return self.result(stream, hurry)
+
+    def open(
+        self, method: Callable[Concatenate[Any, Stream, P], object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> AbstractContextManager[Stream]:
+        """Call a method that has a stream of bytes. `result` gives its value."""
+        return self._open_stream(request_for(method, None, *args, **kwargs))
 
     @contextmanager
-    def open(self, method: str, /, **arguments: Any) -> Iterator[Stream]:
-        """A call that has a stream of bytes. `result` gives its value."""
-        stream = self.connection().wire.call({"call": method, **arguments})
+    def _open_stream(self, request: Request) -> Iterator[Stream]:
+        stream = self.connection().wire.call(request)
         self._calls.add(stream)
         try:
-            with debug.timed(f"{self.name} {method}"):
+            with debug.timed(f"{self.name} {request['call']}"):
                 yield stream
         except BrokenPipeError:
             if stream.has_ended.is_set():
@@ -150,15 +175,17 @@ class Host:
             raise EngineError(f"{self.name}: {answer['error']}") from cause
         return answer["value"]
 
-    def chunks(self, name: str, **arguments: Any) -> Iterator[bytes]:
-        with self.open(name, **arguments) as stream:
+    def chunks(
+        self, method: Callable[Concatenate[Any, Stream, P], object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Iterator[bytes]:
+        with self.open(method, *args, **kwargs) as stream:
             yield from iter(stream.receive, b"")
             self.result(stream)
 
     def run_python(self, arguments: list[str], console: Console, beside: tuple[str, int, str] | None = None) -> int:
         """With the variables of the node that it is `beside`. Gives its exit code."""
         terminal = os.environ.get("TERM", "xterm") if console.is_terminal else None
-        with self.open("commands.python", arguments=arguments, beside=beside, terminal=terminal) as stream:
+        with self.open(Commands.python, arguments=arguments, beside=beside, terminal=terminal) as stream:
 
             def send(data: bytes) -> None:
                 stream.write(bytes([commands.INPUT]) + data) if data else stream.send_no_more()
@@ -175,7 +202,7 @@ class Host:
 
     def dial(self, path: str) -> socket.socket:
         """A Unix socket there."""
-        return as_socket(self.connection().wire.call({"call": "commands.dial", "path": path}))
+        return as_socket(self.connection().wire.call(request_for(Commands.dial, path=path)))
 
     def _open(self) -> Connection:
         try:
@@ -185,7 +212,7 @@ class Host:
             wire = Wire(process.stdout, process.stdin)
             in_background(wire.listen)
             in_background(lambda: self._keep(wire, process))
-            if not (answer := wire.call({"call": "facts.describe"}).result()) or "value" not in answer:
+            if not (answer := wire.call(request_for(Facts.describe)).result()) or "value" not in answer:
                 wire.close()
                 raise HostDown(self.name, f"our helper did not start: {(answer or {}).get('error', 'it ended')}")
         except HostDown as error:

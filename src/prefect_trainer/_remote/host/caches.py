@@ -42,7 +42,7 @@ class Caches:
         digests = {name: key.removesuffix("x") for name, key in tree.items() if key}
         return str(cache.publish(Path(entry), folder, digests))
 
-    def receive(self, keys: list[str], stream: Stream) -> None:
+    def receive(self, stream: Stream, keys: list[str]) -> None:
         paths = {key: self._files / key for key in keys}
         files.receive(io.BufferedReader(stream), paths, digests={key: key.removesuffix("x") for key in keys})
         for key, path in paths.items():
@@ -87,7 +87,7 @@ class Caches:
             shutil.copytree(self._library / "prefect_trainer", link)
 
     def install(
-        self, folder: str, requirements: list[str], local: str, env: dict[str, str], python: list[str], stream: Stream
+        self, stream: Stream, folder: str, requirements: list[str], local: str, env: dict[str, str], python: list[str]
     ) -> None:
         """Make an environment over that of the command `python`, unless it is there. pip's lines go to the stream."""
         ready = Path(folder)
@@ -107,7 +107,7 @@ class Caches:
                 raise
             cache.publish(ready, trial)
 
-    def make_image(self, path: str, argv: list[str], stream: Stream) -> None:
+    def make_image(self, stream: Stream, path: str, argv: list[str]) -> None:
         """Unless it is there. `argv` has `{}` for the file that it writes."""
         progress = _Progress(self, stream)
 

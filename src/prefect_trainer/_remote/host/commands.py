@@ -30,7 +30,7 @@ class Commands:
         self._nodes = nodes
 
     def python(
-        self, arguments: list[str], beside: tuple[str, int, str] | None, terminal: str | None, stream: Stream
+        self, stream: Stream, arguments: list[str], beside: tuple[str, int, str] | None, terminal: str | None
     ) -> int:
         """With the variables of the node that it is `beside`. `terminal` is the kind of one, if it is to have one."""
         env, argv = dict(os.environ), [sys.executable, *arguments]
@@ -57,7 +57,7 @@ class Commands:
             reader.join(None if terminal is None else 1)
         return status if status >= 0 else 128 - status
 
-    def dial(self, path: str, stream: Stream) -> None:
+    def dial(self, stream: Stream, path: str) -> None:
         with socket.socket(socket.AF_UNIX) as peer:
             peer.connect(path)
             join(peer, stream)

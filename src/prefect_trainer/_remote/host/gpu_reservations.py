@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from prefect_trainer._remote.common import gpu_locks, gpu_use, machine
@@ -46,7 +47,7 @@ class GpuReservations:
                 gpu_locks.sign(found, job)
         return True
 
-    def queue(self, job: str, ticket: list[Any] | None) -> None:
+    def queue(self, job: str, ticket: Sequence[Any] | None) -> None:
         with gpu_locks.turn(FOLDER):
             if ticket:
                 self._tickets.take(FOLDER, job, json.dumps([ticket, ""]).encode())

@@ -83,7 +83,7 @@ class Nodes:
             found.append(state | {"has_container": Path(f"{base}.container").exists()})
         return found
 
-    def follow(self, job: str, attempt: int, node: str, since: float | None, trim: bool, stream: Stream) -> None:
+    def follow(self, stream: Stream, job: str, attempt: int, node: str, since: float | None, trim: bool) -> None:
         base = self.files_of(job, attempt, node)
 
         def is_live() -> bool:
@@ -92,7 +92,7 @@ class Nodes:
         for chunk in spool_reader.follow(base, is_live, since, trim):
             stream.write(chunk)
 
-    def read(self, job: str, attempt: int, node: str, tail: int | None, stream: Stream) -> None:
+    def read(self, stream: Stream, job: str, attempt: int, node: str, tail: int | None) -> None:
         for chunk in spool_reader.read(self.files_of(job, attempt, node), tail):
             stream.write(chunk)
 

@@ -1,4 +1,4 @@
-"""Answers the launching side's calls, each on a thread. A call names a part and one of its methods, as `nodes.poll`."""
+"""Answers the launching side's calls, each on a thread. A call names a class and its method, as `nodes.poll`."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ def serve(root_name: str, library: str) -> None:
     os.chdir("/")
     caches, claims = Caches(root, Path(library)), GpuReservations()
     nodes = Nodes(root, Path(library), claims)
-    parts = {"facts": Facts(root), "caches": caches, "gpus": claims, "nodes": nodes, "commands": Commands(nodes)}
-    parts |= {"jobs": Jobs(root, nodes, claims), "outputs": Outputs(root, caches), "slurm": LoginService(root)}
+    services = [Facts(root), caches, claims, nodes, Commands(nodes), Jobs(root, nodes, claims)]
+    parts = {type(each).__name__.lower(): each for each in (*services, Outputs(root, caches), LoginService(root))}
 
     def answer(stream: Stream, request: dict[str, Any]) -> None:
         try:

@@ -84,7 +84,7 @@ class LoginService:
     def settle(self, job: str, attempt: int) -> str:
         return self._folder(job).settle(attempt, ORDERED)
 
-    def follow(self, job: str, attempt: int, node: str, stream: Stream) -> None:
+    def follow(self, stream: Stream, job: str, attempt: int, node: str) -> None:
         """Each read opens the file anew, since only then must a network disk show what another machine has written."""
         folder, quiet_since, has_ended = self._folder(job), time.monotonic(), False
         if not any(each["attempt"] == attempt and each["event"] == "started" for each in folder.entries(JOURNAL)):

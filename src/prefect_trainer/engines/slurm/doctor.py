@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from prefect_trainer._remote.host.facts import Facts
+from prefect_trainer._remote.slurm.login_service import LoginService
 from prefect_trainer.engines.base import Finding
 from prefect_trainer.engines.slurm.staging import runner_of
 from prefect_trainer.local.debug import log_ignored
@@ -16,7 +18,7 @@ _ONE_MACHINES = ("ext2/ext3", "xfs", "btrfs", "overlayfs", "tmpfs")
 
 def examine(host: Host, settings: SlurmSettings) -> Iterator[Finding]:
     facts = host.facts
-    answer = host.call("slurm.run", argv=["sinfo", "--noheader", "--summarize", "--format=%P|%l|%D"])
+    answer = host.call(LoginService.run, argv=["sinfo", "--noheader", "--summarize", "--format=%P|%l|%D"])
     if "refusal" in answer:
         yield Finding(check="slurm", status="failed", found="does not answer", remedy=answer["refusal"])
         return
@@ -39,8 +41,10 @@ def examine(host: Host, settings: SlurmSettings) -> Iterator[Finding]:
         if facts.torch_version
         else Finding(check=host.name, status="warning", found=found, remedy=remedy)
     )
-    kind = host.call("slurm.run", argv=["stat", "--file-system", "--format=%T", facts.root]).get("output", "").strip()
-    found = f"{host.call('facts.health')['free'] / 2**30:.0f} GiB free in {facts.root} ({kind})"
+    kind = (
+        host.call(LoginService.run, argv=["stat", "--file-system", "--format=%T", facts.root]).get("output", "").strip()
+    )
+    found = f"{host.call(Facts.health)['free'] / 2**30:.0f} GiB free in {facts.root} ({kind})"
     remedy = "That looks like the login node's own disk. Unless compute nodes mount it, set `output_root`."
     yield (
         Finding(check="output_root", status="warning", found=found, remedy=remedy)

@@ -17,8 +17,12 @@ from pydantic import TypeAdapter
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from prefect_trainer._remote.common.programs import python_argv
+from prefect_trainer._remote.host.caches import Caches
+from prefect_trainer._remote.host.jobs import Jobs
+from prefect_trainer._remote.host.nodes import Nodes
 from prefect_trainer._remote.slurm.commands import OVER, Allocation
 from prefect_trainer._remote.slurm.folder import ORDERED, AttemptRequest
+from prefect_trainer._remote.slurm.login_service import LoginService
 from prefect_trainer._remote.store.addresses import is_store
 from prefect_trainer.engines.base import Engine, Finding, NextAttempt, NodeState, ProvisionAgain, SchedulerVerdict
 from prefect_trainer.engines.common.exec_commands import exec_client_argv
@@ -128,7 +132,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
         for attempt in Retrying(retry=again, stop=stop_after_delay(SLURM_TIMEOUT), wait=wait_fixed(2), reraise=True):
             with attempt:
                 progress.check()
-                if cause := self._host.call("slurm.submit", order=asdict(requests[0]), may_stay=may_stay):
+                if cause := self._host.call(LoginService.submit, order=asdict(requests[0]), may_stay=may_stay):
                     raise EngineUnavailable(f"Slurm does not answer: {cause}")
         return Handle(job=launch.plan.id, attempt=launch.attempt, ids=dict.fromkeys(launch.plan.node_names(), ""))
 
@@ -151,11 +155,11 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
 
     def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
         self._refuse_others(handle.job)
-        return self._host.chunks("slurm.follow", job=handle.job, attempt=handle.attempt, node=node)
+        return self._host.chunks(LoginService.follow, job=handle.job, attempt=handle.attempt or 0, node=node)
 
     def read(self, handle: Handle, node: str, tail: int | None) -> Iterator[bytes]:
         self._refuse_others(handle.job)
-        return self._host.chunks("nodes.read", job=handle.job, attempt=handle.attempt, node=node, tail=tail)
+        return self._host.chunks(Nodes.read, job=handle.job, attempt=handle.attempt or 0, node=node, tail=tail)
 
     def find(self, job_id: str) -> Handle | None:
         if other := self._others.get(job_id):
@@ -172,13 +176,15 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
         started, ended, down = history.entry(attempt, "started"), history.entry(attempt, "ended"), []
         if started and (not ended or ended.lost or history.cause(attempt) == "NODE_FAIL"):
             argv = ["sinfo", "--noheader", "--Node", "--format=%N %t", f"--nodes={','.join(started.hosts.values())}"]
-            rows = (line.split() for line in self._host.call("slurm.run", argv=argv).get("output", "").splitlines())
+            rows = (
+                line.split() for line in self._host.call(LoginService.run, argv=argv).get("output", "").splitlines()
+            )
             down = sorted({host for host, state in rows if _is_down(state)})
         return history.scheduler_verdict(attempt, down)
 
     def next_attempt(self, handle: Handle, prevent_retry: bool) -> NextAttempt | None:
         attempt, deadline = handle.attempt or 0, time.monotonic() + 5
-        has_chosen = prevent_retry and self._host.call("slurm.settle", job=handle.job, attempt=attempt) != ORDERED
+        has_chosen = prevent_retry and self._host.call(LoginService.settle, job=handle.job, attempt=attempt) != ORDERED
         while not (entry := (history := self._history(handle.job)).next_attempt(attempt)):
             is_told = history.entry(attempt, "follows") or history.is_over(attempt)
             if not has_chosen or is_told or time.monotonic() > deadline:
@@ -188,7 +194,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
 
     def mark_cancelled(self, job_id: str, person: str) -> None:
         if other := self._others.get(job_id):  # Slurm says who may
-            if refusal := self._host.call("slurm.run", argv=["scancel", other[0].id]).get("refusal"):
+            if refusal := self._host.call(LoginService.run, argv=["scancel", other[0].id]).get("refusal"):
                 raise EngineError(refusal)
             del self._others[job_id]
         self._commands(job_id, "cancel", person=person)
@@ -207,7 +213,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
         if history.entry(attempt := history.last_attempt or 0, "started"):
             self._commands(job_id, "kill", attempt=attempt)
         else:
-            self._host.call("slurm.cancel", job=job_id, wait=False)
+            self._host.call(LoginService.cancel, job=job_id, wait=False)
 
     def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
         self._refuse_others(handle.job)
@@ -226,28 +232,27 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
         return self._host.run_python
 
     def remove_images(self, unused_since: float, dry_run: bool) -> Iterator[tuple[str, int]]:
-        if size := self._host.call("caches.prune", unused_for=time.time() - unused_since, dry_run=dry_run):
+        if size := self._host.call(Caches.prune, unused_for=time.time() - unused_since, dry_run=dry_run):
             yield f"the caches in {self._host.facts.root}", size
 
     def remove_nodes(self, job_id: str) -> None:
         """An attempt that has ended has left none. What a launch that was cut short has submitted is cancelled."""
         record = records.find(job_id)
         if not record or not record.handle:
-            self._host.call("slurm.cancel", job=job_id, wait=True)
+            self._host.call(LoginService.cancel, job=job_id, wait=True)
 
     def remove(self, job_id: str, *, keep_nodes: bool = False, keep_output: bool = False) -> None:
-        self._host.call("slurm.cancel", job=job_id, wait=True)
-        order = {"keep_nodes": keep_nodes, "keep_output": keep_output, "has_succeeded": records.has_succeeded(job_id)}
-        self._host.call("jobs.remove", job=job_id, up_to=10**9, **order)
+        self._host.call(LoginService.cancel, job=job_id, wait=True)
+        self._host.call(Jobs.remove, job_id, 10**9, keep_nodes, keep_output, records.has_succeeded(job_id))
 
     def jobs(self) -> dict[str, dict[str, str]]:
-        return dict(self._host.call("jobs.labels"))
+        return dict(self._host.call(Jobs.labels))
 
     def everyones_jobs(self) -> dict[str, dict[str, str]]:
         """Other users' are known from the queue alone."""
         ours, theirs, self._others = self.jobs(), {}, {}
         self._others_seen_at = time.monotonic()
-        for allocation in (Allocation(**each) for each in self._host.call("slurm.everyones")):
+        for allocation in (Allocation(**each) for each in self._host.call(LoginService.everyones)):
             job, _, attempt = allocation.name.rpartition(".")
             if allocation.comment.startswith(job_requests.COMMENT) and job not in ours and attempt.isdecimal():
                 with ignoring(ValueError):
@@ -257,15 +262,15 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
         return theirs | ours
 
     def store_record(self, record: Record) -> str | None:
-        self._host.call_in_a_hurry("jobs.store_record", job=record.id, text=record.shared_text())
+        self._host.call_in_a_hurry(Jobs.store_record, job=record.id, text=record.shared_text())
         return None
 
     def stored_ids(self) -> list[str]:
-        return list(self._host.call("jobs.recorded"))
+        return list(self._host.call(Jobs.recorded))
 
     def stored_record(self, job_id: str) -> Record | None:
         with ignoring(DamagedRecord):
-            return records.parse(text, job_id) if (text := self._host.call("jobs.record", job=job_id)) else None
+            return records.parse(text, job_id) if (text := self._host.call(Jobs.record, job=job_id)) else None
         return None
 
     def examine(self, has_gpus: bool) -> Iterator[Finding]:
@@ -280,7 +285,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
     def _machines(self) -> dict[str, str]:
         """Those of the partition, with their states."""
         argv = ["sinfo", "--all", "--noheader", "--Node", "--format=%N %t %P"]
-        rows = (line.split() for line in self._host.call("slurm.run", argv=argv).get("output", "").splitlines())
+        rows = (line.split() for line in self._host.call(LoginService.run, argv=argv).get("output", "").splitlines())
         named = (self.settings.partition or "").split(",")
         return {
             host: state for host, state, name in rows if name.rstrip("*") in named or (name[-1], named) == ("*", [""])
@@ -288,14 +293,14 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
 
     def _refusal(self, order: AttemptRequest) -> str | None:
         (_, *flags), script = order.submission
-        answer = self._host.call("slurm.run", argv=["sbatch", "--test-only", *flags], script=script)
+        answer = self._host.call(LoginService.run, argv=["sbatch", "--test-only", *flags], script=script)
         if answer.get("is_away"):
             raise EngineUnavailable(f"Slurm does not answer: {answer['refusal']}")
         return str(answer["refusal"]) if "refusal" in answer else None
 
     def _history(self, job_id: str, **freshness: float) -> History:
         try:
-            return History(**self._host.call("slurm.look", job=job_id, **freshness))
+            return History(**self._host.call(LoginService.look, job=job_id, **freshness))
         except EngineError as error:  # a status command that fails says nothing of the job
             raise EngineUnavailable(str(error)) from None
 
@@ -308,7 +313,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
         return bool(is_sure) or not allocation or allocation.state in ("PENDING", *OVER)
 
     def _why_broken(self, job_id: str, has_begun: bool) -> str:
-        log, root = self._host.call("slurm.log", job=job_id), self.settings.output_root or "your home"
+        log, root = self._host.call(LoginService.log, job=job_id), self.settings.output_root or "your home"
         if has_begun and not any(
             sign in log for sign in ("No module named 'prefect_trainer", "No such file", ": not found")
         ):
@@ -318,7 +323,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
         )
 
     def _commands(self, job_id: str, word: str, **fields: object) -> None:
-        self._host.call("slurm.send_command", job=job_id, fields={"attempt": 0, "word": word, **fields})
+        self._host.call(LoginService.send_command, job=job_id, fields={"attempt": 0, "word": word, **fields})
 
     def _refuse_others(self, job_id: str) -> None:
         if other := self._others.get(job_id):

@@ -9,7 +9,11 @@ from functools import partial
 from pathlib import Path
 
 from prefect_trainer._remote.common import links
+from prefect_trainer._remote.host.caches import Caches
+from prefect_trainer._remote.host.jobs import Jobs
+from prefect_trainer._remote.host.outputs import Outputs
 from prefect_trainer._remote.protocol.bundle_layout import PACKAGE_FILES
+from prefect_trainer._remote.slurm.login_service import LoginService
 from prefect_trainer.engines.common.inputs import fetch_inputs
 from prefect_trainer.engines.container.store_login import login_variable
 from prefect_trainer.engines.slurm import job_requests
@@ -27,10 +31,12 @@ _HAS_A_SOURCE = re.compile(r"\w+://|(docker|oci)-(archive|daemon):")
 
 def runner_of(host: Host, settings: SlurmSettings) -> str:
     """What runs images on this cluster."""
-    programs = host.call("slurm.programs")
-    found = [name for name in ("apptainer", "singularity") if name in programs and settings.container != "pyxis"]
+    programs = host.call(LoginService.programs)
+    found: list[str] = [
+        name for name in ("apptainer", "singularity") if name in programs and settings.container != "pyxis"
+    ]
     if not found and settings.container == "auto":
-        has_pyxis = "--container-image" in host.call("slurm.run", argv=["srun", "--help"]).get("output", "")
+        has_pyxis = "--container-image" in host.call(LoginService.run, argv=["srun", "--help"]).get("output", "")
         found = ["pyxis"] if has_pyxis else []
     if not found and settings.container != "pyxis":
         raise SetupError(f"image: {host.name} has no Apptainer or Pyxis. Load one in `setup`, or run with no image.")
@@ -60,11 +66,11 @@ def expected(host: Host, settings: SlurmSettings, launch: ClusterLaunch) -> Clus
 def stage(host: Host, settings: SlurmSettings, launch: ClusterLaunch, progress: Progress) -> ClusterProvision:
     plan, workspace, ready = launch.plan, launch.workspace, expected(host, settings, launch)
     workspace.note_hosts([host.name])
-    host.call("jobs.label", job=plan.id, labels=launch.labels, engine=None)
+    host.call(Jobs.label, job=plan.id, labels=launch.labels, engine=None)
     workspace.bundle_files.make_bundle(host, ready.folder, progress)
     for name, path in ready.images.items():
         if path != name:
-            host_cache.follow(host, "caches.make_image", progress, path=path, argv=_conversion(name, ready.runner))
+            host_cache.follow(host, Caches.make_image, progress, path=path, argv=_conversion(name, ready.runner))
     for group in plan.groups if plan.requirements else ():
         python = [host.facts.python]
         if ready.runner:
@@ -73,17 +79,16 @@ def stage(host: Host, settings: SlurmSettings, launch: ClusterLaunch, progress: 
                 ready.images[str(group.image)],
                 "python3",
             ]
-        order = {"requirements": plan.requirements, "local": f"{ready.bundle}/{PACKAGE_FILES}", "python": python}
-        folder = ready.environments[group.role]
-        host_cache.follow(host, "caches.install", progress, folder=folder, env=launch.env(group), **order)
+        folder, local = ready.environments[group.role], f"{ready.bundle}/{PACKAGE_FILES}"
+        host_cache.follow(host, Caches.install, progress, folder, plan.requirements, local, launch.env(group), python)
     inputs = _stage_inputs(host, settings, launch, progress)
-    kinds = host.call("outputs.look_for", paths=list(inputs.values()), timeout=0)
+    kinds = host.call(Outputs.look_for, paths=list(inputs.values()), timeout=0)
     for name in (name for name, kind in zip(inputs, kinds, strict=True) if not kind):
         raise SetupError(f"inputs.{name}: {inputs[name]} does not exist on {host.name}")
     if not workspace.store:
         workspace.take_shared(host, launch.attempt, partial(is_queued, host))
     code = workspace.code_files.send(host, progress)
-    for warning in host.call("outputs.fill", output=ready.output, code=code, links=inputs, folders=[], afresh=False):
+    for warning in host.call(Outputs.fill, output=ready.output, code=code, links=inputs, folders=[], afresh=False):
         progress.warn(warning)
     is_s3 = (workspace.store or "").startswith("s3://")
     return replace(
@@ -96,7 +101,7 @@ def stage(host: Host, settings: SlurmSettings, launch: ClusterLaunch, progress: 
 
 def is_queued(host: Host, job_id: str) -> bool:
     """Whether any user's job of that id waits for an allocation, or has one."""
-    return any(each["name"].rpartition(".")[0] == job_id for each in host.call("slurm.everyones"))
+    return any(each["name"].rpartition(".")[0] == job_id for each in host.call(LoginService.everyones))
 
 
 def _stage_inputs(host: Host, settings: SlurmSettings, launch: ClusterLaunch, progress: Progress) -> dict[str, str]:
@@ -108,7 +113,7 @@ def _stage_inputs(host: Host, settings: SlurmSettings, launch: ClusterLaunch, pr
         elif not settings.login and "://" not in source and _can_be_used_in_place(Path(source), has_image):
             places[name] = source
     if places and has_image:
-        host.call("outputs.refuse_outside_links", inputs=places)
+        host.call(Outputs.refuse_outside_links, inputs=places)
     for name, path in fetch_inputs(launch, progress, but=places).items():
         places[name] = host_cache.Input(name, path).send(host, f"{host.facts.root}/inputs", progress)
     return places

@@ -5,6 +5,9 @@ from __future__ import annotations
 import secrets
 from collections.abc import Iterator
 
+from prefect_trainer._remote.host.caches import Caches
+from prefect_trainer._remote.host.facts import Facts
+from prefect_trainer._remote.host.outputs import Outputs
 from prefect_trainer.engines.base import Finding
 from prefect_trainer.engines.ssh import containers, network, reservations
 from prefect_trainer.engines.ssh.fleet import Fleet
@@ -34,7 +37,7 @@ def examine(fleet: Fleet, settings: SSHSettings) -> Iterator[Finding]:
 
 
 def _host(host: Host, settings: SSHSettings) -> Finding:
-    facts, health, remedies = host.facts, host.call("facts.health"), []
+    facts, health, remedies = host.facts, host.call(Facts.health), []
     parts = [f"Python {facts.python_version}", f"torch {facts.torch_version}" if facts.torch_version else "no torch"]
     parts += [f"{len(reservations.present_on(host))} GPUs", f"{health['free'] / 2**30:.0f} GiB free"]
     if has_engine := containers.find_socket(host, settings.container):
@@ -56,13 +59,13 @@ def _host(host: Host, settings: SSHSettings) -> Finding:
 def _shared_disk(up: list[Host], root: str) -> Finding:
     probe = f"{root}/.prefect-trainer-probe-{secrets.token_hex(4)}"
     try:
-        up[0].call("caches.make_folder", folder=probe, tree={})
+        up[0].call(Caches.make_folder, folder=probe, tree={})
         try:
             blind = [
-                each.name for each in up if None in each.call("outputs.look_for", paths=[probe], timeout=TIME_TO_SHOW)
+                each.name for each in up if None in each.call(Outputs.look_for, paths=[probe], timeout=TIME_TO_SHOW)
             ]
         finally:
-            up[0].call("outputs.remove", folder=probe)
+            up[0].call(Outputs.remove, folder=probe)
     except TrainerError as error:
         return Finding(check="output_root", status="failed", found=f"{root} cannot be written", remedy=str(error))
     if blind:

@@ -8,6 +8,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from prefect_trainer._remote.host.caches import Caches
+from prefect_trainer._remote.host.facts import Facts
+from prefect_trainer._remote.host.gpu_reservations import GpuReservations
+from prefect_trainer._remote.host.jobs import Jobs
+from prefect_trainer._remote.host.nodes import Nodes
 from prefect_trainer._remote.protocol.spec import HEAD
 from prefect_trainer._remote.store.addresses import LOGIN
 from prefect_trainer.engines.base import Engine, Finding, Gpus, NodeState, Waiting
@@ -111,19 +116,20 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
             spec = launch.node_spec(launch.plan.groups[0], 0)
             added[LOGIN] = interruptibly(partial(replicas.serve, addresses, spec), progress)
         head, *_ = wanted = [each for each in requests if isinstance(each, NodeRequest)]
-        port = self._fleet.host(head.host).call("nodes.listen", job=job, address=head.address)
+        port = self._fleet.host(head.host).call(Nodes.listen, job=job, address=head.address)
         added[HEAD] = f"{head.address}:{port}"
 
         def start(request: NodeRequest) -> None:
             host, env = self._fleet.host(request.host), request.env | added
-            node = {"job": job, "attempt": launch.attempt, "node": request.node, "gpus": request.gpus}
+            node = job, launch.attempt, request.node
             if not request.container:
-                host.call("nodes.start", argv=request.argv, env=env, is_head=request is head, **node)
+                host.call(Nodes.start, *node, request.argv, env, request.gpus, is_head=request is head)
                 return
             api, socket = self._api(request.host), containers.find_socket(host, self.settings.container)
-            host.call("nodes.expect_container", engine=socket, name=request.container.name, **node)
+            assert socket
+            host.call(Nodes.expect_container, *node, socket, request.container.name, request.gpus)
             api.start(create_node(api, replace(request.container, env=env)))
-            host.call("nodes.keep_container", **node)
+            host.call(Nodes.keep_container, *node, request.gpus)
 
         in_parallel(start, wanted)
         return states.handle_of(job, launch.attempt, wanted, self._fleet)
@@ -134,36 +140,36 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
 
     def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
         trim = records.control_folder(handle.job).exists()  # a colleague only looks
-        order = {"job": handle.job, "attempt": handle.attempt, "node": node, "since": since, "trim": trim}
-        return self._fleet.host(handle.ids[node]).chunks("nodes.follow", **order)
+        return self._fleet.host(handle.ids[node]).chunks(
+            Nodes.follow, handle.job, handle.attempt or 0, node, since, trim
+        )
 
     def read(self, handle: Handle, node: str, tail: int | None) -> Iterator[bytes]:
-        order = {"job": handle.job, "attempt": handle.attempt, "node": node, "tail": tail}
-        return self._fleet.host(handle.ids[node]).chunks("nodes.read", **order)
+        return self._fleet.host(handle.ids[node]).chunks(Nodes.read, handle.job, handle.attempt or 0, node, tail)
 
     def find(self, job_id: str) -> Handle | None:
-        answers = self._fleet.ask(self._hosts_of(job_id), "nodes.poll", job=job_id)
+        answers = self._fleet.ask(self._hosts_of(job_id), Nodes.poll, job=job_id)
         found = [(each["attempt"], each["node"], host.name) for host, answer in answers.items() for each in answer]
         last = max(found)[0] if found else None
         ids = {node: host for attempt, node, host in found if attempt == last}
         return Handle(job=job_id, attempt=last, ids=ids) if found else None
 
     def mark_cancelled(self, job_id: str, person: str) -> None:
-        self._fleet.ask(self._hosts_of(job_id), "jobs.mark_cancelled", hurry=True, job=job_id, person=person)
+        self._fleet.ask_in_a_hurry(self._hosts_of(job_id), Jobs.mark_cancelled, job=job_id, person=person)
 
     def cancelled_by(self, job_id: str) -> str | None:
-        answers = self._fleet.ask(self._hosts_of(job_id), "jobs.cancelled_by", hurry=True, job=job_id)
+        answers = self._fleet.ask_in_a_hurry(self._hosts_of(job_id), Jobs.cancelled_by, job=job_id)
         return next(filter(None, answers.values()), None)
 
     def ask_to_stop(self, job_id: str) -> None:
-        self._fleet.ask(self._hosts_of(job_id), "nodes.signal", hurry=True, job=job_id, kill=False)
+        self._fleet.ask_in_a_hurry(self._hosts_of(job_id), Nodes.signal, job=job_id, kill=False)
 
     def kill(self, job_id: str) -> None:
-        self._fleet.ask(self._hosts_of(job_id), "nodes.signal", hurry=True, job=job_id, kill=True)
+        self._fleet.ask_in_a_hurry(self._hosts_of(job_id), Nodes.signal, job=job_id, kill=True)
 
     def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
         host, attempt = self._fleet.host(handle.ids[node]), handle.attempt or 0
-        if any(each["has_container"] for each in host.call("nodes.poll", job=handle.job)):
+        if any(each["has_container"] for each in host.call(Nodes.poll, job=handle.job)):
             return commands.visit(
                 self._api(host.name), f"{handle.job}-a{attempt}-{node}", partial(exec_client_argv, arguments), console
             )
@@ -171,13 +177,13 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
 
     def python_on(self, host: str) -> RunPython:
         with ignoring(HostDown):
-            self._fleet.host(host).call("facts.reach", targets=[], timeout=0)
+            self._fleet.host(host).call(Facts.reach, targets=[], timeout=0)
             return self._fleet.host(host).run_python
         return self._fleet.reach()[0][0].run_python
 
     def remove_images(self, unused_since: float, dry_run: bool) -> Iterator[tuple[str, int]]:
         for host in self._fleet.reach()[0]:
-            if size := host.call("caches.prune", unused_for=time.time() - unused_since, dry_run=dry_run):
+            if size := host.call(Caches.prune, unused_for=time.time() - unused_since, dry_run=dry_run):
                 yield f"the caches on {host.name}", size
             if containers.find_socket(host, self.settings.container):
                 for name, size in unused_images.remove_unused(self._api(host.name), unused_since, dry_run):
@@ -188,35 +194,35 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
             self._fleet.host(handle.ids[node]).is_doubted = True
 
     def remove_nodes(self, job_id: str) -> None:
-        self._fleet.remove(self._hosts_of(job_id), "nodes.remove", job=job_id, up_to=_last_attempt(job_id))
+        self._fleet.remove(self._hosts_of(job_id), Nodes.remove, job=job_id, up_to=_last_attempt(job_id))
 
     def remove(self, job_id: str, *, keep_nodes: bool = False, keep_output: bool = False) -> None:
         used = self._hosts_of(job_id)
-        order = {"job": job_id, "up_to": _last_attempt(job_id), "keep_nodes": keep_nodes, "keep_output": keep_output}
-        self._fleet.remove(used, "jobs.remove", has_succeeded=records.has_succeeded(job_id), **order)
+        has_succeeded = records.has_succeeded(job_id)
+        self._fleet.remove(used, Jobs.remove, job_id, _last_attempt(job_id), keep_nodes, keep_output, has_succeeded)
         queued_at = [
             host for host in self._fleet.hosts if job_id in host.jobs and host not in used and host.is_connected
         ]
-        self._fleet.ask(queued_at, "gpus.release", job=job_id)
+        self._fleet.ask(queued_at, GpuReservations.release, job=job_id)
         for host in self._fleet.hosts:
             host.jobs.discard(job_id)
 
     def jobs(self) -> dict[str, dict[str, str]]:
-        answers = self._fleet.ask(self._fleet.reach()[0], "jobs.labels")
+        answers = self._fleet.ask(self._fleet.reach()[0], Jobs.labels)
         return {job: labels for answer in answers.values() for job, labels in answer.items()}
 
     def store_record(self, record: Record) -> str | None:
         holders = [host for host in self._fleet.hosts if host.is_connected and not host.is_doubted][:2]
-        self._fleet.ask(holders, "jobs.store_record", hurry=True, job=record.id, text=record.shared_text())
+        self._fleet.ask_in_a_hurry(holders, Jobs.store_record, job=record.id, text=record.shared_text())
         return None
 
     def stored_ids(self) -> list[str]:
-        answers = self._fleet.ask(self._fleet.reach()[0], "jobs.recorded")
+        answers = self._fleet.ask(self._fleet.reach()[0], Jobs.recorded)
         return sorted({job for answer in answers.values() for job in answer})
 
     def stored_record(self, job_id: str) -> Record | None:
         copies = []
-        for text in filter(None, self._fleet.ask(self._fleet.reach()[0], "jobs.record", job=job_id).values()):
+        for text in filter(None, self._fleet.ask(self._fleet.reach()[0], Jobs.record, job=job_id).values()):
             with ignoring(DamagedRecord):
                 copies.append(records.parse(text, job_id))
         return max(filter(None, copies), key=lambda copy: copy.serial, default=None)

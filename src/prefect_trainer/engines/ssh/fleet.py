@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate
 
+from prefect_trainer._remote.host.facts import Facts
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.home import home, read_notes, write_notes
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable
 from prefect_trainer.spec.ssh import SSHSettings
 from prefect_trainer.transports.host_login import HostDown, Login
-from prefect_trainer.transports.hosts import Host
+from prefect_trainer.transports.hosts import Host, P, Request, T, request_for
 
 STRAGGLERS = 5  # how long the rest are waited for, once enough hosts have let us in
 
@@ -43,13 +44,23 @@ class Fleet:
             raise EngineUnavailable("\n".join(["No host answers.", *(f"  {fault}" for fault in faults)]))
         return [host for host, fault in zip(self.hosts, faults, strict=True) if not fault], [*filter(None, faults)]
 
-    def ask(self, hosts: Iterable[Host], name: str, hurry: bool = False, **arguments: Any) -> dict[Host, Any]:
+    def ask(
+        self, hosts: Iterable[Host], method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> dict[Host, T]:
         """The answers of those that are not down. Raises if all are, for then we may be the ones who are cut off."""
+        return self._ask(hosts, request_for(method, *args, **kwargs), hurry=False)
+
+    def ask_in_a_hurry(
+        self, hosts: Iterable[Host], method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> dict[Host, T]:
+        return self._ask(hosts, request_for(method, *args, **kwargs), hurry=True)
+
+    def _ask(self, hosts: Iterable[Host], request: Request, hurry: bool) -> dict[Host, Any]:
         faults: list[str] = []
 
         def ask_one(host: Host) -> list[tuple[Host, Any]]:
             try:
-                return [(host, (host.call_in_a_hurry if hurry else host.call)(name, **arguments))]
+                return [(host, host.send(request, hurry))]
             except HostDown as error:
                 faults.append(str(error))
                 return []
@@ -64,17 +75,21 @@ class Fleet:
 
         def answers(host: Host) -> bool:
             with ignoring(HostDown):
-                return not host.call_in_a_hurry("facts.reach", targets=[], timeout=0)
+                return not host.call_in_a_hurry(Facts.reach, targets=[], timeout=0)
             return False
 
         return [host for host, is_up in zip(self.hosts, in_parallel(answers, self.hosts), strict=True) if is_up]
 
-    def remove(self, hosts: list[Host], call: str, **order: Any) -> None:
-        """A host that is away gets the order when it is next reached from this machine."""
-        answered = self.ask(hosts, call, **order)
+    def remove(
+        self, hosts: list[Host], method: Callable[Concatenate[Any, P], None], /, *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """Remove something of a job. A host that is away gets the call when it is next reached from this machine."""
+        request = request_for(method, *args, **kwargs)
+        answered = self._ask(hosts, request, hurry=False)
+        call = request.pop("call")
         for host in (host for host in hosts if host not in answered):
             _orders(host).mkdir(exist_ok=True)
-            write_notes(_orders(host) / f"{order['job']}.json", {"call": call, "order": order})
+            write_notes(_orders(host) / f"{request['job']}.json", {"call": call, "order": request})
 
     def tidy(self) -> None:
         """For while a job is watched. It waits for no one."""
@@ -85,10 +100,10 @@ class Fleet:
     def _greet(self, host: Host) -> str:
         """Why it cannot be used, if so."""
         try:
-            host.call("facts.reach", targets=[], timeout=0)
+            host.call(Facts.reach, targets=[], timeout=0)
             for path in sorted(_orders(host).glob("*.json")):
                 if notes := read_notes(path):
-                    host.call(notes["call"], **notes["order"])
+                    host.send({"call": notes["call"], **notes["order"]})
                 path.unlink(missing_ok=True)
         except EngineError as error:
             return str(error)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from ipaddress import IPv4Interface, IPv4Network
 
+from prefect_trainer._remote.host.facts import Facts
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.transports.hosts import Host, Interface
@@ -41,7 +42,7 @@ def find(hosts: list[Host], subnet: str | None) -> Network:
     """Every pair is tried both ways, on ports such as NCCL and Gloo take. Raises `SetupError`."""
     if len(hosts) == 1:
         return {hosts[0].name: LOOPBACK}
-    listeners = dict(zip(hosts, in_parallel(lambda host: host.call("facts.listen"), hosts), strict=True))
+    listeners = dict(zip(hosts, in_parallel(lambda host: host.call(Facts.listen), hosts), strict=True))
     failures = []
     for network in candidates({host.name: host.facts.interfaces for host in hosts}, subnet):
         if not (blocked := _blocked(network, listeners)):
@@ -59,7 +60,7 @@ def _blocked(network: Network, listeners: dict[Host, tuple[int, str]]) -> list[s
     def from_one(host: Host) -> list[str]:
         others = {other.name: (str(network[other.name].address.ip), *listeners[other]) for other in listeners}
         del others[host.name]
-        faults = host.call("facts.reach", targets=list(others.values()), timeout=CONNECT_TIMEOUT)
+        faults = host.call(Facts.reach, targets=list(others.values()), timeout=CONNECT_TIMEOUT)
         return [
             f"{host.name} cannot reach {name} at {others[name][0]} ({fault})"
             for name, fault in zip(others, faults, strict=True)

@@ -6,6 +6,9 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
+from prefect_trainer._remote.host.gpu_reservations import GpuReservations
+from prefect_trainer._remote.host.jobs import Jobs
+from prefect_trainer._remote.host.outputs import Outputs
 from prefect_trainer.engines.base import Gpus, Launch, ProvisionAgain, Waiting
 from prefect_trainer.engines.common import gpus
 from prefect_trainer.engines.container.store_login import login_variable
@@ -68,7 +71,7 @@ def provision(fleet: Fleet, settings: SSHSettings, launch: HostLaunch, progress:
     for host in {*nodes, *replica_hosts}:
         host.jobs.add(launch.plan.id)
     for host in (host for host in replica_hosts if host not in nodes):
-        host.call("jobs.label", job=launch.plan.id, labels=launch.labels, engine=None)
+        host.call(Jobs.label, job=launch.plan.id, labels=launch.labels, engine=None)
     try:
         setups = Preparation(settings, launch, nodes, progress).run(availability.up)
         warnings = differences(setups)
@@ -116,10 +119,10 @@ def claim(fleet: Fleet, launch: HostLaunch, ready: HostProvision) -> Gpus | Wait
     if placements and availability.survey.take(placements):
         return {node: placed.gpus for node, placed in placements.items()}
     if launch.workspace.shared_folder:  # it stays the job's while that waits
-        availability.up[0].call("outputs.renew_shared", output=launch.workspace.shared_folder, job=launch.plan.id)
+        availability.up[0].call(Outputs.renew_shared, output=launch.workspace.shared_folder, job=launch.plan.id)
     is_free_elsewhere = bool(availability.now and not placements)
     if not availability.later:  # it holds up no one meanwhile
-        fleet.ask(availability.up, "gpus.release", job=launch.plan.id)
+        fleet.ask(availability.up, GpuReservations.release, job=launch.plan.id)
         return Waiting(f"Waiting for {availability.awaited}")
     waiting = availability.survey.queue(let_go=not is_free_elsewhere) if wants_gpus else Waiting("")
     if is_free_elsewhere:

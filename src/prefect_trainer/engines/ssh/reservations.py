@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter
 
+from prefect_trainer._remote.host.gpu_reservations import GpuReservations
+from prefect_trainer._remote.host.jobs import Jobs
 from prefect_trainer.engines.base import Waiting
 from prefect_trainer.engines.common import gpus
 from prefect_trainer.engines.common.gpus import Ticket
@@ -60,10 +62,12 @@ class GpuSnapshot:
     def take(self, placements: Placements) -> bool:
         for host in sorted(self._answers, key=lambda host: self._answers[host].present):
             wanted = [gpu for placed in placements.values() if placed.host == host.name for gpu in placed.gpus]
-            if (wanted or self._answers[host].ours) and not host.call("gpus.take", job=self._plan.id, gpus=wanted):
+            if (wanted or self._answers[host].ours) and not host.call(
+                GpuReservations.take, job=self._plan.id, gpus=wanted
+            ):
                 return False
         for host in (host for host, answer in self._answers.items() if answer.tickets):
-            host.call("gpus.queue", job=self._plan.id, ticket=None)
+            host.call(GpuReservations.queue, job=self._plan.id, ticket=None)
         return True
 
     def queue(self, let_go: bool = True) -> Waiting:
@@ -71,9 +75,9 @@ class GpuSnapshot:
         for host, answer in self._answers.items():
             host.jobs.add(self._plan.id)
             if let_go:
-                host.call("gpus.take", job=self._plan.id, gpus=[])
+                host.call(GpuReservations.take, job=self._plan.id, gpus=[])
             if self._ticket not in answer.tickets:
-                host.call("gpus.queue", job=self._plan.id, ticket=self._ticket)
+                host.call(GpuReservations.queue, job=self._plan.id, ticket=self._ticket)
         reasons = [
             line for host, each in self._answers.items() for line in gpus.held_by(each.holders, each.present, host.name)
         ]
@@ -84,16 +88,16 @@ def present_on(host: Host) -> list[str]:
     """nvidia-smi can take seconds, so it is asked once for a connection."""
     cache = host.connection().cache
     if not cache.get("gpus"):
-        cache["gpus"] = host.call("gpus.present")
+        cache["gpus"] = host.call(GpuReservations.present)
     return list(cache["gpus"])
 
 
 def _ask(host: Host, plan: Plan) -> _Answer:
-    load = len(host.call("jobs.running"))
+    load = len(host.call(Jobs.running))
     if not gpus.wants_gpus(plan):
         return _Answer([], load, {}, [], [])
     present, tickets = present_on(host), []
-    found = host.call("gpus.survey", job=plan.id, gpus=present)
+    found = host.call(GpuReservations.survey, job=plan.id, gpus=present)
     for text in found["tickets"]:
         with ignoring(ValueError):
             tickets.append(_TICKET.validate_json(text)[0])

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from prefect_trainer._remote.common.workdir import OUR_FOLDER
+from prefect_trainer._remote.host.caches import Caches
+from prefect_trainer._remote.host.jobs import Jobs
+from prefect_trainer._remote.host.outputs import Outputs
 from prefect_trainer._remote.protocol.bundle_layout import PACKAGE_FILES
 from prefect_trainer._remote.store import disk_lease
 from prefect_trainer.engines.base import Launch
@@ -89,14 +92,14 @@ class Preparation:
                 if absent := [host.name for host, (kind,) in kinds.items() if not kind]:
                     raise SetupError(f"inputs.{name}: {path} does not exist on {absent[0]}")
                 if self._has_image:
-                    next(iter(self._nodes)).call("outputs.refuse_outside_links", inputs={name: path})
+                    next(iter(self._nodes)).call(Outputs.refuse_outside_links, inputs={name: path})
                 self._in_place[name] = path, ["file"] in kinds.values()
 
     def _share(self, folder: str, everyone: list[Host]) -> None:
         """One host writes, so that no lock is needed. The others must see that."""
         first, job = next(iter(self._nodes)), self._plan.id
         shown, ours = self._launch.labels[Label.OUTPUT], f"{folder}/{OUR_FOLDER}/{job}"
-        for labels in (each for host in everyone for each in host.call("jobs.running")):
+        for labels in (each for host in everyone for each in host.call(Jobs.running)):
             if labels[Label.JOB] != job and labels[Label.OUTPUT].split("/", 3)[3:] == [folder.lstrip("/")]:
                 raise SetupError(disk_lease.IN_USE.format(output=shown, job=labels[Label.JOB]))
         if self._launch.has_run and self._look_for([ours], [first], TIME_TO_SHOW)[first] == [None]:
@@ -121,7 +124,7 @@ class Preparation:
         launch, progress, container = self._launch, _OnHost(host, self._progress), self._settings.container
         setup = expected_setup(self._settings, launch, host, self._nodes[host])
         engine = containers.find_socket(host, container) if self._has_image else None
-        host.call("jobs.label", job=self._plan.id, labels=launch.labels, engine=engine)
+        host.call(Jobs.label, job=self._plan.id, labels=launch.labels, engine=engine)
         self._workspace.bundle_files.make_bundle(host, job_folder(host, self._plan.id), self._progress)
         try:
             if self._has_image:
@@ -146,20 +149,20 @@ class Preparation:
             *self._plan.inputs,
             *(str(each.parent.relative_to(WORK)) for each in mounts if PurePosixPath(WORK) in each.parents),
         ]
-        order = {"links": {}, "folders": points} if self._has_image else {"links": inputs, "folders": []}
+        links, folders = ({}, points) if self._has_image else (inputs, [])
         code, afresh = self._workspace.code_files.send(host, self._progress), self._workspace.has_own_disks
-        for warning in host.call("outputs.fill", output=output, code=code, afresh=afresh, **order):
+        for warning in host.call(Outputs.fill, output, code, links, folders, afresh):
             self._progress.warn(warning)
 
     def _install(self, host: Host, setup: HostSetup, progress: Progress) -> None:
-        order = {"requirements": self._plan.requirements, "local": f"{setup.bundle}/{PACKAGE_FILES}"}
+        requirements, local = self._plan.requirements, f"{setup.bundle}/{PACKAGE_FILES}"
         folder, env = posixpath.dirname(posixpath.dirname(setup.python)), self._launch.env(self._plan.groups[0])
-        host_cache.follow(host, "caches.install", progress, folder=folder, env=env, python=[host.facts.python], **order)
+        host_cache.follow(host, Caches.install, progress, folder, requirements, local, env, [host.facts.python])
 
     def _look_for(
         self, paths: list[str], hosts: list[Host], timeout: float = TIME_TO_SHOW
     ) -> dict[Host, list[str | None]]:
-        answers = in_parallel(lambda host: host.call("outputs.look_for", paths=paths, timeout=timeout), hosts)
+        answers = in_parallel(lambda host: host.call(Outputs.look_for, paths=paths, timeout=timeout), hosts)
         return dict(zip(hosts, answers, strict=True))
 
 

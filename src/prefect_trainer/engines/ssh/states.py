@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from prefect_trainer._remote.host.facts import Facts
+from prefect_trainer._remote.host.nodes import Nodes
 from prefect_trainer.engines.base import NodeState
 from prefect_trainer.engines.ssh.fleet import Fleet
 from prefect_trainer.engines.ssh.nodes import NodeRequest
@@ -28,7 +30,7 @@ def poll(fleet: Fleet, handle: Handle, used: list[Host]) -> dict[str, NodeState]
     """`used` are asked if the handle names no hosts."""
     placed = {node: host for node, host in handle.ids.items() if not node.startswith("@")}
     hosts = [fleet.host(name) for name in dict.fromkeys(placed.values())] or used
-    answers = fleet.ask(hosts, "nodes.poll", hurry=bool(placed), job=handle.job)
+    answers = (fleet.ask_in_a_hurry if placed else fleet.ask)(hosts, Nodes.poll, job=handle.job)
     states = {
         each["node"]: _state(host.name, each)
         for host, answer in answers.items()
@@ -52,5 +54,5 @@ def _state(host: str, found: dict[str, Any]) -> NodeState:
 def _is_seen(fleet: Fleet, address: str, answering: list[Host]) -> bool:
     if not address:
         return False
-    order = {"targets": [(address, _SSH_PORT, "")], "timeout": TIME_TO_KNOCK}
-    return [""] in fleet.ask((answering or fleet.witnesses())[:2], "facts.reach", hurry=True, **order).values()
+    asked = (answering or fleet.witnesses())[:2]
+    return [""] in fleet.ask_in_a_hurry(asked, Facts.reach, [(address, _SSH_PORT, "")], TIME_TO_KNOCK).values()
