@@ -122,9 +122,9 @@ def test_gpus_set_the_count_of_processes_and_a_packed_job_has_no_api_token(site)
 def test_a_dry_run_is_yaml_that_the_api_server_accepts_and_creates_nothing(site):
     job = site.job(lambda: None, roles={"chief": {}, "worker": {"nodes": 3}}, timeout="1h")
     requests = yaml.safe_load(yaml.safe_dump(site.client().dry_run(job)))["requests"]
-    assert [request["kind"] for request in requests] == ["Service", "Secret", "Job", "Job"]
+    assert [request["kind"] for request in requests] == ["Service", "NetworkPolicy", "Secret", "Secret", "Job", "Job"]
     accepted = [site.api.create(request, dryRun="All") for request in requests]
-    assert [job["spec"]["completions"] for job in accepted[2:]] == [1, 3]
+    assert [job["spec"]["completions"] for job in accepted[-2:]] == [1, 3]
     assert not site.leftovers(requests[0]["metadata"]["labels"]["prefect-trainer.job"])
 
 

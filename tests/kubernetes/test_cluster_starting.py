@@ -171,7 +171,7 @@ def test_a_poll_of_200_pending_pods_makes_as_many_calls_as_one_of_2(site, monkey
         assert {pod["status"]["phase"] for pod in site.objects("pods", job_id)} == {"Pending"}
         before = len(calls)
         assert client.stop(job_id).status == "cancelled"
-        assert len([kind for kind in calls[before:] if kind.startswith(job_id)]) <= 4  # all for the record
+        assert len([kind for kind in calls[before:] if kind.startswith(job_id)]) <= 6  # all for the record
 
 
 @pytest.mark.parametrize(
