@@ -84,8 +84,9 @@ def test_a_frozen_rank_and_one_that_holds_the_gil_are_named(site):
         print("ready")
         if dist.get_rank() == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
-        while dist.get_rank() == 2:
-            ctypes.PyDLL(None).sleep(600)
+        mutex = ctypes.create_string_buffer(64)
+        while dist.get_rank() == 2:  # the second turn blocks with the GIL held. A signal would end a sleep.
+            ctypes.PyDLL(None).pthread_mutex_lock(mutex)
         dist.barrier()
 
     job_id, _ = site.start(fit, runtime="torch-direct", processes_per_node=3, grace_period=0)

@@ -26,7 +26,7 @@ class Stacks:
         self._asked: set[int] = set()
         self._texts: dict[IO[str], str] = {}
         self._waiting: list[Callable[[list[Dump]], None]] = []
-        self._probes: dict[int, Connection] = {}  # of the processes that are in a group; see `inject.gil_probe`
+        self._probes: dict[int, Connection] = {}  # of the processes that are in a group; see `rank.gil_probe`
         self._silent: set[int] = set()  # those whose probe has yet to answer
 
     def hold(self, rank: int, pid: int) -> None:
