@@ -65,6 +65,14 @@ def test_a_token_in_kwargs_is_masked_and_the_records_copy_has_no_values(site):
     assert token not in copy and "unpublished" not in copy
 
 
+@pytest.mark.parametrize(("name", "shipped"), [("HF_TOKEN", ["fit.py"]), ("RUN_NAME", ["fit.py", "job.yaml"])])
+@pytest.mark.on("process")
+def test_a_job_file_is_shipped_with_its_code_unless_it_holds_a_token(site, name, shipped):
+    Path("fit.py").touch()
+    Path("job.yaml").write_text(f"script: fit.py\nruntime: plain\nenv: {{{name}: {new_token()}}}")
+    assert sorted(os.listdir(Path(site.client().run("job.yaml").output, "work"))) == shipped
+
+
 @pytest.mark.on("process", "slurm", "ssh")
 def test_ranks_get_prefects_key_only_through_copy_env_and_then_masked(site, monkeypatch):
     monkeypatch.setenv("PREFECT_API_KEY", key := f"pnu_{new_token()}")

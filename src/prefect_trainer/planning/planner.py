@@ -111,10 +111,21 @@ def make_blueprint(job: Job, runtime: Runtime, job_id: str, not_code: set[Path])
         code=facts,
         build=build,
     )
+    _leave_out_job_file(job._file, plan, code)
     warnings = [f"runtime: {runtime.name}: {warning}" for warning in runtime.warnings]
     warnings += job._manifest.warnings if job._manifest else []
     warnings += [warning for program in programs.values() for warning in program.warnings]
     return Blueprint(plan, code, programs, requirements.files, warnings)
+
+
+def _leave_out_job_file(file: str, plan: Plan, code: dict[str, File]) -> None:
+    """Only if it holds a token: the code goes into the output, which others may read."""
+    if not file or not plan.code.folder:
+        return
+    name = os.path.relpath(os.path.realpath(file), os.path.realpath(plan.code.folder))
+    if name in code and any(os.fsencode(value) in code[name].content for value in plan.written_secrets().values()):
+        del code[name]
+        plan.code.left_out[name] = "the rule against shipping a job file that holds a token"
 
 
 def _default(field: str) -> object:
