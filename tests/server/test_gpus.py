@@ -299,9 +299,9 @@ def test_another_user_waits_for_our_gpus_and_then_gets_them(site, ids):
     def claim_as_nobody():
         plan = records.load(holder).plan.model_copy(update={"id": "theirs"})
         program = (
-            "import os, pickle, sys; from prefect_trainer.engines.process import claims\n"
+            "import os, pickle, sys; from prefect_trainer.engines.process import reservations\n"
             "plan, there = pickle.load(sys.stdin.buffer); os.setgid(65534); os.setuid(65534)\n"
-            "print(claims.claim(plan, there))"
+            "print(reservations.claim(plan, there))"
         )
         return subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps((plan, ids))).decode()
 

@@ -105,7 +105,8 @@ def test_the_nightly_runs_own_page_shows_live_progress_a_curve_and_the_accuracy(
     run = Run(press(page, "create_flow_run", button(page, "Run"), quick_run)["id"])
     job_id = job_of(run)
     until(lambda: site.client().metrics(job_id), 300)
-    forked = [each for each in site.processes(job_id) if "node.preload" in " ".join(each.cmdline())]
+    forked = [each for each in site.processes(job_id) if "agent.preload" in " ".join(each.cmdline())]
+    assert forked
     for process in forked:
         process.suspend()  # so that it is still training when we look
     until(lambda: "summary" in (shown := run.artifacts()) and "![loss]" in shown["summary"].data)

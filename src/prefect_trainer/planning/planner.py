@@ -125,7 +125,7 @@ def _leave_out_job_file(file: str, plan: Plan, code: dict[str, File]) -> None:
     name = os.path.relpath(os.path.realpath(file), os.path.realpath(plan.code.folder))
     if name in code and any(os.fsencode(value) in code[name].content for value in plan.written_secrets().values()):
         del code[name]
-        plan.code.left_out[name] = "the rule against shipping a job file that holds a token"
+        plan.code.left_out[name] = "the token in it, which belongs in `secrets`"
 
 
 def _default(field: str) -> object:
