@@ -53,6 +53,21 @@ def test_a_retried_flow_run_derives_the_id_that_its_job_was_stored_under(job_id)
         assert derived == job_id
 
 
+def field_names(value, path=""):
+    if isinstance(value, list):
+        return {name for item in value for name in field_names(item, path)}
+    items = value.items() if isinstance(value, dict) else ()
+    return {name for key, item in items for name in (f"{path}.{key}", *field_names(item, f"{path}.{key}"))}
+
+
+def test_no_field_of_a_stored_record_is_dropped():
+    (path,) = Path(__file__).parent.glob("format-2/home/jobs/*.json")
+    stored, read = json.loads(path.read_text()), json.loads(records.parse(path.read_text(), path.stem).text())
+    dropped = field_names(stored) - field_names(read)
+    # No release reads `lingers` there. Only agents of format 1 filled `stacks` in, and the failure has its text.
+    assert {name for name in dropped if not name.endswith((".exit_report.lingers", ".exit_report.stacks"))} == set()
+
+
 def test_a_record_of_a_newer_format_is_refused_by_name(job_id):
     for path in (*Path("output").rglob("record.json"), Path(f"home/jobs/{job_id}.json")):
         if "plan" in (stored := json.loads(path.read_text())):

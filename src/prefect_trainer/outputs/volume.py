@@ -45,7 +45,7 @@ class VolumeWorkspace(MountedWorkspace):
         is_first = sharing.volumes != "filled"
         if is_first:
             progress.note(f"{api.name} does not share this machine's files, so the output is copied there and back")
-            sharing.volumes, sharing.helper_image = "empty", image.id
+            sharing.volumes, sharing.carrier_image = "empty", image.id
             self._record.save()
             self._create(needs.inputs)
         spec = python_helper(image, _OPEN_TO_GROUP, [OUTPUT, WORK], self._record.labels())
@@ -98,7 +98,7 @@ class VolumeWorkspace(MountedWorkspace):
             send(f"/trainer/inputs/{name}", top, paths, follow_links=not output_around(path))
 
     def _copy_back(self) -> list[str]:
-        spec = helper_spec(self._place.sharing.helper_image, ["true"], {Label.JOB: self._record.id})
+        spec = helper_spec(self._place.sharing.carrier_image, ["true"], {Label.JOB: self._record.id})
         spec.mounts = self.mounts({})
         self._record.folder.mkdir(parents=True, exist_ok=True)  # if it was removed, the work comes home all the same
         unpacker = Unpacker(self._place.root, {OUTPUT: "", WORK: "work"})

@@ -16,7 +16,7 @@ def migrate(record: Json) -> Json:
     """The same record in format 2. Fields that are no longer known are left for the model to drop."""
     plan, memo, watch = record["plan"], record["memo"], record["watch"]
     volumes = {"filling": "empty", "filled": "fetched" if memo.get("collected") else "filled"}.get(memo.get("volumes"))
-    sharing = {"lent_to": memo.get("other_users", {}), "volumes": volumes, "helper_image": memo.get("image", "")}
+    sharing = {"lent_to": memo.get("other_users", {}), "volumes": volumes, "carrier_image": memo.get("image", "")}
     attempt = len(record["attempts"])
     containers = {node: f"{plan['id']}-a{attempt}-{node}" for node in watch["nodes"]}
     handle = {"job": plan["id"], "attempt": attempt, "ids": containers if "image" in memo else {}}

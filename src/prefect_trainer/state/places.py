@@ -23,7 +23,7 @@ class Sharing(BaseModel):
 
     lent_to: dict[str, Image] = {}  # other users who may write in it, with an image that knows each
     volumes: Literal["empty", "filled", "fetched"] | None = None  # set once the engine is known not to see the folder
-    helper_image: str = ""
+    carrier_image: str = ""
     is_merged: bool = False  # an output in a store has every node's files in their places
     hosts: list[str] = []  # the machines that have anything of the job
     replicas: list[str] = []  # those of them that keep its files, until these have come home
