@@ -11,7 +11,7 @@ from prefect_trainer.state.records import Record
 
 RETRY_TIMEOUT = 300
 SHORT_RETRY_TIMEOUT = 10  # when someone waits for a stop, or the job is not under way
-CALM = 60  # a step that went well for this long has its whole retry_timeout again
+CALM = 60  # a step that went well for this long has its whole time-out again
 T = TypeVar("T")
 
 

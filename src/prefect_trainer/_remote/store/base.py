@@ -57,7 +57,7 @@ class Store(ABC):
     def claim_attempt(self, job: str, attempt: int, is_head: bool) -> None:  # noqa: B027
         """Raise `SetupError` unless this attempt may write. A head takes over from those of earlier attempts."""
 
-    def renew_reservation(self, job: str, attempt: int) -> None:  # noqa: B027
+    def renew_claim(self, job: str, attempt: int) -> None:  # noqa: B027
         """The same, from time to time."""
 
     def note_finished(self, attempt: int, node: int) -> None:  # noqa: B027

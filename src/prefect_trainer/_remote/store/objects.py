@@ -125,7 +125,7 @@ class ObjectStore(Store):
         if is_head:
             lease.take(self, held, job, attempt)
 
-    def renew_reservation(self, job: str, attempt: int) -> None:
+    def renew_claim(self, job: str, attempt: int) -> None:
         lease.renew(self, lease.require(self, job, attempt))
 
     def _put_in_parts(self, name: str, path: Path) -> None:

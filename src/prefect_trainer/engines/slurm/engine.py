@@ -197,7 +197,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
             if refusal := self._host.call(LoginService.run, argv=["scancel", other[0].id]).get("refusal"):
                 raise EngineError(refusal)
             del self._others[job_id]
-        self._commands(job_id, "cancel", person=person)
+        self._send_command(job_id, "cancel", person=person)
 
     def cancelled_by(self, job_id: str) -> str | None:
         """What came before the job's last removal was for an earlier run of it."""
@@ -205,13 +205,13 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
         return next((each.person for each in commands if each.word == "cancel"), None)
 
     def ask_to_stop(self, job_id: str) -> None:
-        self._commands(job_id, "stop")
+        self._send_command(job_id, "stop")
 
     def kill(self, job_id: str) -> None:
         """A running attempt's allocation stays, for the next."""
         history = self._history(job_id)
         if history.entry(attempt := history.last_attempt or 0, "started"):
-            self._commands(job_id, "kill", attempt=attempt)
+            self._send_command(job_id, "kill", attempt=attempt)
         else:
             self._host.call(LoginService.cancel, job=job_id, wait=False)
 
@@ -246,7 +246,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
         self._host.call(Jobs.remove, job_id, 10**9, keep_nodes, keep_output, records.has_succeeded(job_id))
 
     def jobs(self) -> dict[str, dict[str, str]]:
-        return dict(self._host.call(Jobs.labels))
+        return self._host.call(Jobs.labels)
 
     def everyones_jobs(self) -> dict[str, dict[str, str]]:
         """Other users' are known from the queue alone."""
@@ -266,7 +266,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
         return None
 
     def stored_ids(self) -> list[str]:
-        return list(self._host.call(Jobs.recorded))
+        return self._host.call(Jobs.recorded)
 
     def stored_record(self, job_id: str) -> Record | None:
         with ignoring(DamagedRecord):
@@ -322,7 +322,7 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
             f"output_root: the compute nodes must share {root} with the login node, and have its Python. {log}".strip()
         )
 
-    def _commands(self, job_id: str, word: str, **fields: object) -> None:
+    def _send_command(self, job_id: str, word: str, **fields: object) -> None:
         self._host.call(LoginService.send_command, job=job_id, fields={"attempt": 0, "word": word, **fields})
 
     def _refuse_others(self, job_id: str) -> None:

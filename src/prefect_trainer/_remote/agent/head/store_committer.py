@@ -116,6 +116,6 @@ class StoreCommitter:
 
     def _renew(self) -> None:
         try:
-            self._store.renew_reservation(self._spec.job, self._spec.attempt)
+            self._store.renew_claim(self._spec.job, self._spec.attempt)
         except SetupError as error:
             self._on_taken(str(error))
