@@ -16,7 +16,7 @@ from prefect_trainer.engines.common import remote_inputs
 from prefect_trainer.engines.common.inputs import fetch_env
 from prefect_trainer.lifecycle import variables
 from prefect_trainer.local.home import home
-from prefect_trainer.outputs.remote_output import is_remote
+from prefect_trainer.outputs.opening import needs_engine
 from prefect_trainer.packaging import digests
 from prefect_trainer.packaging.versions import local_version
 from prefect_trainer.planning.planner import make_blueprint, with_defaults
@@ -53,7 +53,7 @@ def fingerprint(job: Job, catalog: CatalogSettings | str | None) -> str:
 def _version(name: str, source: str, job: Job) -> list[str]:
     if "://" not in source:
         return [os.path.basename(source), local_version(Path(source))]
-    if is_remote(source):
+    if needs_engine(source):
         return [source, remote_inputs.version(name, source)]
     env = fetch_env(variables.copied(job.copy_env) | job.env | resolve.secrets(job.secrets))
     return [source, fetch.version_in_a_process(sys.executable, name, source, env)]

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from prefect_trainer.catalog.lookup import find_runtime
 from prefect_trainer.client import Client
 from prefect_trainer.engines import registry
+from prefect_trainer.outputs import removal
 from prefect_trainer.spec.errors import JobFailed
 from prefect_trainer.spec.job import Job
 from prefect_trainer.state import records
@@ -74,6 +75,6 @@ def inspect_runtime(client: Client, runtime_name: str, image: str | None = None,
         client.delete(error.result.id)  # its logs stay, as the error points to them
         raise
     place = records.load(result.id).place
-    client.delete(result.id, output=bool(place.store) or place.output.startswith("ssh://"))
+    client.delete(result.id, output=removal.is_cheap(place))
     shutil.rmtree(place.root, ignore_errors=True)
     return RuntimeContents(runtime=runtime.name, image=image, **result.value)

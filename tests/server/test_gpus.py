@@ -301,7 +301,7 @@ def test_another_user_waits_for_our_gpus_and_then_gets_them(site, ids):
         program = (
             "import os, pickle, sys; from prefect_trainer.engines.process import reservations\n"
             "plan, there = pickle.load(sys.stdin.buffer); os.setgid(65534); os.setuid(65534)\n"
-            "print(reservations.claim(plan, there))"
+            "print(reservations.reserve(plan, there))"
         )
         return subprocess.check_output([sys.executable, "-c", program], input=pickle.dumps((plan, ids))).decode()
 

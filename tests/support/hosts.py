@@ -19,7 +19,7 @@ from support.waiting import missing, until
 SETUP = [". /opt/torch/activate"]
 SHARED = "/shared"
 _MARKED = (
-    'grep -lsa "TRAINER_HOST_LABEL=.*/$0/" /proc/[0-9]*/environ; ls -d /home/lab/.prefect-trainer/*/jobs/$0 2>&-; :'
+    'grep -lsa "TRAINER_HOST_LABEL=.*/$0" /proc/[0-9]*/environ; ls -d /home/lab/.prefect-trainer/*/jobs/$0 2>&-; :'
 )
 
 

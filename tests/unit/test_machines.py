@@ -7,9 +7,10 @@ import pytest
 from prefect_trainer import Client, InvalidJob, Job
 from prefect_trainer._remote.slurm import driver
 from prefect_trainer.catalog.lookup import find_runtime
+from prefect_trainer.engines.common import placement
+from prefect_trainer.engines.common.placement import Offer
 from prefect_trainer.engines.slurm import job_requests, staging
-from prefect_trainer.engines.ssh import network, placement
-from prefect_trainer.engines.ssh.placement import Offer
+from prefect_trainer.engines.ssh import network
 from prefect_trainer.planning.planner import make_blueprint
 from prefect_trainer.spec.result import Attempt, Failure, NodeResult
 from prefect_trainer.spec.runtime import CatalogSettings

@@ -15,9 +15,10 @@ from urllib.parse import quote
 
 import httpx
 
+from prefect_trainer._remote.common.files import write_bytes
 from prefect_trainer.catalog.manifests import KUBEFLOW_FOLDER
 from prefect_trainer.local.debug import ignoring
-from prefect_trainer.local.home import home, write_atomically
+from prefect_trainer.local.home import home
 from prefect_trainer.spec.documents import MAX_BYTES
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.runtime import CatalogSettings, Runtime
@@ -57,7 +58,7 @@ def read(source: str, catalog: CatalogSettings, parse: Callable[[str, Texts], li
     except (ValueError, httpx.InvalidURL) as error:
         raise InvalidJob(f"{shown}: {error}") from None
     runtimes = parse(shown, fresh)  # first, so that a broken answer never replaces a good copy
-    write_atomically(copy, json.dumps({"format": FORMAT, "fetched_at": time.time(), "files": fresh}))
+    write_bytes(copy, json.dumps({"format": FORMAT, "fetched_at": time.time(), "files": fresh}).encode())
     return runtimes
 
 

@@ -27,7 +27,7 @@ from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import Finding
 from prefect_trainer.inspection import inspect_runtime
 from prefect_trainer.local.debug import ignoring, log_ignored
-from prefect_trainer.outputs.store_output import require_client
+from prefect_trainer.outputs.opening import require_client
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import InvalidJob, TrainerError
 from prefect_trainer.state.places import local_root

@@ -7,7 +7,6 @@ import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
@@ -20,7 +19,6 @@ from prefect_trainer._remote.protocol.spec import Group as NodeGroup
 from prefect_trainer.local import debug
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.waiting import Progress
-from prefect_trainer.outputs.remote_output import RunPython
 from prefect_trainer.outputs.workspace import Workspace
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.backends import BackendSettings
@@ -149,6 +147,7 @@ class Launch(Generic[W]):
         return NodeSpec(
             job=self.plan.id,
             attempt=self.attempt,
+            first_attempt=self.attempt,
             token=self.token,
             role=group.role,
             groups=[self._for_nodes(each) for each in self.plan.groups],
@@ -299,14 +298,6 @@ class Engine(ABC, Generic[W, P, R]):
     def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
         """Run `exec_client` in a running node, by the engine's own means and rights. Gives its exit code."""
         raise EngineError(f"The {self.name} engine cannot run a command in a node.")
-
-    def helper_pod(self, claims: frozenset[str], image: str) -> AbstractContextManager[RunPython]:
-        """Something in which Python runs with these claims mounted."""
-        raise EngineError(f"The {self.name} engine has no claims.")
-
-    def python_on(self, host: str) -> RunPython:
-        """Python on that machine, or on another that sees the same disk."""
-        raise EngineError(f"The {self.name} engine reaches no host by SSH.")
 
     def remove_images(self, unused_since: float, dry_run: bool) -> Iterator[tuple[str, int]]:
         """Those that we have built and not used since. Gives the name and size of each."""

@@ -9,14 +9,15 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from prefect_trainer._remote.store.base import FileStore
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.common.inputs import fetch_env
-from prefect_trainer.engines.common.outputs import Opener
 from prefect_trainer.lifecycle import variables
 from prefect_trainer.lifecycle.inspect.colleagues import ForeignJob
-from prefect_trainer.lifecycle.session import Context, engine_of
+from prefect_trainer.lifecycle.session import Context, Session, engine_of
 from prefect_trainer.outputs import downloading
-from prefect_trainer.outputs.base import Output
+from prefect_trainer.outputs.opening import Opener
+from prefect_trainer.outputs.output import Output
 from prefect_trainer.spec.errors import InvalidJob, TrainerError
 from prefect_trainer.state.records import Record
 
@@ -43,7 +44,11 @@ def login(record: Record, context: Context) -> dict[str, str]:
     return env
 
 
-def open_output(job: Record | ForeignJob, context: Context, opened: Opener) -> Output:
+def of(session: Session) -> Output:
+    return Output(session.record, partial(login, session.record, session.context), session.warn_once)
+
+
+def open_output(job: Record | ForeignJob, context: Context, opened: Opener) -> FileStore:
     """A colleague's record is only data, so their job is reached with our own login and backend."""
     if isinstance(job, Record):
         engine = partial(engine_of, job, context.backend)
@@ -75,7 +80,7 @@ def download(job: Record | ForeignJob, to: str | os.PathLike[str], pattern: str,
         layers = [output := open_output(job, context, opened)]
         if isinstance(job, Record):
             engine = partial(engine_of, job, context.backend)
-            unsaved = [opened.open(address, dict, engine, "") for address in job.place.unsaved]
+            unsaved = [opened.open(address, dict, engine) for address in job.place.unsaved]
             layers = [output, *unsaved] if job.status == "succeeded" else [*unsaved, output]
         return downloading.download(output, layers, target, pattern, inputs, context.observer.note)
 
@@ -86,7 +91,7 @@ def sizes(jobs: list[Record | ForeignJob], context: Context) -> dict[str, int]:
     with opener(context) as opened:
         for job in jobs:
             try:
-                found[job.id] = sum(open_output(job, context, opened).listing().sizes.values())
+                found[job.id] = sum(open_output(job, context, opened).sizes().values())
             except (TrainerError, OSError) as error:
                 context.observer.note(logging.WARNING, f"The size of job {job.id} is not known: {error}")
     return found

@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from functools import partial
 
 from prefect_trainer._remote.common import checkpoints
+from prefect_trainer._remote.store.base import FileStore
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine
 from prefect_trainer.engines.common import remote_inputs
-from prefect_trainer.engines.common.outputs import Opener
 from prefect_trainer.lifecycle import outputs
 from prefect_trainer.lifecycle.session import Session
-from prefect_trainer.outputs.base import Output
+from prefect_trainer.outputs.opening import FileAccess, Opener
 from prefect_trainer.spec.errors import EngineError, InvalidJob
 from prefect_trainer.state import records
 
@@ -31,10 +31,10 @@ def hold(session: Session) -> None:
             continue
         with _warning(session, field, "could prune it meanwhile"), outputs.opener(session.context) as opened:
             output = _open(session, opened, field, parts["output"])
-            if not output.listing(f"checkpoints/{name}").sizes:
+            if not output.sizes(f"checkpoints/{name}"):
                 continue  # the launch says that it does not exist
             output.write(mark := f"{checkpoints.READERS}/{name}@{record.id}", b"reads it")
-            if not output.listing(f"checkpoints/{name}/{checkpoints.COMPLETE}").sizes:
+            if not output.sizes(f"checkpoints/{name}/{checkpoints.COMPLETE}"):
                 output.write(mark, b"")
                 raise InvalidJob(f"inputs.{field}: {source} is not complete, or has just been pruned.")
             record.read_checkpoints[field] = parts["output"], mark
@@ -43,18 +43,18 @@ def hold(session: Session) -> None:
 def release(session: Session) -> None:
     for field, (address, mark) in session.record.read_checkpoints.items():
         with _warning(session, field, "will go on keeping it"), outputs.opener(session.context) as opened:
-            if (output := _open(session, opened, field, address)).listing(mark).sizes:
+            if (output := _open(session, opened, field, address)).sizes(mark):
                 output.write(mark, b"")
     session.record.read_checkpoints = {}
 
 
-def _open(session: Session, opened: Opener, field: str, address: str) -> Output:
+def _open(session: Session, opened: Opener, field: str, address: str) -> FileStore:
     record = session.record
 
     def engine() -> AnyEngine:
         """The writer's if it is known, and else the reader's own, if that reaches such places."""
-        kinds = ("ssh", "slurm") if address.startswith("ssh://") else ("kubernetes",)
-        if record.backend_kind in kinds and all(each.place.output != address for each in records.all_records()):
+        is_reached = isinstance(session.engine, FileAccess) and address.startswith(session.engine.scheme)
+        if is_reached and all(each.place.output != address for each in records.all_records()):
             return session.engine
         return registry.connect(remote_inputs.locate(field, address).settings)
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import errno
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
+from prefect_trainer._remote.common import files
 from prefect_trainer.local.debug import ignoring
 
 
@@ -34,21 +34,6 @@ def _make_private(folder: Path) -> None:
             folder.chmod(0o700)
 
 
-def write_atomically(path: Path, text: str, *, sync: bool = False) -> None:
-    """Replace a file so that a reader, or a crash, meets either the old text or the new."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            if sync:
-                file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError:
-        partial.unlink(missing_ok=True)
-        raise
-
-
 def read_notes(path: Path) -> dict[str, Any]:
     """A JSON object that we can do without, such as a cache. It is empty if the file is absent or damaged."""
     try:
@@ -61,4 +46,4 @@ def read_notes(path: Path) -> dict[str, Any]:
 def write_notes(path: Path, notes: dict[str, Any]) -> None:
     """For a cache, which a full disk must not turn into a failure."""
     with ignoring(OSError):
-        write_atomically(path, json.dumps({"format": 1, **notes}))
+        files.write_bytes(path, json.dumps({"format": 1, **notes}).encode())

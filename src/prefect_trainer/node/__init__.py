@@ -41,14 +41,16 @@ def checkpoint(step: int, writers: int | None = None) -> Iterator[Path]:
     if writers is not None and not 1 <= writers <= ranks:
         raise ValueError(f"node.checkpoint: writers is {writers}, but must be from 1 to the {ranks} ranks")
     writers = writers or ranks
+    from prefect_trainer._remote.rank import saving  # imported late, so that a rank starts sooner
+
     if channel.FOLDER not in os.environ:
-        with checkpoints.saving_alone(output_dir(), int(step), channel.rank(), writers) as folder:
+        with saving.saving_alone(output_dir(), int(step), channel.rank(), writers) as folder:
             yield folder
         return
-    # Only the head completes a checkpoint. If it is gone, so is the attempt, and this folder is left torn.
+    # Only the head completes a checkpoint. If it is gone, so is the attempt, and this folder is left partial.
     name = channel.ask("enter", step=int(step), writers=writers).get("name")
     name = name or checkpoints.folder_name(os.environ["TRAINER_JOB_ID"], 0, int(step), 0)
-    with checkpoints.writing(checkpoints.path_of(output_dir(), name)) as folder:
+    with saving.writing(checkpoints.path_of(output_dir(), name)) as folder:
         yield folder
     if error := channel.ask("leave", name=name).get("error"):
         raise OSError(f"the checkpoint {name} could not be marked as complete: {error}")
@@ -57,6 +59,8 @@ def checkpoint(step: int, writers: int | None = None) -> Iterator[Path]:
 def latest_checkpoint() -> Path | None:
     """The checkpoint to resume from: the same on every rank, and fixed for the whole attempt."""
     if "TRAINER_JOB_ID" not in os.environ:
-        return checkpoints.latest(output_dir())
+        from prefect_trainer._remote.rank import saving
+
+        return saving.latest(output_dir())
     pinned = os.environ.get("TRAINER_CHECKPOINT")
     return Path(pinned) if pinned else None

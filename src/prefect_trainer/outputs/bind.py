@@ -8,9 +8,10 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from prefect_trainer._remote.common import files
 from prefect_trainer._remote.common.workdir import OUR_FOLDER
 from prefect_trainer.local.debug import ignoring
-from prefect_trainer.local.home import read_notes, write_atomically
+from prefect_trainer.local.home import read_notes
 from prefect_trainer.local.waiting import Progress
 from prefect_trainer.outputs import local_inputs
 from prefect_trainer.outputs.mounted import OUTPUT, WORK, MountedWorkspace, Needs
@@ -45,7 +46,7 @@ class BindWorkspace(MountedWorkspace):
     def __init__(self, record: Record, api: Api) -> None:
         super().__init__(record, api)
         self.owner = "0:0" if api.facts.rootless else f"{os.getuid()}:{os.getgid()}"
-        self._lent_file = record.folder / "lent.json"
+        self._ours, self._lent_file = record.folder.parent, record.folder / "lent.json"
 
     def mounts(self, inputs: dict[str, Path]) -> list[Mount]:
         def bind(source: Path, target: str, readonly: bool = False, ours: bool = True) -> Mount:
@@ -131,7 +132,7 @@ class BindWorkspace(MountedWorkspace):
                 if added := (mode >> 3) & (0o050 if path in readable else 0o070) & ~mode:
                     path.chmod(mode | added)
                     lent[str(path.relative_to(self._place.root))] = added
-        write_atomically(self._lent_file, json.dumps({"format": 1, "modes": lent}))
+        files.write_bytes(self._lent_file, json.dumps({"format": 1, "modes": lent}).encode())
 
     def _lent(self) -> dict[str, int]:
         return dict(read_notes(self._lent_file).get("modes", {}))
@@ -148,7 +149,7 @@ class BindWorkspace(MountedWorkspace):
 
 def _tree(root: Path, leave_out: Path | None = None) -> Iterator[Path]:
     """A folder and all in it, without links."""
-    for folder, folders, files in os.walk(root):
+    for folder, folders, names in os.walk(root):
         folders[:] = [name for name in folders if Path(folder, name) != leave_out]
         yield Path(folder)
-        yield from (path for name in files if not (path := Path(folder, name)).is_symlink())
+        yield from (path for name in names if not (path := Path(folder, name)).is_symlink())

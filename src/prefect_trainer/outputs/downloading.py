@@ -13,7 +13,7 @@ import pathspec
 
 from prefect_trainer._remote.common import checkpoints
 from prefect_trainer._remote.common.workdir import OUR_FOLDER
-from prefect_trainer.outputs.base import Listing, Output
+from prefect_trainer._remote.store.base import FileStore, Listing
 from prefect_trainer.spec.errors import EngineError, InvalidJob, shown
 
 TELL_EVERY = 2
@@ -33,10 +33,12 @@ def matcher(pattern: str) -> Callable[[str], bool]:
         raise InvalidJob(f"pattern: {error}") from None
 
 
-def download(output: Output, layers: list[Output], to: Path, pattern: str, inputs: list[str], note: Note) -> list[Path]:
+def download(
+    output: FileStore, layers: list[FileStore], to: Path, pattern: str, inputs: list[str], note: Note
+) -> list[Path]:
     """`layers` are the output and the folders that hold what it lacks. The first of a name is in its place."""
     matches, (listing, sources) = matcher(pattern), _combine(output, layers, note)
-    names = sorted(name for name in listing.sizes if not _INTERNAL.match(name))
+    names = sorted(name for name in listing.states if not _INTERNAL.match(name))
     wanted = [name for name in names if matches(name) or f"{name}/".startswith(f"{pattern.rstrip('/')}/")]
     skipped = [name for name in listing.others if matches(name) and name.removeprefix("work/") not in inputs]
     for name in skipped[:5]:
@@ -52,7 +54,7 @@ def download(output: Output, layers: list[Output], to: Path, pattern: str, input
             raise InvalidJob(
                 f"to: {shown(folder)} links out of {shown(to)}. Remove the link, or choose another folder."
             )
-    meter = _Meter(sum(listing.sizes[name] for name in wanted), note)
+    meter = _Meter(sum(listing.states[name][0] for name in wanted), note)
     for are_marks in (False, True):  # a checkpoint must not look complete before it is
         part = [name for name in wanted if name.endswith(checkpoints.COMPLETE) == are_marks]
         for layer in layers:
@@ -62,9 +64,11 @@ def download(output: Output, layers: list[Output], to: Path, pattern: str, input
     return [to / name for name in wanted]
 
 
-def _combine(output: Output, layers: list[Output], note: Note) -> tuple[Listing, dict[str, tuple[Output, str]]]:
+def _combine(
+    output: FileStore, layers: list[FileStore], note: Note
+) -> tuple[Listing, dict[str, tuple[FileStore, str]]]:
     """One listing of them all, and where each of its files comes from."""
-    listing, sources = Listing({}), dict[str, tuple[Output, str]]()
+    listing, sources = Listing({}, []), dict[str, tuple[FileStore, str]]()
     for layer in layers:
         try:
             found = layer.listing()
@@ -74,12 +78,12 @@ def _combine(output: Output, layers: list[Output], note: Note) -> tuple[Listing,
             note(logging.WARNING, f"{layer.address} is left out: {error}")
             continue
         listing.others += found.others
-        for name, size in found.sizes.items():
+        for name, state in found.states.items():
             if layer is output and name in sources:
                 continue  # a node's is newer
             place = f"nodes/{layer.address.rpartition('/')[2]}/{name}" if name in sources else name
             if layer is output or not name.startswith(f"{OUR_FOLDER}/"):
-                listing.sizes[place], sources[place] = size, (layer, name)
+                listing.states[place], sources[place] = state, (layer, name)
     return listing, sources
 
 

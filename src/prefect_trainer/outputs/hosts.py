@@ -13,7 +13,7 @@ from typing import TypeVar
 from prefect_trainer._remote.common import files, workdir
 from prefect_trainer._remote.host.jobs import Jobs
 from prefect_trainer._remote.host.outputs import Outputs
-from prefect_trainer._remote.store import addresses, disk_lease
+from prefect_trainer._remote.store import addresses, lease
 from prefect_trainer.local import owners
 from prefect_trainer.local.debug import ignoring, log_ignored
 from prefect_trainer.local.home import home
@@ -159,7 +159,7 @@ class HostWorkspace(Workspace):
         if known := records.find(job):
             is_held = not known.ended and (known.is_watched() or bool(owners.is_alive(known.owner)))
         if is_held or is_queued(job):
-            raise SetupError(disk_lease.IN_USE.format(output=self._place.output, job=job))
+            raise SetupError(lease.IN_USE.format(output=self._place.output, job=job))
         return str(job)
 
     def take_shared(self, host: Host, attempt: int, is_queued: Callable[[str], bool] = lambda job: False) -> str:

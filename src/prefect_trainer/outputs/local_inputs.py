@@ -10,9 +10,9 @@ from pathlib import Path
 
 from prefect_trainer._remote.common import cache, files, links
 from prefect_trainer._remote.common.workdir import MANIFEST, OUR_FOLDER
+from prefect_trainer._remote.store.base import FileStore
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.home import home
-from prefect_trainer.outputs.remote_output import RemoteOutput
 from prefect_trainer.spec.errors import SetupError
 
 
@@ -43,39 +43,39 @@ def mountable(root: Path) -> Path:
         for path, each in facts.items()
     ]
     entry = inputs / f"version-{hashlib.sha256(repr((paths, states)).encode()).hexdigest()[:24]}"
-    if found := cache.find(entry):
-        return found / root.name
-    if sum(facts[path].st_size for path in to_copy) > shutil.disk_usage(inputs).free / 2:
-        raise SetupError(
-            f"inputs: links lead out of {root}, and {inputs} has no room for a copy of their files. "
-            "Give the folder that holds their targets too."
-        )
-    folder = cache.new_folder(entry)
-    for path in paths:
-        (target := folder / path.relative_to(root.parent)).parent.mkdir(parents=True, exist_ok=True)
-        if path in facts:
-            (shutil.copy2 if path in to_copy else os.link)(path.resolve(), target)
-        elif path.is_dir():
-            target.mkdir(exist_ok=True)
-    return cache.publish(entry, folder) / root.name
+
+    def build(folder: Path) -> None:
+        if sum(facts[path].st_size for path in to_copy) > shutil.disk_usage(inputs).free / 2:
+            raise SetupError(
+                f"inputs: links lead out of {root}, and {inputs} has no room for a copy of their files. "
+                "Give the folder that holds their targets too."
+            )
+        for path in paths:
+            (target := folder / path.relative_to(root.parent)).parent.mkdir(parents=True, exist_ok=True)
+            if path in facts:
+                (shutil.copy2 if path in to_copy else os.link)(path.resolve(), target)
+            elif path.is_dir():
+                target.mkdir(exist_ok=True)
+
+    return cache.get(entry, build) / root.name
 
 
 def _may_link(facts: os.stat_result) -> bool:
     return os.getuid() in (0, facts.st_uid)
 
 
-def upload_once(root: Path, cached: RemoteOutput) -> None:
+def upload_once(root: Path, cached: FileStore) -> None:
     """Into a claim, unless it is there as it was put."""
     paths = {f"whole/{path.relative_to(root.parent)}": path for path in tree(root) if path.is_file()}
-    found, listed = cached.states("")[0], {}
+    found, listed = cached.listing().states, {}
     if found.pop(cache.LISTING, None):
         with ignoring(ValueError):
             listed = json.loads(cached.read([cache.LISTING])[cache.LISTING])
-    if any(name.startswith("whole/") and files.PARTIAL not in name for name in found.keys() - paths.keys()):
-        cached.remove()
+    if any(name.startswith("whole/") for name in found.keys() - paths.keys()):
+        cached.remove_tree()
         found = {}
     if differing := {
         name: path for name, path in paths.items() if name not in found or found[name] != listed.get(name)
     }:
         cached.put(differing)
-        cached.write(cache.LISTING, json.dumps(cached.states("whole")[0]).encode())
+        cached.write(cache.LISTING, json.dumps(cached.listing("whole").states).encode())

@@ -7,13 +7,13 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from prefect_trainer._remote.common import checkpoints, files, unsaved
+from prefect_trainer._remote.common import files, unsaved
 from prefect_trainer._remote.store.own_folder import FOLDERS
+from prefect_trainer._remote.store.written import clash_warnings
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.outputs.mounted import OUTPUT
-from prefect_trainer.outputs.remote_output import RemoteOutput, RunPython
-from prefect_trainer.outputs.store_output import clash_warnings
+from prefect_trainer.outputs.remote_store import RemoteStore, RunPython
 from prefect_trainer.spec.errors import EngineError, FilesLost
 from prefect_trainer.state.records import Record
 
@@ -22,7 +22,7 @@ def bring_home(record: Record, in_pod: Callable[[str], RunPython | None]) -> lis
     """Returns warnings. With a store, what that lacks stays in the nodes' folders here."""
     sharing, root, names = record.place.sharing, record.place.root, record.plan.node_names()
     nodes = [name for name in names if name in sharing.holding_nodes]
-    pods = {name: RemoteOutput(name, OUTPUT, python) for name in nodes if (python := in_pod(name))}
+    pods = {name: RemoteStore(name, OUTPUT, python) for name in nodes if (python := in_pod(name))}
     others = in_parallel(lambda node: _fetch(pods[node], root / FOLDERS / node, len(record.attempts)), pods)
     inputs = tuple(f"work/{name}/" for name in record.plan.inputs)
     left_out = sorted({name for each in others for name in each if not f"{name}/".startswith(inputs)})
@@ -37,9 +37,9 @@ def bring_home(record: Record, in_pod: Callable[[str], RunPython | None]) -> lis
     return warnings
 
 
-def _fetch(pod: RemoteOutput, folder: Path, attempt: int) -> list[str]:
+def _fetch(pod: RemoteStore, folder: Path, attempt: int) -> list[str]:
     """Gives the names of what is no file."""
-    states, others = pod.states("")
+    states = (found := pod.listing()).states
     before = {}
     if unsaved.MARK in states:
         with ignoring(KeyError, ValueError, TypeError):  # the job has written over it
@@ -49,8 +49,8 @@ def _fetch(pod: RemoteOutput, folder: Path, attempt: int) -> list[str]:
     pod.get({name: folder / name for name in unsaved.changed(before, states)})
     if unsaved.FINISHED in states:
         unsaved.mark_finished(folder)
-    checkpoints.sync_tree(folder)
-    return others
+    files.sync_tree(folder)
+    return found.others
 
 
 def _merge(root: Path, folders: dict[int, Path]) -> list[str]:
@@ -81,6 +81,6 @@ def _has_way(root: Path, path: Path) -> bool:
     return not any(folder.is_symlink() or folder.is_file() for folder in folders)
 
 
-def _release(pod: RemoteOutput) -> None:
+def _release(pod: RemoteStore) -> None:
     with ignoring(OSError, EngineError):  # it may end before it has answered
         pod.write(unsaved.FETCHED, b"")

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import io
 import posixpath
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -14,9 +13,8 @@ from prefect_trainer._remote.protocol.bundle_layout import CLAIMS
 from prefect_trainer.local.home import home
 from prefect_trainer.outputs import pod_files
 from prefect_trainer.outputs.archive import MAX_LOCAL_INPUTS, ShippedWorkspace
-from prefect_trainer.outputs.base import Output
 from prefect_trainer.outputs.mounted import OUTPUT, WORK
-from prefect_trainer.outputs.remote_output import HelperPods, RemoteOutput, RunPython
+from prefect_trainer.outputs.remote_store import RemoteStore, RunPython
 from prefect_trainer.packaging.versions import local_version
 from prefect_trainer.spec import job_paths
 from prefect_trainer.spec.errors import InvalidJob
@@ -143,14 +141,14 @@ class ClaimWorkspace(ShippedWorkspace):
         return names | ({self._claim: "output"} if self._claim else {})
 
 
-class ClaimOutput(RemoteOutput):
-    def __init__(self, address: str, helper_pods: HelperPods) -> None:
-        self._helper_pods, self._claims = helper_pods, frozenset([claim_of(address)])
-        super().__init__(address, mounted_at(address), lambda *order: helper_pods(self._claims)(*order))
+class ClaimStore(RemoteStore):
+    """`helper_pods` gives the Python of a pod that mounts some claims of one cluster."""
 
-    def copy_from(self, source: Output, names: Mapping[str, str]) -> None:
-        if isinstance(source, ClaimOutput) and source._helper_pods is self._helper_pods:
-            order = {ours: f"{source._folder}/{theirs}" for ours, theirs in names.items()}
-            self._run("copy", order, io.BytesIO(), python=self._helper_pods(self._claims | source._claims))
-        else:
-            super().copy_from(source, names)
+    def __init__(self, address: str, helper_pods: Callable[[frozenset[str]], RunPython]) -> None:
+        self._helper_pods, self._claims = helper_pods, frozenset([claim_of(address)])
+        super().__init__(address, mounted_at(address), lambda *call: helper_pods(self._claims)(*call))
+
+    def _python_that_sees(self, other: RemoteStore) -> RunPython | None:
+        if isinstance(other, ClaimStore) and other._helper_pods is self._helper_pods:
+            return self._helper_pods(self._claims | other._claims)
+        return None

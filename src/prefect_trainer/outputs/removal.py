@@ -10,17 +10,19 @@ import time
 from pathlib import Path
 
 from prefect_trainer._remote.common import checkpoints, links
-from prefect_trainer._remote.common.workdir import OUR_FOLDER, made_mark
-from prefect_trainer.outputs.base import Output
+from prefect_trainer._remote.common.workdir import OUR_FOLDER, made_marker
+from prefect_trainer._remote.store import lease
+from prefect_trainer._remote.store.base import FileStore
 from prefect_trainer.spec.errors import shown
 from prefect_trainer.state import records
+from prefect_trainer.state.places import Place
 from prefect_trainer.state.records import Record
 
 _OF_A_JOB = re.compile(rf"(?:^|/){OUR_FOLDER}/({records.ID.pattern}-[0-9a-f]{{10}})(?:/|\.attempt$|\.made$)")
 _PATH = re.compile(r"(?<![\w/}])(?:\w+://|/)[^\s,;:=\"']+")
 
 
-def objection(record: Record, output: Output) -> str | None:
+def objection(record: Record, output: FileStore) -> str | None:
     for other in records.all_records():
         if other.id != record.id and not other.cleaned and _uses(other, output.address):
             return f"the job {other.id} uses it, and has not ended"
@@ -29,9 +31,10 @@ def objection(record: Record, output: Output) -> str | None:
         return f"a disk is mounted at {found.mount}"
     if not found.ages:
         return None
-    writers = {match[1] for name in found.ages if (match := _OF_A_JOB.search(name))} | output.holders()
+    writers = {match[1] for name in found.ages if (match := _OF_A_JOB.search(name))}
+    writers |= {each.job for each in lease.holders(output) if each.job}
     is_default = not record.plan.job.output and record.id in writers
-    if not is_default and made_mark(record.id) not in found.ages:
+    if not is_default and made_marker(record.id) not in found.ages:
         return "it was not made for this job"
     if others := sorted(writers - {record.id}):
         return f"the job {others[0]} has written there too"
@@ -42,8 +45,13 @@ def objection(record: Record, output: Output) -> str | None:
     )
 
 
-def _colleagues_reader(output: Output) -> str | None:
-    for name, size in output.listing(checkpoints.READERS).sizes.items():
+def is_cheap(place: Place) -> bool:
+    """Whether an output elsewhere can be removed with no pod started for that."""
+    return bool(place.store) or place.output.startswith("ssh://")
+
+
+def _colleagues_reader(output: FileStore) -> str | None:
+    for name, size in output.sizes(checkpoints.READERS).items():
         if size and (job := name.rpartition("@")[2]) not in records.all_ids():
             return f"the job {job} reads one of its checkpoints. If that job is gone, remove {name}"
     return None

@@ -15,14 +15,13 @@ from prefect_trainer._remote.common import checkpoints, files, workdir
 from prefect_trainer._remote.host.nodes import REPLICA, Nodes
 from prefect_trainer._remote.host.outputs import Outputs
 from prefect_trainer._remote.protocol.spec import NodeSpec
-from prefect_trainer._remote.store import manifests, written
-from prefect_trainer._remote.store.manifests import Manifest
+from prefect_trainer._remote.store import written
+from prefect_trainer._remote.store.checkpoints import Checkpoints, Manifest
+from prefect_trainer._remote.store.folder import FolderStore
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.outputs import seeding
-from prefect_trainer.outputs.base import FolderOutput
-from prefect_trainer.outputs.remote_output import HostOutput
-from prefect_trainer.outputs.store_output import clash_warnings
+from prefect_trainer.outputs.remote_store import RemoteStore
 from prefect_trainer.spec.errors import EngineUnavailable, FilesLost
 from prefect_trainer.spec.units import seconds
 from prefect_trainer.state.records import Record
@@ -34,7 +33,7 @@ IDLE_TIMEOUT = 60  # a server ends when no node has asked for this long, beyond 
 
 
 class _State(BaseModel):
-    order: int  # of its newest whole checkpoint
+    sequence: int  # of its newest complete checkpoint
     names: list[str]
     finished: list[str]
 
@@ -57,8 +56,9 @@ class Replicas:
             host.call(Outputs.remove, folder=self._folder(host))
         if not spec.may_resume:
             return []
-        source, target, warnings = FolderOutput(self._root), self._open(host), list[str]()
-        chosen, matches = source.checkpoints().newest(spec.passed_over, spec.only_checkpoints_of), set[str]()
+        source, target, warnings = FolderStore(self._root), self._open(host), list[str]()
+        found = Checkpoints(source)
+        chosen, matches = found.to_copy(found.newest(spec.passed_over, spec.only_checkpoints_of)), set[str]()
         if spec.checkpoint_glob:
             choice = ScriptCheckpoints(replace(spec, output=str(self._root), work=str(self._root / "work"))).choose()
             path, warnings = choice.checkpoint and checkpoints.relative_path(choice.checkpoint), choice.warnings
@@ -66,8 +66,8 @@ class Replicas:
             matches = {str(each.relative_to(self._root)) for each in self._root.glob(spec.checkpoint_glob)}
         for manifest in chosen:
             folder = self._root / manifest.folder_on_disk
-            target.put({f"{manifest.folder}/{file}": folder / file for file in manifest.sizes})
-            target.write(manifest.mark, manifest.content())
+            target.put({f"{manifest.folder}/{file}": folder / file for file in manifest.files})
+            target.write(manifest.marker, manifest.content())
         code = {f"work/{name}" for name in workdir.shipped(self._root)}
         others = files.walk(self._root, leave_out=lambda name: written.is_apart(name) or name in matches | code)[0]
         if others:
@@ -102,10 +102,10 @@ class Replicas:
         host, lacking, warnings = self._choose()
         index, clashes = host.call(Outputs.merge_replica, folder=self._folder(host))
         source = self._open(host)
-        states = source.states("")[0]
-        whole = manifests.survey({name: size for name, (size, _) in states.items()}, source.read).whole
+        states = source.listing().states
+        complete = Checkpoints(source).complete
         places = {name: name for name in states if not _is_internal(name) and index.get(name) != FROM_HOME}
-        for manifest in whole:
+        for manifest in complete:
             places |= self._places_of(manifest)
         outside = [name for name, place in places.items() if not self._is_inside(place)]
         warnings += [f"{name} is left out: its folder links out of the output." for name in outside[:5]]
@@ -116,12 +116,12 @@ class Replicas:
             source.get({name: self._root / to for to, name in newest.items()})
             for to, name in newest.items():
                 os.utime(self._root / to, ns=(states[name][1],) * 2)  # a script's own checkpoints are ordered by it
-                checkpoints.sync_file(self._root / to)
-        self._rename_checkpoints(whole)
+                files.sync(self._root / to)
+        self._rename_checkpoints(complete)
         self._record.place.sharing.replicas = []
         if lacking:
             raise FilesLost(f"The last files of node {lacking[0]} are missing from the copy on {host.name}.")
-        return warnings + clash_warnings(clashes)
+        return warnings + written.clash_warnings(clashes)
 
     def _choose(self) -> tuple[Host, list[int], list[str]]:
         """The best host, the nodes whose last files it lacks, and warnings."""
@@ -151,7 +151,7 @@ class Replicas:
             return None
 
         found = filter(None, in_parallel(ask, map(self._find_host, self.hosts)))
-        return sorted(found, key=lambda each: (-each[1].order, len(self._unfinished(each[1]))))
+        return sorted(found, key=lambda each: (-each[1].sequence, len(self._unfinished(each[1]))))
 
     def _unfinished(self, state: _State) -> list[int]:
         workers = range(sum(group.nodes for group in self._record.plan.groups if not group.service))
@@ -159,16 +159,16 @@ class Replicas:
 
     def _places_of(self, manifest: Manifest) -> dict[str, str]:
         """A script's own checkpoint goes where the script wrote it. After a success it is there already."""
-        names = [f"{manifest.folder}/{file}" for file in manifest.sizes]
+        names = [f"{manifest.folder}/{file}" for file in manifest.files]
         if not manifest.own:
-            return {} if (self._root / manifest.mark).exists() else {name: name for name in (*names, manifest.mark)}
+            return {} if (self._root / manifest.marker).exists() else {name: name for name in (*names, manifest.marker)}
         if self._record.status == "succeeded" or checkpoints.job_of(manifest.name) == checkpoints.FROM_HOME:
             return {}
-        places = (posixpath.join(manifest.folder_on_disk, file) for file in manifest.sizes)
+        places = (posixpath.join(manifest.folder_on_disk, file) for file in manifest.files)
         return {name: place for name, place in zip(names, places, strict=True) if not _is_internal(place)}
 
-    def _rename_checkpoints(self, whole: list[Manifest]) -> None:
-        record, own = self._record, {each.name: f"{each.own}#0" for each in whole if each.own}
+    def _rename_checkpoints(self, complete: list[Manifest]) -> None:
+        record, own = self._record, {each.name: f"{each.own}#0" for each in complete if each.own}
         record.watch.checkpoint = own.get(record.watch.checkpoint or "", record.watch.checkpoint)
         paths = {record.place.checkpoint(name): record.place.checkpoint(new) for name, new in own.items()}
         for attempt in record.attempts:
@@ -180,11 +180,11 @@ class Replicas:
     def _folder(self, host: Host) -> str:
         return f"{host.facts.root}/jobs/{self._record.id}/{REPLICA}"
 
-    def _open(self, host: Host) -> HostOutput:
-        return HostOutput(f"ssh://{host.name}{self._folder(host)}", host.run_python)
+    def _open(self, host: Host) -> RemoteStore:
+        return RemoteStore.on_host(f"ssh://{host.name}{self._folder(host)}", host.run_python)
 
 
 def _is_internal(name: str) -> bool:
-    """Our folder, the checkpoints, which come only as whole ones, and what a killed upload has left."""
+    """Our folder, the checkpoints, which come only as complete ones, and what a killed upload has left."""
     top = name.split("/")[:2]
     return top[0].casefold() == workdir.OUR_FOLDER or written.is_apart("/".join(top)) or files.PARTIAL in name

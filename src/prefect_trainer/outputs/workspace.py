@@ -3,28 +3,16 @@
 from __future__ import annotations
 
 import importlib.util
-import os
-import re
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from prefect_trainer._remote.common import checkpoints, files, unsaved, workdir
+from prefect_trainer._remote.common import files, unsaved, workdir
 from prefect_trainer._remote.protocol.bundle_layout import PACKAGE_FILES
-from prefect_trainer._remote.store import addresses, disk_lease
+from prefect_trainer._remote.store import addresses
 from prefect_trainer._remote.store.own_folder import FOLDERS
-from prefect_trainer.local.debug import ignoring
-from prefect_trainer.local.home import write_atomically
-from prefect_trainer.local.locks import locked
-from prefect_trainer.outputs.store_output import require_client
 from prefect_trainer.packaging import bundle, store_client
 from prefect_trainer.planning.planner import Blueprint
-from prefect_trainer.spec.errors import DamagedRecord, InvalidJob, SetupError
-from prefect_trainer.state import records
+from prefect_trainer.spec.errors import InvalidJob, SetupError
 from prefect_trainer.state.records import Record
-
-_WORKERS_FOLDER = re.compile(r"prefect-flow-run-\w{8}|tmp\w{8}prefect")
 
 
 class Workspace:
@@ -36,51 +24,10 @@ class Workspace:
 
     def __init__(self, record: Record) -> None:
         self._record, self._place = record, record.place
-        self.store, self._ours = record.place.store, record.folder.parent
+        self.store = record.place.store
         self._work, self._bundle = record.place.root / "work", record.folder / "node"
         # As nodes see them:
         self.output, self.work, self.bundle = str(record.place.root), str(self._work), str(self._bundle)
-
-    def check(self, is_live: Callable[[Record], bool]) -> None:
-        """Raise `InvalidJob` unless the job may write here: one at a time, and over another's work only to resume."""
-        record, output = self._record, self._place.output
-        if any(_WORKERS_FOLDER.fullmatch(name) for name in self._place.root.parts):
-            raise InvalidJob(
-                f"output: {output} is in the worker's temporary folder, which Prefect deletes when the run ends. "
-                "Give an absolute path, or leave it out."
-            )
-        if (record.plan.job.checkpoint_glob or record.plan.job.resume) and not self.is_kept:
-            field = "checkpoint_glob" if record.plan.job.checkpoint_glob else "resume"
-            raise InvalidJob(f"{field}: this job's nodes start with empty disks. Give the backend a `storage_claim`.")
-        if self._place.store:
-            require_client(self._place.store)
-        holder = self._holder()
-        rival = holder.id if holder and holder.id != record.id and is_live(holder) else None
-        if not rival and (lease := disk_lease.current(self._place.root)).until > time.time():
-            rival = (
-                None if records.ID.fullmatch(lease.job) and records.find(lease.job) else lease.job
-            )  # by SSH or Slurm
-        if rival and rival != record.id:
-            raise InvalidJob(disk_lease.IN_USE.format(output=output, job=rival))
-        if not record.plan.job.resume and checkpoints.any_by_others(self._place.root, record.id):
-            raise InvalidJob(checkpoints.NEEDS_RESUME.format(output=output))
-
-    @contextmanager
-    def reserving(self, is_live: Callable[[Record], bool]) -> Iterator[None]:
-        """Check, and take the folder. The job holds it once the block has committed its record."""
-        is_new = not os.path.lexists(self._place.root)
-        try:
-            self._ours.mkdir(parents=True, exist_ok=True)
-            (self._ours / "holder.lock").touch()
-        except OSError as error:
-            raise InvalidJob(f"output: cannot write to {self._place.root}: {error.strerror}") from None
-        with locked(self._ours / "holder.lock"):
-            self.check(is_live)
-            self._record.folder.mkdir(exist_ok=True)
-            if is_new:
-                (self._place.root / workdir.made_mark(self._record.id)).touch()
-            write_atomically(self._ours / "holder", self._record.id)
-            yield
 
     @property
     def package_files(self) -> Path:
@@ -139,13 +86,3 @@ class Workspace:
 
     def _nodes_use_s3(self) -> bool:
         return self._place.output.startswith("s3://")
-
-    def _holder(self) -> Record | None:
-        holder_file = self._ours / "holder"
-        job_id = holder_file.read_text(errors="replace") if holder_file.is_file() else ""
-        if not records.ID.fullmatch(job_id):
-            return None
-        with ignoring(DamagedRecord):
-            if (record := records.find(job_id)) and record.folder.resolve() == (self._ours / job_id).resolve():
-                return record
-        return records.read_copy(self._ours / job_id)

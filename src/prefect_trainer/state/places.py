@@ -56,6 +56,16 @@ class Place(BaseModel):
         """The output's address, if it is in object storage."""
         return self.output if is_store(self.output) else None
 
+    @property
+    def has_private_root(self) -> bool:
+        """Whether `root` is in our home and of this job alone, so that no colleague reads it."""
+        return bool(self.store)
+
+    @property
+    def is_uploaded(self) -> bool:
+        """Whether nodes write to their own disks, and upload from there."""
+        return bool(self.store or self.sharing.replicas)
+
     def not_code(self) -> set[Path]:
         """The folders that must not be shipped with the code."""
         return {home(), self.root, *(self.root / name for name in ("work", "checkpoints", OUR_FOLDER))}

@@ -20,9 +20,10 @@ from typing import Any, Literal
 
 from pydantic import AwareDatetime, BaseModel, Field
 
+from prefect_trainer._remote.common import files
 from prefect_trainer._remote.common.workdir import OUR_FOLDER
 from prefect_trainer.local.debug import ignoring
-from prefect_trainer.local.home import home, write_atomically
+from prefect_trainer.local.home import home
 from prefect_trainer.local.locks import is_locked
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import DamagedRecord, JobNotFound, TrainerError
@@ -258,7 +259,8 @@ class Record(BaseModel):
     def renew_copy(self) -> None:
         """The folder that stands for a store is private, and `prune` logs in to the store by the copy there."""
         with ignoring(OSError):  # the output may be full, read-only or gone, and the job goes on
-            write_atomically(self.folder / COPY, self.text() if self.place.store else self.shared_text())
+            text = self.text() if self.place.has_private_root else self.shared_text()
+            files.write_bytes(self.folder / COPY, text.encode())
 
     def _write(self, durably: bool) -> None:
         self.serial += 1
@@ -270,7 +272,7 @@ class Record(BaseModel):
                 (own / _NO_STOP).touch()
         write_spare = partial(backup_record.write, own / _SPARE, self.serial, text, keep_room=not self.cleaned)
         try:
-            write_atomically(_path(self.id), text, sync=durably)
+            files.write_bytes(_path(self.id), text.encode(), sync=durably)
         except OSError:
             if not _path(self.id).exists():
                 raise

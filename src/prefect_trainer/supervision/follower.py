@@ -44,7 +44,7 @@ class Follower:
     ) -> None:
         self._engine, self._record, self._handle = engine, record, handle
         self._journal, self._observer, self._stop_requested = journal, observer, stop_requested
-        uploads = bool(record.place.store or record.place.sharing.replicas)
+        uploads = record.place.is_uploaded
         self._monitor = Monitor(
             record.plan, len(record.attempts), record.watch, time.time(), uploads, engine.notices_loss_after
         )

@@ -145,7 +145,7 @@ class ScriptCheckpoints:
             if shutil.disk_usage(self._spec.output).free > 3 * sum(found.sizes.values()):  # the script's own come first
                 _copy(found.path, partial / "copy")
                 (partial / "name").write_text(found.name)
-                checkpoints.sync_tree(partial)
+                files.sync_tree(partial)
                 if _examine(found.name, found.path).id == found.id:
                     partial.rename(partial.with_name(str(found.changed)))
         finally:

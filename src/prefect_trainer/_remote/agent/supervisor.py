@@ -60,7 +60,6 @@ class Happened(Enum):
     TIME = "only time has passed"
     DISCONNECTED = "the link to the head broke"
     SILENCE = "the head has not answered for `node_timeout`"
-    SUPERSEDED = "a later attempt has taken the output"
     SIGTERM = "the node was asked to stop"
     REAPER_DIED = "on the process backend, the node was killed"
     ACTIVITY = "a rank printed or reported, or the output has changed"
@@ -290,7 +289,6 @@ _TRANSITIONS: dict[object, tuple[tuple[Phase, ...], Callable[[Supervisor, Any], 
     gang.Lost: (_UNDECIDED, Supervisor._lost),
     Happened.DISCONNECTED: (_UNDECIDED, Supervisor._disconnected),
     Happened.SILENCE: (_UNDECIDED, Supervisor._disconnected),
-    Happened.SUPERSEDED: (_ALIVE, lambda supervisor, _: supervisor._end("aborted")),
     Happened.SIGTERM: (_ALIVE, Supervisor._signalled),
     Happened.REAPER_DIED: (_ALIVE, Supervisor._signalled),
     Happened.TIME: (_ALIVE, Supervisor._on_time),

@@ -15,6 +15,7 @@ from prefect_trainer._remote.agent import messages as gang
 from prefect_trainer._remote.agent.loop import Loop
 from prefect_trainer._remote.common import checkpoints, files, machine
 from prefect_trainer._remote.protocol.errors import SetupError
+from prefect_trainer._remote.store import addresses
 from prefect_trainer._remote.store.own_folder import OwnFolder
 
 SETTLE = 1  # how long another node's part of a script's checkpoint must stay as it is
@@ -61,7 +62,8 @@ class Uploader:
         def upload() -> None:
             self.require_lease()
             self.own.mirror.upload(is_last=True, has_succeeded=has_succeeded)
-            self.own.store.note_finished(self.own.spec.attempt, self._node)
+            if self.own.spec.store == addresses.REPLICAS:
+                self.own.store.write(f"{addresses.FINISHED}/{self.own.spec.attempt}-{self._node}", b"")
 
         def tell(error: str) -> None:
             self.error = error
@@ -79,7 +81,8 @@ class Uploader:
         self._worker.submit(work).add_done_callback(done)
 
     def require_lease(self) -> None:
-        self.own.store.claim_attempt(self.own.spec.job, self.own.spec.attempt, is_head=False)
+        if self.own.lease:
+            self.own.lease.check()
 
     def _upload(self, name: str, uploaded: list[str]) -> None:
         if copy := self._copies.get(name):

@@ -6,17 +6,65 @@ again in a new folder, since a running job may still use the old one.
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import stat
-from collections.abc import Mapping
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from prefect_trainer._remote.common import files
 from prefect_trainer._remote.common.workdir import digest_of
 
 LISTING = ".prefect-trainer-listing"
+ABANDONED_AFTER = 3600  # a folder that another machine began to build
+_BUILDING = ".building"  # ends the name of a file beside such a folder. It holds the machine's name.
+
+
+def get(
+    entry: Path,
+    build: Callable[[Path], object],
+    while_waiting: Callable[[], object] = lambda: None,
+    digests: Mapping[str, str] | None = None,
+) -> Path:
+    """Return the entry's folder. If it is missing or has changed, `build` fills a new one, once for all who ask.
+
+    With `digests` of its files, a change that keeps a file's size and time is found too.
+    """
+    if folder := find(entry):
+        return folder
+    with turn(entry, while_waiting):
+        if folder := find(entry):
+            return folder
+        _remove_abandoned(entry)
+        folder = entry.with_name(f"{entry.name}-{os.urandom(4).hex()}")  # a killed builder's child may still write
+        (marker := Path(f"{folder}{_BUILDING}")).write_text(os.uname().nodename)
+        try:
+            folder.mkdir()
+            build(folder)
+            _write_listing(folder, digests or {})
+        except BaseException:
+            files.discard(folder)
+            raise
+        finally:
+            marker.unlink(missing_ok=True)
+        files.write_atomically(entry, lambda link: link.symlink_to(folder.name))
+        return folder
+
+
+@contextmanager
+def turn(entry: Path, while_waiting: Callable[[], object]) -> Iterator[None]:
+    """Wait until no one else builds the entry. A network disk may have no locks: then two build it, each apart."""
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{entry}.lock", "a") as lock:
+        with suppress(OSError):
+            while not _try_lock(lock):
+                while_waiting()
+                time.sleep(0.1)
+        yield
 
 
 def find(entry: Path) -> Path | None:
@@ -38,26 +86,33 @@ def find(entry: Path) -> Path | None:
     return folder
 
 
-def new_folder(entry: Path) -> Path:
-    """A name for the entry's next folder."""
-    return entry.with_name(f"{entry.name}-{os.urandom(4).hex()}")
-
-
-def publish(entry: Path, folder: Path, digests: Mapping[str, str] | None = None) -> Path:
-    """With `digests` of its files, a change that keeps a file's size and time is found too."""
-    _write_listing(folder, digests or {})
-    files.write_atomically(entry, lambda link: link.symlink_to(folder.name))
-    return folder
-
-
 def content_of(folder: Path) -> Path:
     """For an entry that holds one file or folder."""
     return next(path for path in folder.iterdir() if not path.name.startswith(".prefect-trainer-"))
 
 
+def _try_lock(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _remove_abandoned(entry: Path) -> None:
+    """Remove what builders that were killed have left."""
+    for marker in entry.parent.glob(f"*{_BUILDING}"):
+        with suppress(OSError):
+            folder = marker.with_suffix("")
+            had_our_turn = folder.name.startswith(f"{entry.name}-") and marker.read_text() == os.uname().nodename
+            if had_our_turn or time.time() - (folder if folder.exists() else marker).stat().st_mtime > ABANDONED_AFTER:
+                files.remove_tree(folder)
+                marker.unlink()
+
+
 def _write_listing(folder: Path, digests: Mapping[str, str]) -> None:
     content = json.dumps({"format": 1, "files": _states(folder, digests), "digests": digests})
-    files.write_atomically(folder / LISTING, lambda path: path.write_text(content))
+    files.write_bytes(folder / LISTING, content.encode())
 
 
 def _states(folder: Path, digests: Mapping[str, str]) -> dict[str, list[int]]:

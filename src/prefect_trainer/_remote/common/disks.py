@@ -29,19 +29,3 @@ def appear(paths: list[str], timeout: float) -> bool:
             refresh(folder)
         time.sleep(0.05)
     return not absent
-
-
-class Fence:
-    """Says which of a job's attempts has the output, so that a machine that comes back finds that its own is over."""
-
-    def __init__(self, folder: Path, job: str, attempt: int) -> None:
-        self._path, self._attempt = folder / f"{job}.attempt", attempt
-
-    def take(self) -> None:
-        self._path.write_text(f"{self._attempt:9d}")  # of one length, since a reader's idea of the size may be stale
-
-    def is_passed(self) -> bool:
-        try:
-            return int(self._path.read_bytes()) > self._attempt
-        except (OSError, ValueError):
-            return False

@@ -1,11 +1,12 @@
 """Listing, sending, receiving and removing the files of a folder that a job has written.
 
-It imports nothing of ours, so that it also runs in any image: `python -c SOURCE COMMAND FOLDER`. There its order is one
-line of JSON on standard input.
+It imports nothing of ours, so that it also runs in any image: `python -c SOURCE COMMAND FOLDER`. There its request is
+one line of JSON on standard input.
 """
 
 from __future__ import annotations
 
+import base64
 import functools
 import hashlib
 import json
@@ -16,12 +17,13 @@ import stat
 import sys
 import tarfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 PARTIAL = ".prefect-trainer-partial"
+_PRIVATE = re.compile(r"prefect-trainer/[^/]+/node/roles")  # a live job's arguments, which only its user may list
 
 
 def walk(
@@ -47,20 +49,89 @@ def walk(
     return files, others
 
 
+def states(root: Path, under: str = "") -> tuple[dict[str, list[int]], list[str]]:
+    """Like `walk`, but give each file's size and time, and leave out those that are being written."""
+    found, others = walk(root, under, leave_out=lambda name: PARTIAL in name or bool(_PRIVATE.fullmatch(name)))
+    return {name: [facts.st_size, facts.st_mtime_ns] for name, facts in found.items()}, others
+
+
+def read(root: Path, names: Iterable[str]) -> dict[str, bytes]:
+    """Read those that exist. What is there but is no readable file counts as empty."""
+    found = {}
+    for name in names:
+        try:
+            found[name] = (root / name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
+            if os.path.islink(root / name) or not isinstance(error, (FileNotFoundError, NotADirectoryError)):
+                found[name] = b""
+    return found
+
+
+def create(path: Path, content: bytes) -> None:
+    """Write a file unless it exists."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("xb") as file:
+            file.write(content)
+    except (FileExistsError, PermissionError):  # sshfs says either, and may not show the file yet
+        with suppress(OSError):
+            os.utime(path.parent)
+        if path.name not in os.listdir(path.parent):
+            raise
+
+
+def remove(root: Path, names: Iterable[str]) -> None:
+    for name in names:
+        (root / name).unlink(missing_ok=True)
+
+
 def is_plain(name: str) -> bool:
     """Whether it is a path that stays below the folder that it starts from."""
     return "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """Never half of a file, and never through a link in its place."""
+    """Have `write` make a file, which then takes the place of `path`: never half of one, and never through a link."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    _replace(path, write)
+
+
+def _replace(path: Path, write: Callable[[Path], object]) -> None:
     partial = path.with_name(f"{PARTIAL}-{os.urandom(4).hex()}")
     try:
         write(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes, *, sync: bool = False) -> None:
+    """Replace a file in a folder that exists. A reader, or with `sync` a crash, meets the old content or the new."""
+
+    def write(partial: Path) -> None:
+        with partial.open("wb") as file:
+            file.write(content)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+
+    _replace(path, write)
+
+
+def sync(path: Path) -> None:
+    """Flush a file or folder to its disk. One that another writer has replaced meanwhile is that writer's to flush."""
+    with suppress(FileNotFoundError, PermissionError):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for parent, _, names in os.walk(folder):
+        for name in (*names, "."):
+            sync(Path(parent, name))
 
 
 def send(files: dict[str, Path], stream: IO[bytes]) -> None:
@@ -142,34 +213,38 @@ def discard(root: Path) -> None:
 def describe(root: Path) -> dict[str, Any]:
     """What decides whether an output may be deleted. Times are ages, since clocks differ."""
     if point := mount_in(root):
-        return {"exists": True, "mount": point, "ages": {}}
+        return {"mount": point, "ages": {}}
     found, others = walk(root)
     facts, now = [(name, os.lstat(root / name)) for name in (*found, *others)], time.time()
     ages = {name: now - max(each.st_mtime, each.st_ctime) for name, each in facts}
-    return {"exists": os.path.lexists(root), "mount": None, "ages": ages}
+    return {"mount": None, "ages": ages}
 
 
 def main(command: str, folder: str, trusted: str = "/") -> None:
     """The way to `trusted` may have links."""
-    root, order = Path(folder), json.loads(sys.stdin.buffer.readline())
+    root, request = Path(folder), json.loads(sys.stdin.buffer.readline())
     if os.path.realpath(root) != str(Path(trusted).resolve() / root.relative_to(trusted)):
         sys.exit("a link is in its path")
-    if command == "list":
-        files, others = walk(root, order)
-        print(json.dumps([{name: [facts.st_size, facts.st_mtime_ns] for name, facts in files.items()}, others]))
-    elif command == "describe":
-        print(json.dumps(describe(root)))
-    elif command == "send":
-        send({name: root / name for name in order}, sys.stdout.buffer)
+    if command == "send":
+        send({name: root / name for name in request}, sys.stdout.buffer)
     elif command == "receive":
-        receive(sys.stdin.buffer, {name: root / name for name in order})
+        receive(sys.stdin.buffer, {name: root / name for name in request})
         os.sync()
     elif command == "copy":
-        for name, source in order.items():
-            write_atomically(root / name, lambda to: shutil.copy(source, to))  # noqa: B023
+        for name, source in request.items():
+            write_atomically(root / name, functools.partial(shutil.copy, source))
         os.sync()
     else:
-        remove_tree(root)
+        answers: dict[str, Callable[[], object]] = {
+            "list": lambda: states(root, request),
+            "read": lambda: {name: base64.b64encode(each).decode() for name, each in read(root, request).items()},
+            "create": lambda: create(root / request[0], base64.b64decode(request[1])),
+            "exists": lambda: os.path.lexists(root),
+            "describe": lambda: describe(root),
+            "remove": lambda: remove(root, request),
+            "remove_tree": lambda: remove_tree(root / request),
+        }
+        print(json.dumps(answers[command]()))
 
 
 if __name__ == "__main__":

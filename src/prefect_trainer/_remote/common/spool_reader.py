@@ -2,31 +2,47 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
-from prefect_trainer._remote.common import spool
+from prefect_trainer._remote.common import disks, spool
 
 CHUNK = 1 << 18
 KEPT_BEHIND = 4  # segments that were read, in case this watcher dies before it has written them down
 LINE = 1000  # bytes, generously
 
 
-def follow(files: Path, is_live: Callable[[], bool], since: float | None, trim: bool) -> Iterator[bytes]:
+def follow(
+    files: Path, is_live: Callable[[], bool], since: float | None, trim: bool, is_shared: bool = False
+) -> Iterator[bytes]:
+    """Yield a node's output until it has ended. With `trim`, segments that are long read are removed.
+
+    A spool that `is_shared` is written by another machine, and is polled less often.
+    """
     first = files.with_name(f"{files.name}.out")
-    with suppress(FileNotFoundError):  # there is no more of it
-        numbers = spool.segments(first) or [0]
-        number = next((n for n in numbers if spool.segment(first, n).stat().st_mtime >= (since or 0)), numbers[-1])
-        while True:
-            with spool.segment(first, number).open("rb", buffering=0) as file:
-                yield from _until_done(file, spool.segment(first, number + 1), is_live)
-            number += 1
-            for old in spool.segments(first) if trim else ():
-                if old < number - KEPT_BEHIND:
-                    spool.segment(first, old).unlink(missing_ok=True)
+    number, offset, pace = _first_since(first, since), 0, 5 if is_shared else 1
+    quiet_since, checked_at, has_ended = time.monotonic(), 0.0, False
+    while True:
+        chunk, size = _read_at(spool.segment(first, number), offset, is_shared)
+        now = time.monotonic()
+        if chunk:
+            offset, quiet_since = offset + len(chunk), now
+            yield chunk
+        elif (size is None or size > spool.SEGMENT) and (later := [n for n in spool.segments(first) if n > number]):
+            if size is None or not _read_at(spool.segment(first, number), offset, is_shared)[0]:
+                number, offset = later[0], 0
+                for old in spool.segments(first) if trim else ():
+                    if old < number - KEPT_BEHIND:
+                        spool.segment(first, old).unlink(missing_ok=True)
+        elif has_ended:
+            return
+        elif now - checked_at > min(0.05 * pace + (now - quiet_since) / 10, 0.5):
+            checked_at, has_ended = now, not is_live()
+        else:
+            time.sleep(pace * min(0.005 + (now - quiet_since) / 100, 0.2))
 
 
 def read(files: Path, tail: int | None) -> Iterator[bytes]:
@@ -45,18 +61,22 @@ def read(files: Path, tail: int | None) -> Iterator[bytes]:
             skip -= size
 
 
-def _until_done(file: IO[bytes], following: Path, is_live: Callable[[], bool]) -> Iterator[bytes]:
-    """All of one segment: until the next has begun, or the node has ended."""
-    quiet_since, checked, is_done = time.monotonic(), 0.0, False
-    while True:
-        if chunk := file.read(CHUNK):
-            quiet_since = time.monotonic()
-            yield chunk
-        elif is_done:
-            return
-        elif following.exists():
-            is_done = True
-        elif (now := time.monotonic()) - checked > min(0.05 + (now - quiet_since) / 10, 0.5):
-            checked, is_done = now, not is_live()
-        else:
-            time.sleep(min(0.005 + (now - quiet_since) / 100, 0.2))
+def _first_since(first: Path, since: float | None) -> int:
+    numbers = spool.segments(first) or [0]
+    for number in numbers:
+        with suppress(FileNotFoundError):
+            if spool.segment(first, number).stat().st_mtime >= (since or 0):
+                return number
+    return numbers[-1]
+
+
+def _read_at(path: Path, offset: int, is_shared: bool) -> tuple[bytes, int | None]:
+    """Give a chunk and the file's size. It is opened anew, since only then must a network disk show what is new."""
+    if is_shared:
+        disks.refresh(path)
+    try:
+        with path.open("rb", buffering=0) as file:
+            chunk = os.pread(file.fileno(), CHUNK, offset)
+    except FileNotFoundError:
+        return b"", None
+    return chunk, offset + len(chunk)

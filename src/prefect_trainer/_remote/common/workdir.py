@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from prefect_trainer._remote.common import checkpoints, disks
+from prefect_trainer._remote.common import files
 from prefect_trainer._remote.protocol.errors import SetupError
 
 OUR_FOLDER = "prefect-trainer"  # in `output`
 MANIFEST = f"{OUR_FOLDER}/code.json"
 
 
-def made_mark(job_id: str) -> str:
+def made_marker(job_id: str) -> str:
     """A file in the output. It says that the folder was made for this job, and so may be deleted with it."""
     return f"{OUR_FOLDER}/{job_id}.made"
 
@@ -26,17 +28,6 @@ def shipped(output: Path) -> dict[str, str]:
         return dict(json.loads((output / MANIFEST).read_bytes())["files"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return {}
-
-
-def take_output(output: Path, shown: str, job: str, attempt: int, resume: bool, is_new: bool) -> None:
-    """For an attempt, on a disk that the launching side does not see."""
-    disks.refresh(output / "checkpoints")
-    if not resume and checkpoints.any_by_others(output, job):
-        raise SetupError(checkpoints.NEEDS_RESUME.format(output=shown))
-    (output / OUR_FOLDER).mkdir(exist_ok=True)
-    if is_new:
-        (output / made_mark(job)).touch()
-    disks.Fence(output / OUR_FOLDER, job, attempt).take()
 
 
 def write_code(output: Path, digests: dict[str, str], write: Callable[[str, Path], None]) -> list[str]:
@@ -59,9 +50,9 @@ def write_code(output: Path, digests: dict[str, str], write: Callable[[str, Path
             path.replace(
                 path.with_name(f"{path.name}.{found[:8]}")
             )  # whose it is is unknown, and old code must not run
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _replace(path, lambda partial: write(name, partial))  # noqa: B023
-    _replace(output / MANIFEST, lambda partial: partial.write_text(json.dumps({"format": 1, "files": digests})))
+        files.write_atomically(path, partial(write, name))
+    (output / OUR_FOLDER).mkdir(exist_ok=True)
+    files.write_bytes(output / MANIFEST, json.dumps({"format": 1, "files": digests}).encode())
     if not kept:
         return []
     names = ", ".join(kept[:5]) + (f" and {len(kept) - 5} more" if kept[5:] else "")
@@ -91,21 +82,11 @@ def digest_of(path: Path) -> str | None:
     """None unless it is a plain file."""
     if path.is_symlink() or not path.is_file():
         return None
-    import hashlib  # slow to import, and few agents get here
-
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
-
-
-def _replace(path: Path, write: Callable[[Path], object]) -> None:
-    """Never half of a file, and never through a link that a job has left."""
-    partial = path.with_name(".prefect-trainer-partial")
-    partial.unlink(missing_ok=True)
-    write(partial)
-    partial.replace(path)
 
 
 def _remove(work: Path, path: Path, digest: str) -> None:

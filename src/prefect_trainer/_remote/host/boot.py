@@ -24,21 +24,23 @@ def main(digest: str, shared: "str | None" = None) -> None:
         sys.exit(f"{error.filename} cannot be made: {error.strerror}")
     if os.stat(root).st_uid != os.getuid():
         sys.exit(f"{root} is another user's")
-    is_there = digest_of(read(library)) == digest  # a scratch disk is purged file by file
+    sources = read(library)
+    is_there = digest_of(sources) == digest  # a scratch disk is purged file by file
     os.write(1, GREETING + (b"has\n" if is_there else b"lacks\n"))
     if not is_there:
         import io
         import zipfile
 
         archive = zipfile.ZipFile(io.BytesIO(sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))))
-        restore(library, {name: archive.read(name) for name in archive.namelist()})
+        sources = {name: archive.read(name) for name in archive.namelist()}
+        restore(library, sources)
     os.utime(library)
     sys.path.insert(0, library)
     sys.dont_write_bytecode = False
 
     from prefect_trainer._remote.host import server
 
-    server.serve(root, library)
+    server.serve(root, library, sources)
 
 
 def digest_of(files: "dict[str, bytes]") -> str:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import fcntl
 import functools
 import io
 import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from prefect_trainer._remote.common import cache, files, workdir
@@ -24,9 +22,9 @@ Tree = dict[str, str]  # a file's name to its key, which is its digest, and `x` 
 
 
 class Caches:
-    def __init__(self, root: Path, library: Path) -> None:
+    def __init__(self, root: Path, library: Path, sources: dict[str, bytes]) -> None:
         self._root, self._library, self._files = root, library, root / "files"
-        self._sources = boot.read(str(library))
+        self._sources = sources
         self._installs: set[threading.Thread] = set()
         self._is_ending = False
 
@@ -38,9 +36,8 @@ class Caches:
         return str(folder) if (folder := cache.find(Path(entry))) else None
 
     def make_input(self, entry: str, tree: Tree) -> str:
-        self.make_folder(str(folder := cache.new_folder(Path(entry))), tree)
         digests = {name: key.removesuffix("x") for name, key in tree.items() if key}
-        return str(cache.publish(Path(entry), folder, digests))
+        return str(cache.get(Path(entry), lambda folder: self._fill(folder, tree), digests=digests))
 
     def receive(self, stream: Stream, keys: list[str]) -> None:
         paths = {key: self._files / key for key in keys}
@@ -59,13 +56,7 @@ class Caches:
         partial = Path(f"{folder}-partial-{os.urandom(4).hex()}")
         partial.mkdir(parents=True)
         try:
-            for name, key in tree.items():
-                ((partial / name).parent if key else partial / name).mkdir(parents=True, exist_ok=True)
-                if key and partial.is_relative_to(self._root):
-                    with suppress(OSError):
-                        os.link(self._files / key, partial / name)
-                if key and not (partial / name).exists():
-                    shutil.copy(self._files / key, partial / name)
+            self._fill(partial, tree)
             with suppress(OSError):  # another job was quicker
                 partial.rename(folder)
         finally:
@@ -90,22 +81,9 @@ class Caches:
         self, stream: Stream, folder: str, requirements: list[str], local: str, env: dict[str, str], python: list[str]
     ) -> None:
         """Make an environment over that of the command `python`, unless it is there. pip's lines go to the stream."""
-        ready = Path(folder)
+        self._installs.add(threading.current_thread())
         progress = _Progress(self, stream)
-        with _turn_to_make(ready, progress):
-            if cache.find(ready):
-                return
-            progress.note("Installing packages, once for this host, Python and list")
-            trial = cache.new_folder(ready)
-            self._installs.add(threading.current_thread())
-            try:
-                packages.install(
-                    python[-1], requirements, Path(local), trial, {**os.environ, **env}, progress, within=python[:-1]
-                )
-            except BaseException:
-                files.discard(trial)
-                raise
-            cache.publish(ready, trial)
+        packages.environment(Path(folder), python, requirements, Path(local), {**os.environ, **env}, progress)
 
     def make_image(self, stream: Stream, path: str, argv: list[str]) -> None:
         """Unless it is there. `argv` has `{}` for the file that it writes."""
@@ -117,11 +95,20 @@ class Caches:
             if exit_code:
                 raise SetupError("\n".join([f"image: {argv[0]} could not convert it:", *lines[-10:]]))
 
-        with _turn_to_make(Path(path), progress):
+        with cache.turn(Path(path), progress.check):
             if not _renew(Path(path)):
                 progress.note("Converting the image, once for this name")
                 self._installs.add(threading.current_thread())
                 files.write_atomically(Path(path), build)
+
+    def _fill(self, folder: Path, tree: Tree) -> None:
+        for name, key in tree.items():
+            ((folder / name).parent if key else folder / name).mkdir(parents=True, exist_ok=True)
+            if key and folder.is_relative_to(self._root):
+                with suppress(OSError):
+                    os.link(self._files / key, folder / name)
+            if key and not (folder / name).exists():
+                shutil.copy(self._files / key, folder / name)
 
     def stop_installing(self) -> None:
         self._is_ending = True
@@ -154,11 +141,13 @@ class Caches:
 
 class _Progress:
     def __init__(self, caches: Caches, stream: Stream) -> None:
-        self._caches, self._stream = caches, stream
+        self._caches, self._stream, self._last = caches, stream, ""
 
     def note(self, text: str) -> None:
         with suppress(BrokenPipeError):
-            self._stream.write(text.encode(errors="replace"))
+            if text != self._last:
+                self._last = text
+                self._stream.write(text.encode(errors="replace"))
 
     warn = note
 
@@ -167,18 +156,8 @@ class _Progress:
             raise SetupError("packages: the install was cut short", transient=True)
 
 
-@contextmanager
-def _turn_to_make(path: Path, progress: _Progress) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{path}.lock", "w") as lock:
-        with suppress(OSError):  # a network disk may have no locks. Then two may make it, each apart.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        progress.check()  # the job may have been cancelled while it waited
-        yield
-
-
 def _renew(path: Path) -> bool:
-    """Whether it exists."""
+    """Mark a cache entry as used. Return whether it exists."""
     with suppress(OSError):
         os.utime(path)
     return path.exists()

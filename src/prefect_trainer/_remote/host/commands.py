@@ -35,7 +35,7 @@ class Commands:
         """With the variables of the node that it is `beside`. `terminal` is the kind of one, if it is to have one."""
         env, argv = dict(os.environ), [sys.executable, *arguments]
         if beside:
-            if not (reaper := processes.pid_of(self._nodes.files_of(*beside))):
+            if not (reaper := self._nodes.pid_of(self._nodes.files_of(*beside))):
                 raise OSError(f"{beside[2]} does not run")
             env = processes.environment_of(reaper)
         if terminal is None:

@@ -1,4 +1,4 @@
-"""A host's GPUs. The helper holds a job's locks across attempts and its nodes inherit them, so they go with both."""
+"""A machine's GPUs. This process holds a job's locks across attempts, and its nodes inherit them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class GpuReservations:
     def present(self) -> list[str]:
         return machine.allowed_gpus()
 
-    def survey(self, job: str, gpus: list[str]) -> dict[str, Any]:
+    def snapshot(self, job: str, gpus: list[str]) -> dict[str, Any]:
         """Who else holds which, the job's own, and the queue."""
         holders = {}
         with gpu_locks.turn(FOLDER):
@@ -48,11 +48,12 @@ class GpuReservations:
         return True
 
     def queue(self, job: str, ticket: Sequence[Any] | None) -> None:
+        """Keep a job's place in the queue, or with None give it up."""
+        if not ticket:
+            self._tickets.give_back(job)
+            return
         with gpu_locks.turn(FOLDER):
-            if ticket:
-                self._tickets.take(FOLDER, job, json.dumps([ticket, ""]).encode())
-            else:
-                self._tickets.give_back(job)
+            self._tickets.take(FOLDER, job, json.dumps(ticket).encode())
 
     def descriptors(self, job: str, gpus: list[str]) -> list[int] | None:
         """None if they are not the job's. After a new connection, they are taken again."""

@@ -11,14 +11,20 @@ from pathlib import Path
 from prefect_trainer._remote.common import disks, files, unsaved
 from prefect_trainer._remote.host.gpu_reservations import GpuReservations
 from prefect_trainer._remote.host.nodes import REPLICA, Nodes
-from prefect_trainer._remote.store import disk_lease
+from prefect_trainer._remote.store.folder import FolderStore
+from prefect_trainer._remote.store.lease import Lease
 
 RECORDS_LAST = 7 * 86400
 
 
 class Jobs:
-    def __init__(self, root: Path, nodes: Nodes, claims: GpuReservations) -> None:
-        self._jobs, self._records, self._nodes, self._claims = root / "jobs", root / "records", nodes, claims
+    def __init__(self, jobs: Path, nodes: Nodes, reservations: GpuReservations) -> None:
+        self._jobs, self._records, self._nodes, self._reservations = (
+            jobs,
+            jobs.with_name("records"),
+            nodes,
+            reservations,
+        )
 
     def label(self, job: str, labels: dict[str, str], engine: str | None) -> None:
         """`engine` is the socket of the one that will have containers of the job."""
@@ -31,8 +37,8 @@ class Jobs:
     def labels(self) -> dict[str, dict[str, str]]:
         found = {}
         for path in self._jobs.glob("*/labels.json"):
-            with suppress(OSError, ValueError):
-                found[path.parent.name] = json.loads(path.read_bytes())
+            with suppress(OSError, ValueError, TypeError):
+                found[path.parent.name] = dict(json.loads(path.read_bytes()))
         return found
 
     def running(self) -> list[dict[str, str]]:
@@ -54,14 +60,14 @@ class Jobs:
         self._nodes.remove(job, up_to, keep_nodes)
         if max(self._nodes.attempts(job), default=0) > up_to:
             return
-        self._claims.release(job)
+        self._reservations.release(job)
         (folder / "cancelled").unlink(missing_ok=True)
         if not keep_nodes and (folder / "engine").exists():
             from prefect_trainer._remote.host.container_monitor import remove_helpers  # few jobs need its imports
 
             remove_helpers((folder / "engine").read_text(), job)
         with suppress(OSError):
-            disk_lease.release(Path((folder / "shared-output").read_text()), job)
+            Lease(FolderStore(Path((folder / "shared-output").read_text()), is_shared=True), job).release()
         if keep_nodes or (keep_output and (folder / REPLICA).exists()):
             return
         if not self.sweep(job, has_succeeded):

@@ -11,8 +11,9 @@ from prefect_trainer._remote.common import disks, files, unsaved, workdir
 from prefect_trainer._remote.common.links import outside as outside_links
 from prefect_trainer._remote.host.caches import Caches, Tree
 from prefect_trainer._remote.protocol.errors import SetupError
-from prefect_trainer._remote.store import disk_lease
-from prefect_trainer._remote.store.disk import DiskStore
+from prefect_trainer._remote.store import addresses, lease, written
+from prefect_trainer._remote.store.checkpoints import Checkpoints
+from prefect_trainer._remote.store.folder import FolderStore
 
 
 class Outputs:
@@ -21,20 +22,29 @@ class Outputs:
 
     def holder(self, output: str) -> tuple[str, bool]:
         """The last job that took it, and whether its lease still runs."""
-        last = disk_lease.current(Path(output))
+        last = lease.holder(FolderStore(Path(output), is_shared=True))
         return last.job, last.until > time.time()
 
     def take_shared(self, output: str, shown: str, job: str, attempt: int, resume: bool, after: str) -> str:
-        """Gives a new file there, for the other hosts to find."""
+        """Take the folder, also from the job `after`. Return a new file there, for the other hosts to find."""
         top, ours = Path(output), Path(output, workdir.OUR_FOLDER, job)
+        store = FolderStore(top, is_shared=True)
+
+        def refuse(holder: lease.Holder) -> None:
+            if holder.job not in (job, after) and holder.until > time.time():
+                raise SetupError(lease.IN_USE.format(output=shown, job=holder.job))
+            if not resume:
+                Checkpoints(store).refuse_others(job, shown)
+
         try:
             top.parent.mkdir(parents=True, exist_ok=True)
             is_new = not os.path.lexists(top)
             top.mkdir(exist_ok=True)
             (self._jobs / job).mkdir(parents=True, exist_ok=True)
             (self._jobs / job / "shared-output").write_text(output)  # so that removing the job releases it
-            disk_lease.take(top, shown, job, after)
-            workdir.take_output(top, shown, job, attempt, resume, is_new)
+            lease.Lease(store, job, attempt).acquire(refuse)
+            if is_new:
+                store.create(workdir.made_marker(job), b"")
             ours.mkdir(exist_ok=True)
             for earlier in ours.glob("seen-*"):
                 earlier.unlink(missing_ok=True)
@@ -44,7 +54,7 @@ class Outputs:
         return str(sign)
 
     def renew_shared(self, output: str, job: str) -> None:
-        disk_lease.renew(Path(output), job)
+        lease.Lease(FolderStore(Path(output), is_shared=True), job).renew()
 
     def fill(self, output: str, code: Tree, links: dict[str, str], folders: list[str], afresh: bool) -> list[str]:
         """The code, a link to each input, and the folders that mounts need. Returns warnings."""
@@ -77,27 +87,22 @@ class Outputs:
                 )
 
     def examine_replica(self, folder: str) -> dict[str, Any] | None:
-        from prefect_trainer._remote.store import (
-            manifests,
-            replicas,  # jobs on a shared disk need no such imports
-        )
-
-        if not os.path.isdir(folder):
+        if not (store := FolderStore(Path(folder))).exists():
             return None
-        store = DiskStore(Path(folder))
-        whole = manifests.survey(store.sizes("checkpoints"), store.read).whole
-        finished = [name.rpartition("/")[2] for name in store.sizes(replicas.FINISHED)]
-        return {"order": whole[-1].order if whole else 0, "names": [each.name for each in whole], "finished": finished}
+        complete = Checkpoints(store).complete
+        return {
+            "sequence": complete[-1].sequence if complete else 0,
+            "names": [each.name for each in complete],
+            "finished": store.children(addresses.FINISHED),
+        }
 
     def copy_replica(self, folder: str, source: str, token: str, timeout: float) -> None:
-        from prefect_trainer._remote.store import replicas
+        from prefect_trainer._remote.store import replicas  # jobs on a shared disk need no such imports
 
         replicas.make_equal(Path(folder), source, token, timeout)
 
     def merge_replica(self, folder: str) -> tuple[dict[str, str], list[str]]:
-        from prefect_trainer._remote.store import written
-
-        return written.merge(DiskStore(Path(folder)))
+        return written.merge(FolderStore(Path(folder)))
 
     def refresh(self, folder: str) -> None:
         disks.refresh_tree(Path(folder))

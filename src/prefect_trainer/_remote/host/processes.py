@@ -1,56 +1,82 @@
-"""Processes that outlive the helper. Each has files: `.owner` names it, `.out` is its output and `.status` its end."""
+"""Starting and finding processes that outlive their starter.
+
+Each has files that share a base name: `.owner` names it, `.out` is its output and `.status` its exit code.
+"""
 
 from __future__ import annotations
 
 import os
 import subprocess
-import threading
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from prefect_trainer._remote.common import machine
+from prefect_trainer._remote.common import files, machine
+from prefect_trainer._remote.protocol.errors import SetupError
 
-MARK = "TRAINER_HOST_LABEL"  # in the environment of all that an attempt starts: its folder
+
+class ProcessTable:
+    """This machine's processes, from Linux's /proc."""
+
+    marker = "TRAINER_HOST_LABEL"  # a variable of all that a job's nodes start. It holds the job's folder.
+
+    def identify(self, pid: int) -> str:
+        """Name a process in a way that no later one shares, also after a reboot."""
+        started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+        return f"{pid} {started} {_boot()}"
+
+    def find(self, owner: str) -> int | None:
+        """Return the id of the process that `identify` named, or None once it has ended."""
+        pid = int(owner.partition(" ")[0])
+        return pid if self.identify(pid) == owner and machine.state_of(pid) not in "ZX" else None
+
+    def is_of_earlier_boot(self, owner: str) -> bool:
+        return not owner.endswith(_boot())
+
+    def marked(self, job_folder: Path) -> list[int]:
+        found = []
+        for path in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if Path(environment_of(path.name).get(self.marker, "/")).is_relative_to(job_folder):
+                    found.append(int(path.name))
+        return found
 
 
-def spawn(base: Path, argv: list[str], env: dict[str, str], inherited: list[int]) -> None:
-    """It waits for a byte, which comes once it is noted."""
+def spawn(
+    base: Path, argv: list[str], env: Mapping[str, str], inherited: list[int], table: ProcessTable, detach: bool = True
+) -> subprocess.Popen[bytes]:
+    """Start a process and record it. It blocks on stdin until then, so a crash cannot leave it untracked."""
     base.parent.mkdir(parents=True, exist_ok=True)
-    Path(f"{base}.status").write_text("   ")
+    Path(f"{base}.status").write_text("   ")  # its end is written in place, which a full disk allows
     with open(f"{base}.out", "ab") as spool:
-        process = subprocess.Popen(
-            argv,
-            env={**os.environ, **env, MARK: str(base.parent)},
-            cwd=base.parent,
-            stdin=subprocess.PIPE,
-            stdout=spool,
-            stderr=spool,
-            bufsize=0,
-            pass_fds=inherited,
-            start_new_session=True,
-        )
-    owner = _identify(process.pid)
-    threading.Thread(target=process.wait, daemon=True).start()
+        try:
+            process = subprocess.Popen(
+                argv,
+                env=env,
+                cwd="/",
+                stdin=subprocess.PIPE,
+                stdout=spool,
+                stderr=spool,
+                bufsize=0,
+                pass_fds=inherited,
+                start_new_session=detach,
+            )
+        except OSError as error:
+            if error.filename != argv[0]:
+                raise
+            raise SetupError(f"cannot start {argv[0]}: {error.strerror}") from None
     assert process.stdin
     with process.stdin, suppress(BrokenPipeError):
-        Path(f"{base}.noted").write_text(owner)
-        os.rename(f"{base}.noted", f"{base}.owner")
+        files.write_bytes(Path(f"{base}.owner"), table.identify(process.pid).encode())
         process.stdin.write(b".")
+    return process
 
 
-def pid_of(base: Path) -> int | None:
-    """None once it has ended."""
+def exit_code(base: Path) -> int | None:
+    """None while the process runs, and if it was killed before it could write one."""
     with suppress(OSError, ValueError):
-        owner = Path(f"{base}.owner").read_text()
-        pid = int(owner.partition(" ")[0])
-        return pid if _identify(pid) == owner and machine.state_of(pid) not in "ZX" else None
+        return int(Path(f"{base}.status").read_bytes())
     return None
-
-
-def is_of_earlier_boot(base: Path) -> bool:
-    with suppress(OSError):
-        return not Path(f"{base}.owner").read_text().endswith(_boot())
-    return False
 
 
 def environment_of(pid: int | str) -> dict[str, str]:
@@ -58,20 +84,6 @@ def environment_of(pid: int | str) -> dict[str, str]:
         os.fsdecode(each).partition("=") for each in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0") if each
     )
     return {name: value for name, _, value in pairs}
-
-
-def marked(folder: Path) -> list[int]:
-    found = []
-    for path in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            found += [int(path.name)] if environment_of(path.name).get(MARK) == str(folder) else []
-    return found
-
-
-def _identify(pid: int) -> str:
-    """A reboot uses the same ids again."""
-    started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
-    return f"{pid} {started} {_boot()}"
 
 
 def _boot() -> str:

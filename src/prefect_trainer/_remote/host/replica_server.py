@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import socket
+import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,12 +15,13 @@ from urllib.parse import unquote
 from prefect_trainer._remote.common import files
 from prefect_trainer._remote.common.gate import Gate
 from prefect_trainer._remote.store import replicas
-from prefect_trainer._remote.store.disk import DiskStore, states
+from prefect_trainer._remote.store.folder import FolderStore
 
 
 def main(folder: str, descriptor: str, start_timeout: str, idle_timeout: str) -> None:
     root, token = Path(folder), os.environ["TOKEN"]
     root.mkdir(exist_ok=True)
+    creating = threading.Lock()
     ends_at = [time.monotonic() + float(start_timeout)]
 
     class Handler(BaseHTTPRequestHandler):
@@ -38,10 +40,13 @@ def main(folder: str, descriptor: str, start_timeout: str, idle_timeout: str) ->
             except OSError as error:
                 self.answer(507, str(error.strerror).encode())
 
-        do_HEAD = do_LIST = do_GET = do_PUT = do_DELETE = serve
+        do_HEAD = do_LIST = do_GET = do_PUT = do_POST = do_DELETE = serve
 
         def carry_out(self, name: str) -> None:
-            if self.command == "GET":
+            if self.command == "POST":  # create it unless it exists, and answer with what is there
+                with creating:
+                    files.create(root / name, self.rfile.read(int(self.headers["Content-Length"])))
+            if self.command in ("GET", "POST"):
                 with (root / name).open("rb") as file:
                     facts = os.fstat(file.fileno())
                     self.begin(200, facts.st_size, replicas.headers_of(facts))
@@ -50,8 +55,8 @@ def main(folder: str, descriptor: str, start_timeout: str, idle_timeout: str) ->
             if self.command == "PUT":
                 replicas.receive(self.rfile, self.headers, root / name, durably=True)
             elif self.command == "DELETE":
-                DiskStore(root).remove([name])
-            self.answer(200, json.dumps(states(root, name)).encode() if self.command == "LIST" else b"")
+                FolderStore(root).remove([name])
+            self.answer(200, json.dumps(files.states(root, name)[0]).encode() if self.command == "LIST" else b"")
 
         def begin(self, status: int, length: int, headers: dict[str, str]) -> None:
             self.send_response_only(status)

@@ -18,6 +18,7 @@ from prefect_trainer._remote.host.gpu_reservations import GpuReservations
 from prefect_trainer._remote.host.jobs import Jobs
 from prefect_trainer._remote.host.nodes import Nodes
 from prefect_trainer._remote.host.outputs import Outputs
+from prefect_trainer._remote.host.processes import ProcessTable
 from prefect_trainer._remote.host.wire import Stream, Wire
 from prefect_trainer._remote.protocol.errors import SetupError
 from prefect_trainer._remote.slurm.login_service import LoginService
@@ -25,13 +26,13 @@ from prefect_trainer._remote.slurm.login_service import LoginService
 LONGEST_SILENCE = 45  # then the launching machine sleeps or is cut off, and must not keep GPUs or its turn
 
 
-def serve(root_name: str, library: str) -> None:
+def serve(root_name: str, library: str, sources: dict[str, bytes]) -> None:
     root, wire = Path(root_name), Wire(sys.stdin.buffer, open(os.dup(1), "wb"))  # noqa: SIM115
     os.dup2(2, 1)
     os.chdir("/")
-    caches, claims = Caches(root, Path(library)), GpuReservations()
-    nodes = Nodes(root, Path(library), claims)
-    services = [Facts(root), caches, claims, nodes, Commands(nodes), Jobs(root, nodes, claims)]
+    caches, reservations = Caches(root, Path(library), sources), GpuReservations()
+    nodes = Nodes(root / "jobs", reservations, ProcessTable(), os.environ)
+    services = [Facts(root), caches, reservations, nodes, Commands(nodes), Jobs(root / "jobs", nodes, reservations)]
     parts = {type(each).__name__.lower(): each for each in (*services, Outputs(root, caches), LoginService(root))}
 
     def answer(stream: Stream, request: dict[str, Any]) -> None:

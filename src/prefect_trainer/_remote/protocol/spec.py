@@ -16,7 +16,7 @@ LINK_FD = "TRAINER_LINK_FD"  # for node 0, if the engine has opened that port fo
 LINK_PORT = 29399  # where nodes have a network of their own
 FILES = "TRAINER_NODE_FILES"  # with no container: the path of the node's `.out` and `.status`, without that ending
 # Raise it when this version's watcher could not start an attempt with the bundle of the last release.
-BUNDLE_VERSION = 1
+BUNDLE_VERSION = 2
 KILL_NODE = signal.SIGUSR1  # for its reaper
 
 
@@ -36,6 +36,7 @@ class Group:
 class NodeSpec:
     job: str
     attempt: int
+    first_attempt: int  # of these nodes, which may be restarted in place
     token: str  # tells our gang from a stranger on the same port
     role: str
     groups: list[Group]

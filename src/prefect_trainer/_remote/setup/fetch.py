@@ -7,18 +7,16 @@ clients that download take most of a second to import, so the question is put wi
 
 from __future__ import annotations
 
-import fcntl
+import functools
 import hashlib
 import importlib.util
 import os
 import shutil
 import subprocess
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 from prefect_trainer._remote.common import cache
 from prefect_trainer._remote.common.programs import Progress, python_argv, run_program
@@ -31,7 +29,6 @@ NEEDS = {"hf": ("huggingface_hub", "huggingface"), **{scheme: (module, scheme) f
 _TRANSIENT_FAULT = 75
 _FORMAT = 2
 _MAIN = f"from {__name__} import main; main(*sys.argv[1:])"
-_ABANDONED_AFTER = 3600
 _ENDPOINTS = {"hf": ("HF_ENDPOINT",), "s3": ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE")}
 
 
@@ -72,49 +69,29 @@ def _size(folder: Path) -> str:
     return f"{total / 1e6:,.1f} MB"
 
 
-def _download(download: Callable[[Path], None], partial: Path, entry: Path) -> Path:
+def _download(download: Callable[[Path], None], folder: Path) -> None:
     print("fetching", flush=True)
-    shutil.rmtree(partial, ignore_errors=True)
-    (partial / "whole").mkdir(parents=True)
-    done = threading.Event()
+    scratch, done = folder / ".prefect-trainer-download", threading.Event()
+    (scratch / "whole").mkdir(parents=True)
 
     def show_progress() -> None:
         while not done.wait(3):
-            partial.touch()
-            print(f"{_size(partial)} so far", flush=True)
+            os.utime(folder)  # so that it does not look abandoned
+            print(f"{_size(folder)} so far", flush=True)
 
     reporter = threading.Thread(target=show_progress, daemon=True)
     reporter.start()
     try:
-        download(partial)
-        for path in (partial / "whole").rglob("*"):
-            path.chmod(0o755 if path.is_dir() else 0o444)
-        whole = cache.publish(entry, (partial / "whole").rename(cache.new_folder(entry)))
+        download(scratch)
     finally:
         done.set()
         reporter.join()
-        shutil.rmtree(partial, ignore_errors=True)
-    print(f"fetched {_size(whole)}", flush=True)
-    return whole
-
-
-def _take_turn(lock: IO[str]) -> None:
-    """This only saves a second download. Between machines a lock may be refused, or not be seen."""
-    with suppress(OSError):
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            print("waiting for another job that fetches it", flush=True)
-            fcntl.flock(lock, fcntl.LOCK_EX)
-
-
-def _partial_folder(folder: Path) -> Path:
-    """One for each machine or pod. Those that no one has worked in for a long time are removed."""
-    for other in folder.glob("partial*"):
-        with suppress(OSError):
-            if time.time() - other.stat().st_mtime > _ABANDONED_AFTER:
-                shutil.rmtree(other)
-    return folder / f"partial-{os.uname().nodename}"
+    for path in (scratch / "whole").iterdir():
+        path.rename(folder / path.name)
+    shutil.rmtree(scratch)
+    for path in folder.rglob("*"):
+        path.chmod(0o755 if path.is_dir() else 0o444)
+    print(f"fetched {_size(folder)}", flush=True)
 
 
 def _look(source: str) -> tuple[str, Callable[[Path], None]]:
@@ -130,14 +107,10 @@ def fetch(source: str, inputs: Path) -> Path:
     """A source that does not answer is an error, whatever the cache holds: that may be another version."""
     scheme = source.partition("://")[0]
     folder = inputs / _digest(repr((_FORMAT, source, [os.environ.get(name) for name in _ENDPOINTS.get(scheme, ())])))
-    folder.mkdir(parents=True, exist_ok=True)
     version, download = _look(source)
+    say_once = functools.cache(lambda: print("waiting for another job that fetches it", flush=True))
     entry = folder / f"version-{_digest(version)}"
-    if not (whole := cache.find(entry)):
-        with (folder / "lock").open("a") as lock:
-            _take_turn(lock)
-            whole = cache.find(entry) or _download(download, _partial_folder(folder), entry)
-    return cache.content_of(whole)
+    return cache.content_of(cache.get(entry, functools.partial(_download, download), say_once))
 
 
 def main(source: str, inputs: str = "") -> None:

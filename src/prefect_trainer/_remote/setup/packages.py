@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from prefect_trainer._remote.common import cache
 from prefect_trainer._remote.common.programs import Progress, run_program
 from prefect_trainer._remote.protocol.errors import SetupError
 from prefect_trainer._remote.setup import installer
@@ -27,6 +28,23 @@ def failure(field: str, exit_code: int, last_lines: list[str]) -> SetupError:
         return SetupError(f"{field}: {last_lines[-1]}")
     output = "\n".join(last_lines)
     return SetupError(f"{field}: pip failed:\n{output}", transient=bool(_TRANSIENT.search(output)))
+
+
+def environment(
+    entry: Path, python: list[str], requirements: list[str], files: Path, env: dict[str, str], progress: Progress
+) -> Path:
+    """Return a cached virtual environment with these packages, over those of the command `python`."""
+
+    def build(folder: Path) -> None:
+        progress.check()  # the job may have been cancelled while it waited
+        progress.note("Installing packages, once for this Python and list")
+        install(python[-1], requirements, files, folder, env, progress, within=python[:-1])
+
+    def wait() -> None:
+        progress.note("Waiting for another job that installs the same packages")
+        progress.check()
+
+    return cache.get(entry, build, wait)
 
 
 def install(

@@ -21,6 +21,9 @@ from prefect_trainer._remote.protocol.frames import PREFIX
 from prefect_trainer._remote.protocol.spec import ROLE_RANK, SPEC, NodeSpec
 from prefect_trainer._remote.setup import early_exit, fetch, packages
 from prefect_trainer._remote.store import shipped_client
+from prefect_trainer._remote.store.checkpoints import Checkpoints
+from prefect_trainer._remote.store.folder import FolderStore
+from prefect_trainer._remote.store.lease import Lease
 
 _HAS_MODULE = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))"
 
@@ -75,7 +78,12 @@ class _Setup:
         ours = {output / "work", output / workdir.OUR_FOLDER, output / workdir.OUR_FOLDER / self._spec.job}
         # The kubelet makes the folder, so all that can be known is whether it holds anything.
         is_new = ours.issuperset([*output.glob("*"), *output.glob("work/*"), *output.glob(f"{workdir.OUR_FOLDER}/*")])
-        workdir.take_output(output, self.order.output, self._spec.job, self._spec.attempt, self.order.resume, is_new)
+        store = FolderStore(output, is_shared=True)
+        if not self.order.resume:
+            Checkpoints(store).refuse_others(self._spec.job, self.order.output)
+        Lease(store, self._spec.job, self._spec.attempt).acquire()  # the client has seen that no other job runs here
+        if is_new:
+            store.create(workdir.made_marker(self._spec.job), b"")
         self.warnings += workdir.write_code(output, self.order.code, lambda name, to: self._extract(f"work/{name}", to))
 
     def install_packages(self) -> None:

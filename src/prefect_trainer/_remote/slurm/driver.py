@@ -12,9 +12,8 @@ from contextlib import suppress
 from dataclasses import field, replace
 from pathlib import Path
 
-from prefect_trainer._remote.common import checkpoints, disks
+from prefect_trainer._remote.common import checkpoints
 from prefect_trainer._remote.common.retries import FREE, Retry
-from prefect_trainer._remote.common.workdir import OUR_FOLDER
 from prefect_trainer._remote.protocol.data import data
 from prefect_trainer._remote.protocol.errors import SetupError
 from prefect_trainer._remote.protocol.frames import EXIT_CODES
@@ -94,8 +93,6 @@ class Driver:
 
     def _run_attempt(self) -> Ending:
         order, nodes, workers, ending = self._order, list(self._order.argv), self._workers, Ending()
-        with suppress(OSError):
-            disks.Fence(Path(order.output, OUR_FOLDER), order.job, order.attempt).take()
         workers.ask(nodes[0], "listen", address=workers.address_of(nodes[0]))
         head = f"{workers.address_of(nodes[0])}:{self._collect('port', nodes[:1])[0]['port']}"
         for node in nodes:

@@ -10,8 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer._remote.common import disks, spool
-from prefect_trainer._remote.common.spool_reader import CHUNK, KEPT_BEHIND
+from prefect_trainer._remote.common import disks, spool_reader
 from prefect_trainer._remote.host.wire import Stream
 from prefect_trainer._remote.protocol.errors import SetupError
 from prefect_trainer._remote.slurm import commands
@@ -85,30 +84,16 @@ class LoginService:
         return self._folder(job).settle(attempt, ORDERED)
 
     def follow(self, stream: Stream, job: str, attempt: int, node: str) -> None:
-        """Each read opens the file anew, since only then must a network disk show what another machine has written."""
-        folder, quiet_since, has_ended = self._folder(job), time.monotonic(), False
-        if not any(each["attempt"] == attempt and each["event"] == "started" for each in folder.entries(JOURNAL)):
-            return
-        first, offset = Path(f"{folder.node_files(attempt, node)}.out"), 0
-        number = next(iter(spool.segments(first)), 0)
-        while not stream.has_ended.is_set():
-            path, chunk = spool.segment(first, number), b""
-            disks.refresh(path)
-            with suppress(FileNotFoundError), path.open("rb") as file:
-                chunk = os.pread(file.fileno(), CHUNK, offset)
-            if chunk:
+        folder = self._folder(job)
+
+        def is_live() -> bool:
+            return not stream.has_ended.is_set() and not self._has_ended(job, attempt, node)
+
+        if any(each["attempt"] == attempt and each["event"] == "started" for each in folder.entries(JOURNAL)):
+            for chunk in spool_reader.follow(
+                folder.node_files(attempt, node), is_live, None, trim=True, is_shared=True
+            ):
                 stream.write(chunk)
-                offset, quiet_since = offset + len(chunk), time.monotonic()
-            elif offset > spool.SEGMENT and spool.segment(first, number + 1).exists():
-                if path.stat().st_size == offset:
-                    number, offset = number + 1, 0
-                    spool.segment(first, number - KEPT_BEHIND - 1).unlink(missing_ok=True)
-            elif has_ended:
-                return
-            else:
-                quiet = time.monotonic() - quiet_since
-                has_ended = quiet > 0.2 and self._has_ended(job, attempt, node)
-                time.sleep(0 if has_ended else min(0.03 + quiet / 20, 1))
 
     def cancel(self, job: str, wait: bool) -> None:
         """With `wait`, the allocation may first leave by itself, and is then waited for."""

@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from prefect_trainer._remote.common import disks, gate, machine
-from prefect_trainer._remote.host import facts
+from prefect_trainer._remote.host import facts, processes
 from prefect_trainer._remote.protocol.spec import FILES, HEAD, KILL_NODE, LINK_FD, SPEC, NodeSpec
 from prefect_trainer._remote.slurm.folder import JobFolder
 
@@ -57,11 +57,7 @@ class Worker:
             env.setdefault("CUDA_VISIBLE_DEVICES", "")
         inherited = [self._listener.fileno()] if self._listener else []
         env |= {LINK_FD: str(inherited[0])} if inherited else {}
-        Path(f"{base}.status").write_text("   ")
-        with open(f"{base}.out", "ab") as spool:
-            self._reaper = subprocess.Popen(
-                argv, env=env, cwd="/", stdin=subprocess.PIPE, stdout=spool, stderr=spool, pass_fds=inherited
-            )
+        self._reaper = processes.spawn(base, argv, env, inherited, processes.ProcessTable(), detach=False)
         if self._listener:
             self._listener.close()
             self._listener = None
@@ -79,16 +75,12 @@ class Worker:
             self._watcher.join(10)
 
     def _watch(self, reaper: subprocess.Popen[bytes], base: Path, attempt: int) -> None:
-        assert reaper.stdin
-        with suppress(BrokenPipeError), reaper.stdin:
-            reaper.stdin.write(b".")
         has_ended = threading.Event()
         threading.Thread(target=_keep_flushing, args=(base, has_ended), daemon=True).start()
-        code, checkpoint = 128 + signal.SIGKILL, None
-        status = reaper.wait()
+        status, checkpoint = reaper.wait(), None
         has_ended.set()
-        with suppress(OSError, ValueError):
-            code = status if status > 0 else int(Path(f"{base}.status").read_bytes())
+        written = status if status > 0 else processes.exit_code(base)
+        code = 128 + signal.SIGKILL if written is None else written
         with suppress(OSError, ValueError, IndexError):
             last = _flush(base).read_bytes().rstrip().rpartition(b"\n")[2]
             checkpoint = json.loads(last.split(b" ", 2)[2]).get("checkpoint")

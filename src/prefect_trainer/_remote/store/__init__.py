@@ -1,1 +1,1 @@
-"""An output in object storage, as both the nodes and the launching side use it. docs/outputs.md gives its layout."""
+"""File stores, and what is built on any of them: leases and checkpoints. docs/outputs.md gives an output's layout."""

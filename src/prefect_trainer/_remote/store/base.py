@@ -1,73 +1,113 @@
-"""What nodes need of whatever keeps their files."""
+"""`FileStore`: the one interface to a job's files, wherever they are."""
 
 from __future__ import annotations
 
+import tempfile
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
+
+from prefect_trainer._remote.protocol.data import data
 
 FILES_AT_ONCE = 16
 T = TypeVar("T")
 U = TypeVar("U")
+OnBytes = Callable[[int], object]
 
 
-class Store(ABC):
-    """Names are paths from its top. A file appears only when it is whole. Calls raise `OSError`."""
+@data
+class Listing:
+    states: dict[str, list[int]]  # each file's size, and when it was written, in nanoseconds
+    others: list[str]  # links that lead out of the store, and what is no file
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: size for name, (size, _) in self.states.items()}
+
+
+@data
+class Description:
+    mount: str | None  # a mount point at or below the store's top
+    ages: dict[str, float]  # the seconds since each file was written or moved there
+
+
+class FileStore(ABC):
+    """Files by their paths from the store's top. A file appears only when it is complete. Calls raise `OSError`."""
 
     address: str
-    warn: Callable[[str], object]
+    is_disk = False  # it has folders, and scripts write to it directly
     is_degraded = False  # it keeps fewer copies than it should
+    warn: Callable[[str], object]
 
     @abstractmethod
-    def sizes(self, under: str = "") -> dict[str, int]:
-        """Of all at or under a name."""
+    def listing(self, under: str = "") -> Listing:
+        """List all that is at or under a name."""
+
+    @abstractmethod
+    def get(self, paths: Mapping[str, Path], on_bytes: OnBytes = lambda _: None) -> None:
+        """Copy files to these paths of this machine."""
+
+    @abstractmethod
+    def put(self, paths: Mapping[str, Path]) -> None:
+        """Copy files from these paths of this machine."""
 
     @abstractmethod
     def read(self, names: Iterable[str]) -> dict[str, bytes]:
-        """Without those that do not exist."""
+        """Read small files. Those that do not exist are left out."""
 
     @abstractmethod
     def write(self, name: str, content: bytes) -> None: ...
 
     @abstractmethod
-    def remove(self, names: Iterable[str]) -> None: ...
+    def create(self, name: str, content: bytes) -> None:
+        """Write a file unless it exists. Of several who race, one does: read the file to learn who."""
 
-    def create(self, name: str, content: bytes) -> object:
-        """Write it only if it does not exist. Of several who race, one does."""
-        raise NotImplementedError
+    @abstractmethod
+    def remove(self, names: Iterable[str]) -> None:
+        """Remove files. Those that do not exist are no error."""
 
-    def put(self, paths: Mapping[str, Path]) -> None:
-        each(lambda name: self.put_one(name, paths[name]), paths)
+    def sizes(self, under: str = "") -> dict[str, int]:
+        return self.listing(under).sizes
 
-    def put_one(self, name: str, path: Path) -> None:
-        raise NotImplementedError
+    def children(self, folder: str) -> list[str]:
+        """List the names of the files and folders directly in a folder."""
+        return sorted({name.removeprefix(f"{folder}/").partition("/")[0] for name in self.sizes(folder)})
 
-    def get(self, paths: Mapping[str, Path]) -> None:
-        raise NotImplementedError
+    def exists(self) -> bool:
+        return bool(self.sizes())
 
-    def copy(self, sources: Mapping[str, str]) -> None:
-        """Each name is given the address of its source."""
-        raise NotImplementedError
+    def describe(self) -> Description:
+        found, now = self.listing(), time.time()
+        ages = {name: now - written / 1e9 for name, (_, written) in found.states.items()}
+        return Description(None, dict.fromkeys(found.others, 0.0) | ages)
 
-    def abort_uploads(self, under: str) -> None:  # noqa: B027
+    def may_remove(self, folder: str) -> bool:
+        """Whether a folder can be removed without going through a link, or into a mounted disk."""
+        return True
+
+    def remove_tree(self, folder: str = "") -> None:
+        self.remove(self.sizes(folder))
+
+    def abort_uploads(self, under: str = "") -> None:  # noqa: B027
         """Remove what uploads that were killed have left."""
 
-    def claim_attempt(self, job: str, attempt: int, is_head: bool) -> None:  # noqa: B027
-        """Raise `SetupError` unless this attempt may write. A head takes over from those of earlier attempts."""
-
-    def renew_claim(self, job: str, attempt: int) -> None:  # noqa: B027
-        """The same, from time to time."""
-
-    def note_finished(self, attempt: int, node: int) -> None:  # noqa: B027
-        """This node has uploaded all that it had."""
+    def copy_from(self, source: FileStore, names: Mapping[str, str]) -> None:
+        """Copy files from a store, which may be this one. `names` maps ours to the source's."""
+        with tempfile.TemporaryDirectory() as folder:
+            paths = {name: Path(folder, str(number)) for number, name in enumerate(names)}
+            source.get({names[name]: path for name, path in paths.items()})
+            self.put(paths)
 
 
 def each(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    """Do the work for several items at once. The first error is raised without waiting for the rest."""
     items = list(items)
     if len(items) < 2:
         return [work(item) for item in items]
+    from concurrent.futures import ThreadPoolExecutor  # slow to import, and few agents get here
+
     pool = ThreadPoolExecutor(FILES_AT_ONCE)
     try:
         return list(pool.map(work, items))

@@ -10,11 +10,11 @@ from pathlib import Path
 from prefect_trainer._remote.common import file_formats, files, workdir
 from prefect_trainer._remote.protocol.spec import NodeSpec
 from prefect_trainer._remote.store import written
-from prefect_trainer._remote.store.base import FILES_AT_ONCE, Store
+from prefect_trainer._remote.store.base import FILES_AT_ONCE, FileStore
 
 
 class Mirror:
-    def __init__(self, store: Store, spec: NodeSpec, node: int) -> None:
+    def __init__(self, store: FileStore, spec: NodeSpec, node: int) -> None:
         self._store, self._spec, self._node = store, spec, node
         self._root = Path(spec.output)
         self._index: written.Index = {}
@@ -46,7 +46,7 @@ class Mirror:
             try:
                 if is_last or file_formats.is_whole(path) is not False:
                     digest = workdir.digest_of(path.resolve()) if self._spec.has_peers else ""
-                    self._store.put_one(written.key(self._node, name), path)
+                    self._store.put({written.key(self._node, name): path})
                     self._index[name], self._seen[name] = digest or "", _state(found[name])
             except OSError:
                 if path.exists():

@@ -8,14 +8,15 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from prefect_trainer._remote.common import files
+from prefect_trainer._remote.common import checkpoints, files
+from prefect_trainer._remote.common.workdir import OUR_FOLDER
 from prefect_trainer._remote.protocol.errors import TrainerError, is_transient
-from prefect_trainer._remote.store import lease
-from prefect_trainer._remote.store.base import Store, each
+from prefect_trainer._remote.store.base import FileStore, Listing, OnBytes, each
 
 PART = 8 << 20
 PARTS_AT_ONCE = 8  # so memory does not grow with a checkpoint's size
@@ -32,7 +33,7 @@ class StoreError(OSError):
         super().__init__(f"{address}: {' '.join(f'{type(cause).__name__}: {cause}'.split())}")
 
 
-class ObjectStore(Store):
+class ObjectStore(FileStore):
     """Names are paths from the prefix. `timeout` is how many seconds a call is tried again."""
 
     def __init__(
@@ -42,22 +43,22 @@ class ObjectStore(Store):
 
         self.address, self.timeout, self.warn = address, timeout, warn
         scheme, _, self._root = address.partition("://")
-        self._is_s3, self._room = scheme == "s3", threading.Semaphore(PARTS_AT_ONCE)
+        self._is_s3, self._slots = scheme == "s3", threading.Semaphore(PARTS_AT_ONCE)
         options = _s3_options(env) if self._is_s3 else {}
+        self._account = scheme, options
         self._fs = self._call(fsspec.filesystem, scheme, skip_instance_cache=True, use_listings_cache=False, **options)
 
     def details(self, under: str = "") -> dict[str, dict[str, Any]]:
-        """All at or under a name, with what the store tells of each."""
-        found = self._call(self._fs.find, self._path(under), detail=True)
-        start = len(self._root) + 1
+        """List all at or under a name, with what the store tells of each."""
+        found, start = self._call(self._fs.find, self._path(under), detail=True), len(self._root) + 1
         return {key[start:]: facts for key, facts in found.items() if facts["type"] == "file" and key[-1] != "/"}
 
-    def sizes(self, under: str = "") -> dict[str, int]:
-        return {name: facts["size"] for name, facts in self.details(under).items()}
+    def listing(self, under: str = "") -> Listing:
+        objects = self.details(under)
+        states = {name: [facts["size"], _written_at(facts)] for name, facts in objects.items() if files.is_plain(name)}
+        return Listing(states, [name for name in objects if name and name not in states])
 
     def read(self, names: Iterable[str]) -> dict[str, bytes]:
-        """Without those that do not exist."""
-
         def read_one(name: str) -> bytes | None:
             with suppress(FileNotFoundError):
                 return bytes(self._fs.cat_file(self._path(name)))
@@ -71,7 +72,6 @@ class ObjectStore(Store):
         self._call(self._fs.pipe_file, self._path(name), content)
 
     def create(self, name: str, content: bytes) -> None:
-        """Write it unless it exists. Read it to learn whose it is: the answer to our own write may have been lost."""
         try:
             self._call(self._fs.pipe_file, self._path(name), content, mode="create")
         except StoreError as error:
@@ -80,14 +80,17 @@ class ObjectStore(Store):
             if not self.read([name]):  # the store knows no conditional writes, or says again why it refuses
                 self.write(name, content)
 
-    def put_one(self, name: str, path: Path) -> None:
+    def put(self, paths: Mapping[str, Path]) -> None:
+        each(lambda name: self._put_one(name, paths[name]), paths)
+
+    def _put_one(self, name: str, path: Path) -> None:
         if self._is_s3 and path.stat().st_size > PART:
             self._put_in_parts(name, path)
         else:
-            with self._room:
+            with self._slots:
                 self._call(self._fs.put_file, str(path), self._path(name))
 
-    def get(self, paths: Mapping[str, Path], on_bytes: Callable[[int], object] = lambda _: None) -> None:
+    def get(self, paths: Mapping[str, Path], on_bytes: OnBytes = lambda _: None) -> None:
         from fsspec.callbacks import Callback
 
         def get_one(name: str, path: Path) -> None:
@@ -98,9 +101,11 @@ class ObjectStore(Store):
 
         each(lambda name: files.write_atomically(paths[name], partial(get_one, name)), paths)
 
-    def copy(self, sources: Mapping[str, str]) -> None:
-        """Within the store. Each name is given the address of its source."""
-        each(lambda name: self._call(self._fs.cp_file, sources[name].partition("://")[2], self._path(name)), sources)
+    def copy_from(self, source: FileStore, names: Mapping[str, str]) -> None:
+        if isinstance(source, ObjectStore) and source._account == self._account:
+            each(lambda name: self._call(self._fs.cp_file, source._path(names[name]), self._path(name)), names)
+        else:
+            super().copy_from(source, names)
 
     def remove(self, names: Iterable[str]) -> None:
         def remove_one(name: str) -> None:
@@ -109,7 +114,16 @@ class ObjectStore(Store):
 
         each(partial(self._call, remove_one), names)
 
-    def abort_uploads(self, under: str) -> None:
+    def remove_tree(self, folder: str = "") -> None:
+        """Checkpoints lose their markers first, and our own files go last, so that it can be cut short."""
+        found = self.listing(folder)
+        names = {*found.states, *found.others}
+        markers = {name for name in names if name.endswith(checkpoints.COMPLETE)}
+        ours = {name for name in names if name.startswith(f"{OUR_FOLDER}/")}
+        for part in (markers, names - markers - ours, ours):
+            self.remove(part)
+
+    def abort_uploads(self, under: str = "") -> None:
         """The parts of an upload that was killed are in no listing, but are paid for."""
         if self._is_s3:
             bucket, _, prefix = self._path(under).partition("/")
@@ -120,14 +134,6 @@ class ObjectStore(Store):
                         "abort_multipart_upload", Bucket=bucket, Key=part["Key"], UploadId=part["UploadId"]
                     )
 
-    def claim_attempt(self, job: str, attempt: int, is_head: bool) -> None:
-        held = lease.require(self, job, attempt)
-        if is_head:
-            lease.take(self, held, job, attempt)
-
-    def renew_claim(self, job: str, attempt: int) -> None:
-        lease.renew(self, lease.require(self, job, attempt))
-
     def _put_in_parts(self, name: str, path: Path) -> None:
         """s3fs would wait for each batch's slowest part, and begin the file again after a fault."""
         bucket, _, key = self._path(name).partition("/")
@@ -137,7 +143,7 @@ class ObjectStore(Store):
             length, upload = max(PART, size // MOST_PARTS), ask("create_multipart_upload")["UploadId"]
 
             def put_part(number: int) -> dict[str, Any]:
-                with self._room:
+                with self._slots:
                     body = os.pread(file.fileno(), length, (number - 1) * length)
                     answer = ask("upload_part", UploadId=upload, PartNumber=number, Body=body)
                 return {"PartNumber": number, "ETag": answer["ETag"]}
@@ -164,6 +170,12 @@ class ObjectStore(Store):
                 if time.monotonic() - began > WARN_AFTER:
                     self.warn(f"The store of {self.address} is away or throttles. It is tried again.")
             time.sleep(pause := min(pause * 2, 3))
+
+
+def _written_at(facts: Mapping[str, Any]) -> int:
+    """Each client of fsspec has its own name for it."""
+    stamp = facts.get("LastModified") or facts.get("mtime") or facts.get("last_modified")
+    return int(stamp.timestamp() * 1e9) if isinstance(stamp, datetime) else 0
 
 
 def _s3_options(env: Mapping[str, str]) -> dict[str, Any]:

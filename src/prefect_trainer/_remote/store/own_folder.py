@@ -12,14 +12,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from prefect_trainer._remote.common import checkpoints, files, unsaved, workdir
+from prefect_trainer._remote.common import files, unsaved, workdir
 from prefect_trainer._remote.protocol.data import data
 from prefect_trainer._remote.protocol.errors import SetupError
 from prefect_trainer._remote.protocol.spec import NodeSpec
 from prefect_trainer._remote.protocol.topology import Node
-from prefect_trainer._remote.store import addresses, manifests, shipped_client
-from prefect_trainer._remote.store.base import Store
-from prefect_trainer._remote.store.manifests import CheckpointListing, Manifest
+from prefect_trainer._remote.store import addresses, shipped_client
+from prefect_trainer._remote.store.base import FileStore
+from prefect_trainer._remote.store.checkpoints import Checkpoints, Manifest
+from prefect_trainer._remote.store.lease import Lease
 from prefect_trainer._remote.store.mirror import Mirror
 from prefect_trainer._remote.store.objects import ObjectStore
 
@@ -30,9 +31,10 @@ STORE_TIMEOUT = 600
 @data
 class OwnFolder:
     spec: NodeSpec  # with that folder as its output
-    store: Store
+    store: FileStore
     mirror: Mirror
-    found: CheckpointListing
+    lease: Lease | None  # replicas need none, as each launch has servers of its own
+    checkpoints: Checkpoints
     checkpoint: Manifest | None  # to resume from
 
     @property
@@ -48,27 +50,27 @@ class OwnFolder:
 def set_up(spec: NodeSpec, me: Node) -> OwnFolder:
     """Raises `SetupError` or `OSError`."""
     began, store = time.monotonic(), _open_store(spec)
-    store.claim_attempt(spec.job, spec.attempt, is_head=not me.number)
+    lease = None if spec.store == addresses.REPLICAS else Lease(store, spec.job, spec.first_attempt)
+    if lease:
+        lease.check() if me.number else lease.take_over()
     if not spec.has_own_disk:
         spec = _make_folder(spec, me)
-    found = manifests.survey(store.sizes("checkpoints"), store.read)
-    chosen = found.newest(spec.passed_over, only_of=spec.only_checkpoints_of)
+    found = Checkpoints(store)
+    chosen = found.newest(spec.passed_over, spec.only_checkpoints_of)
     mirror = Mirror(store, spec, me.number)
     mirror.restore()
-    for manifest in chosen:
+    for manifest in found.to_copy(chosen):
         folder = Path(spec.output, manifest.folder_on_disk)
         folder.mkdir(parents=True, exist_ok=True)
-        store.get({f"{manifest.folder}/{file}": folder / file for file in manifest.sizes})
-    warnings = [f"The checkpoint {name} is damaged, and is not used: it lacks what it lists." for name in found.damaged]
-    if chosen and chosen[-1] != found.whole[-1]:
-        warnings.append(checkpoints.PASSED_OVER.format(newest=found.whole[-1].name, chosen=chosen[-1].name))
+        store.get({f"{manifest.folder}/{file}": folder / file for file in manifest.files})
+    warnings = found.warnings(chosen, spec.only_checkpoints_of)
     unsaved.mark(Path(spec.output), spec.attempt)
     time_left = spec.time_left and max(spec.time_left - (time.monotonic() - began), 0.001)
     spec = replace(spec, time_left=time_left, warnings=spec.warnings + warnings)
-    return OwnFolder(spec, store, mirror, found, chosen[-1] if chosen else None)
+    return OwnFolder(spec, store, mirror, lease, found, chosen)
 
 
-def _open_store(spec: NodeSpec) -> Store:
+def _open_store(spec: NodeSpec) -> FileStore:
     assert spec.store
     login = json.loads(os.environ.pop(addresses.LOGIN, "{}"))
     if spec.store == addresses.REPLICAS:

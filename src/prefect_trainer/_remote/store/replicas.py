@@ -17,16 +17,14 @@ from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
 from prefect_trainer._remote.common import checkpoints, files, gate
-from prefect_trainer._remote.common.workdir import OUR_FOLDER
-from prefect_trainer._remote.store.base import Store, each
-from prefect_trainer._remote.store.disk import DiskStore, states
+from prefect_trainer._remote.store.base import FileStore, Listing, OnBytes, each
+from prefect_trainer._remote.store.folder import FolderStore
 
-FINISHED = f"{OUR_FOLDER}/finished"  # has a file ATTEMPT-NODE for each node that this replica has all files of
 T = TypeVar("T")
 Body = Callable[[], tuple[IO[bytes], dict[str, str]]]  # gives the content and its headers, anew for each try
 
 
-class ReplicaStore(Store):
+class ReplicaStore(FileStore):
     """`servers` are HOST:PORT, by machine. One that is silent for `timeout` is given up, but not the last."""
 
     address = "the job's replicas"
@@ -41,11 +39,8 @@ class ReplicaStore(Store):
         for machine in self._live:
             threading.Thread(target=self._ping, args=(machine,), daemon=True).start()
 
-    def states(self, under: str = "") -> dict[str, list[int]]:
-        return dict(self._from_any("LIST", under, json.load))
-
-    def sizes(self, under: str = "") -> dict[str, int]:
-        return {name: size for name, (size, _) in self.states(under).items()}
+    def listing(self, under: str = "") -> Listing:
+        return Listing(dict(self._from_any("LIST", under, json.load)), [])
 
     def read(self, names: Iterable[str]) -> dict[str, bytes]:
         found = {}
@@ -54,28 +49,29 @@ class ReplicaStore(Store):
                 found[name] = self._from_any("GET", name, lambda answer: answer.read())
         return found
 
-    def get(self, paths: Mapping[str, Path], durably: bool = False) -> None:
+    def get(self, paths: Mapping[str, Path], on_bytes: OnBytes = lambda _: None, durably: bool = False) -> None:
         def get_one(name: str) -> None:
             self._from_any("GET", name, lambda answer: receive(answer, answer.headers, paths[name], durably))
+            on_bytes(paths[name].stat().st_size)
 
         each(get_one, paths)
 
     def write(self, name: str, content: bytes) -> None:
-        headers = {"Content-Length": str(len(content)), "Mode": "0", "Changed": str(time.time_ns())}
-        self._to_all("PUT", name, lambda: (io.BytesIO(content), headers))
+        self._to_all("PUT", name, _in_memory(content))
 
-    def put_one(self, name: str, path: Path) -> None:
-        def body() -> tuple[IO[bytes], dict[str, str]]:
+    def create(self, name: str, content: bytes) -> None:
+        """One replica decides, and the other gets its file."""
+        self.write(name, self._from_any("POST", name, lambda answer: answer.read(), _in_memory(content)))
+
+    def put(self, paths: Mapping[str, Path]) -> None:
+        def body(path: Path) -> tuple[IO[bytes], dict[str, str]]:
             facts = os.fstat((file := path.open("rb")).fileno())
             return file, {"Content-Length": str(facts.st_size), **headers_of(facts)}
 
-        self._to_all("PUT", name, body)
+        each(lambda name: self._to_all("PUT", name, partial(body, paths[name])), paths)
 
     def remove(self, names: Iterable[str]) -> None:
         each(partial(self._to_all, "DELETE"), names)
-
-    def note_finished(self, attempt: int, node: int) -> None:
-        self.write(f"{FINISHED}/{attempt}-{node}", b"")
 
     def _ping(self, machine: str) -> None:
         while machine in self._live:
@@ -83,8 +79,8 @@ class ReplicaStore(Store):
                 self._ask(machine, "HEAD", "", lambda _: None)
             time.sleep(min(self._timeout / 10, 5))
 
-    def _from_any(self, method: str, name: str, take: Callable[[Any], T]) -> T:
-        while not (answers := self._ask(next(iter(self._live)), method, name, take)):
+    def _from_any(self, method: str, name: str, take: Callable[[Any], T], body: Body | None = None) -> T:
+        while not (answers := self._ask(next(iter(self._live)), method, name, take, body)):
             pass
         return answers[0]
 
@@ -124,6 +120,11 @@ class ReplicaStore(Store):
                 self.warn(f"The copy of the job's files on {machine} is given up, so this attempt keeps one: {fault}")
 
 
+def _in_memory(content: bytes) -> Body:
+    headers = {"Content-Length": str(len(content)), "Mode": "0", "Changed": str(time.time_ns())}
+    return lambda: (io.BytesIO(content), headers)
+
+
 def headers_of(facts: os.stat_result) -> dict[str, str]:
     return {"Mode": str(facts.st_mode), "Changed": str(facts.st_mtime_ns)}
 
@@ -138,20 +139,20 @@ def receive(source: Any, headers: Message, path: Path, durably: bool) -> None:
             raise ConnectionError("the file was cut short")
         os.utime(partial_file, ns=(int(headers["Changed"]),) * 2)
         if durably:
-            checkpoints.sync_file(partial_file)
+            files.sync(partial_file)
 
     files.write_atomically(path, write)
     if durably:
-        checkpoints.sync_file(path.parent)
+        files.sync(path.parent)
 
 
 def make_equal(root: Path, source: str, token: str, timeout: float) -> None:
     """Bring a replica up to date with another. Marks go first and come last."""
     root.mkdir(parents=True, exist_ok=True)
     store = ReplicaStore({"the other host": source}, token, timeout)
-    theirs, ours = store.states(), states(root, "")
+    theirs, ours = store.listing().states, files.states(root)[0]
     stale = [name for name in ours if ours[name] != theirs.get(name)]
-    DiskStore(root).remove(sorted(stale, key=lambda name: not name.endswith(checkpoints.COMPLETE)))
+    FolderStore(root).remove(sorted(stale, key=lambda name: not name.endswith(checkpoints.COMPLETE)))
     wanted = [name for name in theirs if ours.get(name) != theirs[name] and files.is_plain(name)]
     for are_marks in (False, True):
         part = [name for name in wanted if name.endswith(checkpoints.COMPLETE) == are_marks]

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from prefect_trainer._remote.common import checkpoints, files
 from prefect_trainer._remote.common.workdir import OUR_FOLDER
-from prefect_trainer._remote.store.base import Store
+from prefect_trainer._remote.store.base import FileStore
 
 INDEXES, WAITING = f"{OUR_FOLDER}/written", f"{OUR_FOLDER}/nodes"
 MERGED = -1  # in place of a node: what ended jobs have left
@@ -29,7 +29,7 @@ def is_apart(name: str) -> bool:
     return is_checkpoint or name in (OUR_FOLDER, checkpoints.COPIES_FOLDER) or last == "__pycache__"
 
 
-def read_indexes(store: Store) -> dict[int, Index]:
+def read_indexes(store: FileStore) -> dict[int, Index]:
     indexes = {}
     for name, content in store.read(store.sizes(INDEXES)).items():
         with suppress(ValueError, KeyError, TypeError, AttributeError):
@@ -40,7 +40,7 @@ def read_indexes(store: Store) -> dict[int, Index]:
     return indexes
 
 
-def write_index(store: Store, node: int, index: Index) -> None:
+def write_index(store: FileStore, node: int, index: Index) -> None:
     store.write(*index_file(node, index))
 
 
@@ -54,7 +54,7 @@ def view_of(node: int, indexes: dict[int, Index]) -> dict[str, str]:
     return {name: key(each, name) for each in weakest_first for name in indexes[each]}
 
 
-def merge(store: Store) -> tuple[Index, list[str]]:
+def merge(store: FileStore) -> tuple[Index, list[str]]:
     """Bring every node's files to their places. Gives all that jobs have written, and the names that clashed.
 
     It can be done again from any point at which it was cut short.
@@ -69,13 +69,20 @@ def merge(store: Store) -> tuple[Index, list[str]]:
             elif placed[name] != digest:
                 clashes.append(name)
                 sources[f"nodes/{node}/{name}"] = key(node, name)
-    store.copy({name: f"{store.address}/{source}" for name, source in sources.items() if source in waiting})
+    store.copy_from(store, {name: source for name, source in sources.items() if source in waiting})
     if indexes:
         write_index(store, MERGED, earlier | placed)
     for node in sorted(indexes, reverse=True):  # or a higher node's file could later seem to have no rival
         store.remove([_index_name(node)])
     store.remove(waiting)
     return earlier | placed, sorted(set(clashes))
+
+
+def clash_warnings(clashes: list[str]) -> list[str]:
+    if not clashes:
+        return []
+    names = ", ".join(clashes[:5]) + (f" and {len(clashes) - 5} more" if clashes[5:] else "")
+    return [f"Several nodes wrote {names}. The lowest node's is in its place, and the others' are under nodes/."]
 
 
 def _index_name(node: int) -> str:

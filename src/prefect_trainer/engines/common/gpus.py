@@ -1,10 +1,13 @@
-"""Which GPUs go to which node. Pure: the engines say what there is, and what is taken."""
+"""The GPUs of one machine, and the queue for GPUs. Pure: the engines say what there is, and what is taken."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from prefect_trainer.engines.base import Gpus, Waiting
+from prefect_trainer.engines.common import placement
+from prefect_trainer.engines.common.placement import Offer, count
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.errors import SetupError
 
@@ -22,42 +25,23 @@ def wants_gpus(plan: Plan) -> bool:
 
 
 def assign(plan: Plan, present: list[str], usable: list[str]) -> Gpus | None:
-    """Each node's GPUs out of `usable`, or None if they do not suffice. Raises if the job can never fit."""
-    if usable != present:
-        assign(plan, present, present)
-    assigned: dict[str, list[str]] = {}
-    # Named GPUs go first, or a count could take them.
-    for group in sorted(plan.groups, key=lambda group: isinstance(group.resources.gpus, int)):
-        taken = {gpu for gpus in assigned.values() for gpu in gpus}
-        free = [gpu for gpu in usable if gpu not in taken]
-        asked = group.resources.gpus
-        if isinstance(asked, int):
-            chosen, enough = free[: asked * group.nodes], len(free) >= asked * group.nodes
-        else:
-            chosen = _named(group, present)
-            enough = set(chosen) <= set(free)
-        if not enough:
-            if usable != present:
-                return None
-            wanted = " and ".join(_describe(group) for group in plan.groups if group.resources.gpus)
-            raise SetupError(
-                f"resources.gpus: {wanted} asked, but this engine has {len(present)}, and no two nodes share one. "
-                "Lower nodes or gpus."
-            )
-        share = len(chosen) // group.nodes
-        assigned |= {name: chosen[i * share : (i + 1) * share] for i, name in enumerate(group.node_names())}
-    return assigned
+    """Give each node GPUs of one machine, or None if `usable` do not suffice. Raise if the job can never fit."""
+    for group in plan.groups:
+        _check_names(group, present)
+    idle = Offer("this engine", present, present, is_split=True)
+    if not placement.place(plan, [idle]):
+        raise SetupError(placement.too_few(plan, [idle]))
+    placed = placement.place(plan, [replace(idle, usable=usable)])
+    return {node: each.gpus for node, each in placed.items()} if placed else None
 
 
-def place_in_queue(plan: Plan, present: list[str], waiting: list[Ticket]) -> tuple[Ticket, list[Ticket]]:
-    """The job's ticket, new if it has none, and the earlier ones that could use any of the same GPUs."""
-    groups = [group for group in plan.groups if group.resources.gpus]
-    wanted = {
-        gpu for each in groups for gpu in (_named(each, present) if isinstance(each.resources.gpus, list) else present)
-    }
-    new = Ticket(max((each.number for each in waiting), default=0) + 1, plan.id, sorted(wanted))
-    own = min((each for each in waiting if each.job == plan.id), default=new)
-    earlier = {each.job: each for each in sorted(waiting) if each < own and wanted.intersection(each.gpus)}
+def place_in_queue(plan: Plan, machines: list[list[str]], waiting: list[Ticket]) -> tuple[Ticket, list[Ticket]]:
+    """Give the job's ticket, new if it has none, and the earlier ones that could use any of the same GPUs."""
+    named = {gpu for present in machines for group in plan.groups for gpu in placement.named(group, present)}
+    wanted = sorted(named.intersection(gpu for present in machines for gpu in present))
+    new = max((each.number for each in waiting), default=0) + 1
+    own = Ticket(min((each.number for each in waiting if each.job == plan.id), default=new), plan.id, wanted)
+    earlier = {each.job: each for each in sorted(waiting) if each[:2] < own[:2] and set(wanted).intersection(each.gpus)}
     return own, list(earlier.values())
 
 
@@ -73,39 +57,22 @@ def held_by(holders: dict[str, str], present: list[str], host: str = "") -> list
     return [f"{job} holds GPU {', '.join(indexes)}{host and f' of {host}'}" for job, indexes in by_job.items()]
 
 
-def waiting_for(holders: dict[str, str], present: list[str], earlier: list[Ticket]) -> Waiting:
-    return waiting_because(held_by(holders, present), earlier)
-
-
 def waiting_because(reasons: list[str], earlier: list[Ticket]) -> Waiting:
     reasons += [f"it is number {len(earlier) + 1} in the queue, after {earlier[-1].job}"] if earlier else []
     return Waiting(f"Waiting for GPUs: {'; '.join(reasons) or 'another job is taking them'}", len(earlier) + 1)
 
 
-def _describe(group: Group) -> str:
-    asked = group.resources.gpus
-    if isinstance(asked, int):
-        return f"{_count(group.nodes, 'node')} x {_count(asked, 'GPU')}"
-    return f"{'all GPUs' if asked == 'all' else 'GPU ' + ', '.join(asked)} for {group.role}"
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}" if number == 1 else f"{number} {thing}s"
-
-
-def _named(group: Group, present: list[str]) -> list[str]:
+def _check_names(group: Group, present: list[str]) -> None:
     """`all`, or a list, is shared out evenly: no two nodes get the same GPU."""
-    asked = group.resources.gpus
-    known = {str(index): gpu for index, gpu in enumerate(present)} | {gpu: gpu for gpu in present}
-    names = asked if isinstance(asked, list) else present
-    if unknown := [name for name in names if name not in known]:
+    if isinstance(group.resources.gpus, int):
+        return
+    chosen = placement.named(group, present)
+    if unknown := [name for name in chosen if name not in present]:
         raise SetupError(f"resources.gpus: there is no GPU {unknown[0]}; this engine has {len(present)}, from 0.")
-    chosen = [known[name] for name in names]
     if len(set(chosen)) < len(chosen):
         raise SetupError("resources.gpus: one GPU is named twice, by its index and by its UUID.")
     if not chosen or len(chosen) % group.nodes:
         raise SetupError(
-            f"resources.gpus: {_count(len(chosen), 'GPU')} cannot be shared evenly by {_count(group.nodes, 'node')}. "
+            f"resources.gpus: {count(len(chosen), 'GPU')} cannot be shared evenly by {count(group.nodes, 'node')}. "
             "No two nodes get the same GPU: give a count for each node instead."
         )
-    return chosen

@@ -15,7 +15,7 @@ from prefect_trainer.engines.base import Launch
 from prefect_trainer.engines.common import remote_inputs
 from prefect_trainer.local.home import home
 from prefect_trainer.local.waiting import Progress, in_parallel
-from prefect_trainer.outputs.remote_output import is_remote
+from prefect_trainer.outputs.opening import needs_engine
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import InvalidJob, SetupError
 
@@ -25,7 +25,7 @@ _FOR_THE_FETCH = re.compile(r"HF_TOKEN|HF_ENDPOINT|AWS_(?!.*(_FILE|_BUNDLE)$).*"
 
 def check_inputs(plan: Plan) -> None:
     for name, source in plan.inputs.items():
-        if fetch.malformed(source) is None and is_remote(source):
+        if fetch.malformed(source) is None and needs_engine(source):
             remote_inputs.locate(name, source)
         elif "://" in source and (advice := fetch.malformed(source) or fetch.missing_extra(source)):
             raise InvalidJob(f"inputs.{name}: {advice}")
@@ -41,7 +41,7 @@ def fetch_inputs(launch: Launch[Any], progress: Progress, but: Collection[str] =
 
     def fetch_one(name: str) -> Path:
         source = launch.plan.inputs[name]
-        if is_remote(source):
+        if needs_engine(source):
             return remote_inputs.fetch(name, source, progress)
         if "://" in source:
             return fetch.in_a_process(sys.executable, name, source, home("inputs"), env, progress)

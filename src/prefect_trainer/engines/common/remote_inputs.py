@@ -5,19 +5,17 @@ from __future__ import annotations
 import hashlib
 import os
 import posixpath
-import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from prefect_trainer._remote.common import cache
 from prefect_trainer._remote.common.workdir import OUR_FOLDER
+from prefect_trainer._remote.store.base import FileStore, Listing
 from prefect_trainer.engines import registry
-from prefect_trainer.engines.common.outputs import Opener
 from prefect_trainer.local.home import home
 from prefect_trainer.local.waiting import Progress, interruptibly
 from prefect_trainer.outputs import hosts
-from prefect_trainer.outputs.remote_output import RemoteOutput
+from prefect_trainer.outputs.opening import Opener
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable, InvalidJob, SetupError
 from prefect_trainer.spec.ssh import SSHSettings
@@ -32,8 +30,8 @@ class Source:
     image: str = ""
     writer: str = ""
 
-    def open(self, opener: Opener) -> RemoteOutput:
-        return opener.on_engine(self.output, registry.connect(self.settings), self.image)
+    def open(self, opener: Opener) -> FileStore:
+        return opener.open(self.output, dict, lambda: registry.connect(self.settings), self.image)
 
 
 def locate(name: str, source: str) -> Source:
@@ -55,7 +53,7 @@ def locate(name: str, source: str) -> Source:
 def version(name: str, source: str) -> str:
     found = locate(name, source)
     with Opener() as opener:
-        return found.open(opener).version(found.path)
+        return _version(found.open(opener).listing(found.path))
 
 
 def fetch(name: str, source: str, progress: Progress) -> Path:
@@ -67,18 +65,17 @@ def fetch(name: str, source: str, progress: Progress) -> Path:
 
     def download(opener: Opener) -> Path:
         output = found.open(opener)
-        if not (whole := cache.find(entry := folder / f"version-2-{output.version(path)}")):
-            names = [each for each in output.listing(path).sizes if path or not each.startswith(f"{OUR_FOLDER}/")]
-            if not names:
-                raise FileNotFoundError("there is no file at or under this path")
-            partial = Path(tempfile.mkdtemp(prefix="partial-", dir=folder))
-            opener.callback(shutil.rmtree, partial, ignore_errors=True)
-            paths = {each: partial / last / posixpath.relpath(each, path or ".") for each in names}
-            output.get(paths)
-            for each in (partial, *partial.rglob("*")):
+        listing = output.listing(path)
+        names = [each for each in listing.states if path or not each.startswith(f"{OUR_FOLDER}/")]
+        if not names:
+            raise FileNotFoundError("there is no file at or under this path")
+
+        def build(new: Path) -> None:
+            output.get({each: new / last / posixpath.relpath(each, path or ".") for each in names})
+            for each in new.rglob("*"):
                 each.chmod(0o755 if each.is_dir() else 0o444 | each.stat().st_mode & 0o111)
-            whole = cache.publish(entry, partial.rename(cache.new_folder(entry)))
-        return whole / last
+
+        return cache.get(folder / f"version-2-{_version(listing)}", build) / last
 
     progress.note(f"Input {name} ({source}): fetching")
     try:
@@ -86,3 +83,7 @@ def fetch(name: str, source: str, progress: Progress) -> Path:
             return interruptibly(lambda: download(opener), progress)
     except (OSError, EngineError) as error:
         raise SetupError(f"inputs.{name}: {source}: {error}", transient=isinstance(error, EngineUnavailable)) from None
+
+
+def _version(listing: Listing) -> str:
+    return hashlib.sha256(repr(sorted(listing.states.items())).encode()).hexdigest()[:16]

@@ -116,7 +116,7 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
     def claim_gpus(self, launch: ContainerLaunch, provision: ContainerProvision) -> Gpus | Waiting:
         if not gpus.wants_gpus(launch.plan):
             return {}
-        return reservations.claim(self.api, launch, provision.first_image, self.settings)
+        return reservations.reserve(self.api, launch, provision.first_image, self.settings)
 
     def render(self, launch: ContainerLaunch, provision: ContainerProvision) -> list[ContainerSpec]:
         return [

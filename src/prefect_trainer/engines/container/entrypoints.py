@@ -15,8 +15,9 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from prefect_trainer._remote.common import files
 from prefect_trainer.local.debug import log_ignored
-from prefect_trainer.local.home import home, read_notes, write_atomically
+from prefect_trainer.local.home import home, read_notes
 from prefect_trainer.local.waiting import Progress, in_background
 from prefect_trainer.outputs.mounted import WORK
 from prefect_trainer.transports.containers.api import Api, Refused
@@ -45,7 +46,9 @@ def as_known(image: Image, user: str) -> Image | None:
 def learn(api: Api, image: Image, user: str, labels: dict[str, str], progress: Progress) -> Image:
     while not (known := as_known(image, user)):
         progress.note("Checking whether the image's ENTRYPOINT sets up an environment, once for this image")
-        write_atomically(_notes(image, user), json.dumps({"format": 1, **_examine(api, image, user, labels, progress)}))
+        files.write_bytes(
+            _notes(image, user), json.dumps({"format": 1, **_examine(api, image, user, labels, progress)}).encode()
+        )
     if image.entrypoint and known == image:
         progress.note("The image's ENTRYPOINT does not run a command that it is given, so nodes start without it")
     return known

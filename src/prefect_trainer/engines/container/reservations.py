@@ -89,13 +89,13 @@ def refuse_if_too_many(api: Api, launch: Launch[Any], image: str, settings: Cont
         gpus.assign(launch.plan, present, present)
 
 
-def claim(api: Api, launch: Launch[Any], image: str, settings: ContainerSettings) -> Gpus | Waiting:
+def reserve(api: Api, launch: Launch[Any], image: str, settings: ContainerSettings) -> Gpus | Waiting:
     job, lost, present = launch.plan.id, 0, inventory(api, image, settings, launch.labels).gpus
     filled: dict[str, str] | None = None
     while True:
         containers = _with_gpus(api)
         (holders, claims), tickets = _survey(api, job, containers), Tickets(api, job, containers)
-        ticket, earlier = gpus.place_in_queue(launch.plan, present, tickets.waiting)
+        ticket, earlier = gpus.place_in_queue(launch.plan, [present], tickets.waiting)
         mine = [gpu for gpu in present if gpu in claims and gpu not in holders]
         if filled is None and not mine and set(present) - holders.keys():
             filled = _filled_by_others(api, launch, image, settings, present)
@@ -110,7 +110,7 @@ def claim(api: Api, launch: Launch[Any], image: str, settings: ContainerSettings
             api.remove(claims[gpu].id)
         if not assigned:
             tickets.keep(ticket, image, launch.labels)
-            return gpus.waiting_for(holders, present, earlier)
+            return gpus.waiting_because(gpus.held_by(holders, present), earlier)
         if set(chosen) <= set(mine):
             tickets.give_back()
             return assigned

@@ -6,10 +6,9 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import datetime, timezone
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ from prefect_trainer._remote.setup import entry
 from prefect_trainer.engines.base import Engine, Finding, NodeState, ProvisionAgain
 from prefect_trainer.engines.common import remote_inputs
 from prefect_trainer.engines.common.exec_commands import exec_client_argv
-from prefect_trainer.engines.common.outputs import Opener
 from prefect_trainer.engines.container import building
 from prefect_trainer.engines.kubernetes import checks, doctor, in_pods, manifests, output_conflicts, records, states
 from prefect_trainer.engines.kubernetes.helper_pod import helper_pod
@@ -28,8 +26,9 @@ from prefect_trainer.local.debug import ignoring, log_ignored
 from prefect_trainer.local.waiting import Progress, in_parallel, interruptibly
 from prefect_trainer.outputs import pvc
 from prefect_trainer.outputs.local_inputs import upload_once
+from prefect_trainer.outputs.opening import Opener
 from prefect_trainer.outputs.pvc import ClaimWorkspace
-from prefect_trainer.outputs.remote_output import RunPython
+from prefect_trainer.outputs.remote_store import RunPython
 from prefect_trainer.spec.errors import InvalidJob, SetupError
 from prefect_trainer.spec.kubernetes import KubernetesSettings
 from prefect_trainer.spec.labels import Label
@@ -50,7 +49,7 @@ _NOT_OVER = "status.phase!=Succeeded,status.phase!=Failed"
 
 
 class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
-    name = "kubernetes"
+    name, scheme = "kubernetes", "pvc://"
     settings: KubernetesSettings
     poll_interval = 0.25
     has_machines = restarts_in_place = True
@@ -71,6 +70,11 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         building.check_repository(launch.plan, self.settings.repository)
         checks.check(self.settings, launch.plan)
         launch.workspace.check_inputs()
+        for field in ("checkpoint_glob", "resume"):
+            if getattr(launch.plan.job, field) and not launch.workspace.is_kept:
+                raise InvalidJob(
+                    f"{field}: this job's nodes start with empty disks. Give the backend a `storage_claim`."
+                )
         trial = replace(launch, attempt=0)  # a name that no earlier run of this job has taken
         for group in launch.plan.groups:
             try:
@@ -108,10 +112,10 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
                 workspace.sources[name] = str(remote_inputs.fetch(name, source, progress))
         for name, folder in workspace.uploads.items():
             with Opener() as opener:
-                cache = opener.on_engine(folder, self, str(launch.plan.groups[0].image))
+                cached = self.open_files(folder, str(launch.plan.groups[0].image), opener)
                 progress.note(f"Input {name}: copying it to the claim, unless it is there")
                 try:
-                    interruptibly(partial(upload_once, Path(workspace.sources[name]), cache), progress)
+                    interruptibly(partial(upload_once, Path(workspace.sources[name]), cached), progress)
                 except OSError as error:
                     raise SetupError(f"inputs.{name}: {error}") from None
         in_place = {name: pvc.mounted_at(address) for name, address in workspace.inputs_on_claims().items()}
@@ -223,8 +227,12 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         pod = self._view(handle.job).last[handle.attempt or 0, node].pod or {}
         return in_pods.run_python(self.api, pod, exec_client_argv(arguments)[1:], console)
 
-    def helper_pod(self, claims: frozenset[str], image: str) -> AbstractContextManager[RunPython]:
-        return helper_pod(self.api, self.settings, claims, image)
+    def open_files(self, address: str, image: str, opener: Opener) -> pvc.ClaimStore:
+        def start(claims: frozenset[str]) -> RunPython:
+            return opener.enter_context(helper_pod(self.api, self.settings, claims, image))
+
+        cluster = repr([getattr(self.settings, name) for name in self.settings.address_fields])
+        return pvc.ClaimStore(address, opener.started.setdefault(cluster, cache(start)))
 
     def abandon(self, handle: Handle, nodes: list[str]) -> None:
         """Such a pod is dropped from the API at once. If its machine comes back, the kubelet ends it."""

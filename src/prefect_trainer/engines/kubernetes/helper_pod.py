@@ -11,7 +11,7 @@ from prefect_trainer._remote.protocol.bundle_layout import CLAIMS
 from prefect_trainer.engines.kubernetes import manifests
 from prefect_trainer.engines.kubernetes.view import View
 from prefect_trainer.local.debug import ignoring
-from prefect_trainer.outputs.remote_output import RunPython
+from prefect_trainer.outputs.remote_store import RunPython
 from prefect_trainer.spec.errors import EngineError
 from prefect_trainer.spec.kubernetes import KubernetesSettings
 from prefect_trainer.spec.labels import Label

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from prefect_trainer._remote.store import disk_lease
+from prefect_trainer._remote.store import lease
 from prefect_trainer.engines.kubernetes import manifests, records, states
 from prefect_trainer.engines.kubernetes.manifests import PodLaunch
 from prefect_trainer.engines.kubernetes.view import View
@@ -23,7 +23,7 @@ def objection(api: Api, launch: PodLaunch) -> str | None:
     same = f"{manifests.OUTPUT_ID}={manifests.output_id(output)},{Label.JOB}!={launch.plan.id}"
     found = (item["metadata"] for kind in ("services", "jobs") for item in api.items(kind, labelSelector=same))
     rival = next((facts["labels"][Label.JOB] for facts in found if _is_live(api, facts)), None)
-    return rival and disk_lease.IN_USE.format(output=output, job=rival)
+    return rival and lease.IN_USE.format(output=output, job=rival)
 
 
 def _is_live(api: Api, facts: Object) -> bool:

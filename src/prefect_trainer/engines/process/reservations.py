@@ -1,28 +1,18 @@
-"""GPU claims among all processes and users of a machine.
-
-A claim is a lock on a file. The launcher holds it across attempts and the node inherits it, so the system frees it
-when both are gone, however they went.
-"""
+"""Reserving this machine's GPUs, among all of its processes and users."""
 
 from __future__ import annotations
 
-import json
 import os
 
-from pydantic import TypeAdapter
-
-from prefect_trainer._remote.common import gpu_locks, gpu_use, machine
+from prefect_trainer._remote.common import machine
 from prefect_trainer._remote.common.gpu_locks import FOLDER
 from prefect_trainer.engines.base import Gpus, Waiting
 from prefect_trainer.engines.common import gpus
-from prefect_trainer.local import owners
-from prefect_trainer.local.debug import ignoring
+from prefect_trainer.engines.common.placement import Placement
+from prefect_trainer.engines.common.reservations import GpuSnapshot
+from prefect_trainer.engines.process.runtime import ThisMachine
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import InvalidJob, SetupError
-
-_TICKET = TypeAdapter(tuple[gpus.Ticket, str])  # with its owner
-_tickets = gpu_locks.Tickets()
-_held: dict[str, dict[str, int]] = {}
 
 
 def check(plan: Plan) -> None:
@@ -41,58 +31,13 @@ def check(plan: Plan) -> None:
         raise InvalidJob(f"{error}{narrowed}") from None
 
 
-def claim(plan: Plan, there: list[str]) -> Gpus | Waiting:
-    gpus.assign(plan, there, there)
+def reserve(plan: Plan, there: list[str]) -> Gpus | Waiting:
     try:
-        return _claim(plan, there)
+        while True:
+            snapshot = GpuSnapshot(plan, {ThisMachine(): there})
+            if not (assigned := gpus.assign(plan, there, snapshot.offers[0].usable)):
+                return snapshot.queue()
+            if snapshot.take({node: Placement(ThisMachine.name, each) for node, each in assigned.items()}):
+                return assigned
     except OSError as error:
-        raise SetupError(f"resources.gpus: GPUs are claimed in {FOLDER}, which cannot be used: {error}") from None
-
-
-def _claim(plan: Plan, there: list[str]) -> Gpus | Waiting:
-    held, holders = _held.setdefault(plan.id, {}), {}
-    with gpu_locks.turn(FOLDER):
-        waiting = _waiting()
-        ticket, earlier = gpus.place_in_queue(plan, there, waiting)
-        reserved_by = [] if held else earlier  # what it holds from an earlier attempt stays its own
-        is_new = not held
-        for gpu in there if is_new else ():
-            if isinstance(found := gpu_locks.try_lock(FOLDER, gpu), str):
-                holders[gpu] = found
-            else:
-                held[gpu] = found
-        for gpu, holder in gpu_use.holders().items() if is_new and held else ():
-            if gpu in held:
-                os.close(held.pop(gpu))
-                holders[gpu] = holder
-        assigned = gpus.assign(plan, there, gpus.unreserved([gpu for gpu in there if gpu in held], reserved_by)) or {}
-        chosen = {gpu for node in assigned.values() for gpu in node}
-        for gpu in set(held) - chosen:
-            os.close(held.pop(gpu))
-        for descriptor in held.values():
-            gpu_locks.sign(descriptor, plan.id)
-        if chosen:
-            _tickets.give_back(plan.id)
-        elif ticket not in waiting:
-            _tickets.take(FOLDER, plan.id, json.dumps([ticket, owners.identify()]).encode())
-    return assigned if chosen else gpus.waiting_for(holders, there, earlier)
-
-
-def descriptors(job_id: str, uuids: list[str]) -> list[int]:
-    return [_held[job_id][gpu] for gpu in uuids]
-
-
-def release(job_id: str) -> None:
-    _tickets.give_back(job_id)
-    for descriptor in _held.pop(job_id, {}).values():
-        os.close(descriptor)
-
-
-def _waiting() -> list[gpus.Ticket]:
-    """Without those of launchers that are suspended, which would hold up all others."""
-    found = []
-    for content in gpu_locks.tickets(FOLDER):
-        with ignoring(ValueError):
-            ticket, owner = _TICKET.validate_json(content)
-            found += [] if owners.is_suspended(owner) else [ticket]
-    return found
+        raise SetupError(f"resources.gpus: GPUs are reserved in {FOLDER}, which cannot be used: {error}") from None

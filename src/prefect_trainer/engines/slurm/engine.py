@@ -36,7 +36,8 @@ from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.waiting import Progress
 from prefect_trainer.outputs import hosts
 from prefect_trainer.outputs.hosts import ClusterWorkspace, job_folder
-from prefect_trainer.outputs.remote_output import RunPython
+from prefect_trainer.outputs.opening import Opener
+from prefect_trainer.outputs.remote_store import RemoteStore
 from prefect_trainer.spec.errors import DamagedRecord, EngineError, EngineUnavailable, InvalidJob, SetupError
 from prefect_trainer.spec.job_paths import is_address
 from prefect_trainer.spec.labels import Label
@@ -55,7 +56,7 @@ _VISIT = (
 
 
 class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
-    name = "slurm"
+    name, scheme = "slurm", "ssh://"
     has_machines = True
     poll_interval = 0.1
     settings: SlurmSettings
@@ -228,8 +229,8 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
         order = json.dumps([job_folder(self._host, handle.job), attempt, node, flags, exec_client_argv(arguments)[1:]])
         return self._host.run_python([*python_argv("", _VISIT)[1:], self._host.facts.library, order], console)
 
-    def python_on(self, host: str) -> RunPython:
-        return self._host.run_python
+    def open_files(self, address: str, image: str, opener: Opener) -> RemoteStore:
+        return RemoteStore.on_host(address, self._host.run_python)
 
     def remove_images(self, unused_since: float, dry_run: bool) -> Iterator[tuple[str, int]]:
         if size := self._host.call(Caches.prune, unused_for=time.time() - unused_since, dry_run=dry_run):

@@ -9,7 +9,7 @@ from prefect_trainer._remote.host.caches import Caches
 from prefect_trainer._remote.host.facts import Facts
 from prefect_trainer._remote.host.outputs import Outputs
 from prefect_trainer.engines.base import Finding
-from prefect_trainer.engines.ssh import containers, network, reservations
+from prefect_trainer.engines.ssh import containers, network, provisioning
 from prefect_trainer.engines.ssh.fleet import Fleet
 from prefect_trainer.engines.ssh.staging import TIME_TO_SHOW, HostSetup, differences
 from prefect_trainer.spec.errors import TrainerError
@@ -39,7 +39,7 @@ def examine(fleet: Fleet, settings: SSHSettings) -> Iterator[Finding]:
 def _host(host: Host, settings: SSHSettings) -> Finding:
     facts, health, remedies = host.facts, host.call(Facts.health), []
     parts = [f"Python {facts.python_version}", f"torch {facts.torch_version}" if facts.torch_version else "no torch"]
-    parts += [f"{len(reservations.present_on(host))} GPUs", f"{health['free'] / 2**30:.0f} GiB free"]
+    parts += [f"{len(provisioning.gpus_on(host))} GPUs", f"{health['free'] / 2**30:.0f} GiB free"]
     if has_engine := containers.find_socket(host, settings.container):
         try:
             parts.append(containers.api_of(host, settings.container).name)

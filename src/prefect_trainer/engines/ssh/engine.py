@@ -25,11 +25,12 @@ from prefect_trainer.engines.ssh.fleet import Fleet
 from prefect_trainer.engines.ssh.nodes import HostProvision, NodeRequest, ReplicaRequest
 from prefect_trainer.engines.ssh.provisioning import HostLaunch
 from prefect_trainer.local.console import Console
-from prefect_trainer.local.debug import ignoring
+from prefect_trainer.local.debug import ignoring, log_ignored
 from prefect_trainer.local.waiting import Progress, in_parallel, interruptibly
 from prefect_trainer.outputs import hosts
 from prefect_trainer.outputs.hosts import HostWorkspace
-from prefect_trainer.outputs.remote_output import RunPython
+from prefect_trainer.outputs.opening import Opener
+from prefect_trainer.outputs.remote_store import RemoteStore
 from prefect_trainer.spec.errors import DamagedRecord, InvalidJob, SetupError
 from prefect_trainer.spec.ssh import SSHSettings
 from prefect_trainer.state import records
@@ -45,7 +46,7 @@ ALL_ATTEMPTS = 10**9
 
 
 class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
-    name = "ssh"
+    name, scheme = "ssh", "ssh://"
     has_machines = restarts_in_place = True
     notices_loss_after = QUIET + states.TIME_TO_KNOCK
     settings: SSHSettings
@@ -175,11 +176,15 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
             )
         return host.run_python(exec_client_argv(arguments)[1:], console, beside=(handle.job, attempt, node))
 
-    def python_on(self, host: str) -> RunPython:
-        with ignoring(HostDown):
-            self._fleet.host(host).call(Facts.reach, targets=[], timeout=0)
-            return self._fleet.host(host).run_python
-        return self._fleet.reach()[0][0].run_python
+    def open_files(self, address: str, image: str, opener: Opener) -> RemoteStore:
+        """If its host is down, another may see the same disk."""
+        host = self._fleet.host(address.split("/")[2])
+        try:
+            host.call(Facts.reach, targets=[], timeout=0)
+        except HostDown:
+            log_ignored()
+            host = self._fleet.reach()[0][0]
+        return RemoteStore.on_host(address, host.run_python)
 
     def remove_images(self, unused_since: float, dry_run: bool) -> Iterator[tuple[str, int]]:
         for host in self._fleet.reach()[0]:

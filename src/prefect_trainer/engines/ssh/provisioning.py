@@ -10,15 +10,15 @@ from prefect_trainer._remote.host.gpu_reservations import GpuReservations
 from prefect_trainer._remote.host.jobs import Jobs
 from prefect_trainer._remote.host.outputs import Outputs
 from prefect_trainer.engines.base import Gpus, Launch, ProvisionAgain, Waiting
-from prefect_trainer.engines.common import gpus
+from prefect_trainer.engines.common import gpus, placement
+from prefect_trainer.engines.common.placement import Offer, Placements
+from prefect_trainer.engines.common.reservations import GpuSnapshot
 from prefect_trainer.engines.container.store_login import login_variable
-from prefect_trainer.engines.ssh import network, placement
+from prefect_trainer.engines.ssh import network
 from prefect_trainer.engines.ssh.fleet import Fleet
 from prefect_trainer.engines.ssh.nodes import HostProvision
-from prefect_trainer.engines.ssh.placement import Offer, Placements
-from prefect_trainer.engines.ssh.reservations import GpuSnapshot
 from prefect_trainer.engines.ssh.staging import Preparation, differences, expected_setup
-from prefect_trainer.local.waiting import Progress, interruptibly
+from prefect_trainer.local.waiting import Progress, in_parallel, interruptibly
 from prefect_trainer.outputs.hosts import HostWorkspace
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.ssh import SSHSettings
@@ -32,7 +32,7 @@ HostLaunch = Launch[HostWorkspace]
 class Availability:
     up: list[Host]
     faults: list[str]
-    survey: GpuSnapshot
+    snapshot: GpuSnapshot
     now: Placements | None
     later: Placements | None  # once other jobs have ended. None: only when a host comes back.
     awaited: str = ""
@@ -42,19 +42,22 @@ def look(fleet: Fleet, launch: HostLaunch) -> Availability:
     """A job that has run waits for a host that it cannot do without. A new one is refused."""
     plan, replicas = launch.plan, launch.workspace.replicas
     up, faults = fleet.reach(enough=max(len(plan.node_names()), 2))
-    survey = GpuSnapshot(plan, up)
+    snapshot, load = _snapshot(launch, up), in_parallel(lambda host: len(host.call(Jobs.running)), up)
     if replicas and replicas.hosts and not {host.name for host in up}.intersection(replicas.hosts):
-        return Availability(up, faults, survey, None, None, f"{' or '.join(replicas.hosts)}, where the job's files are")
+        return Availability(
+            up, faults, snapshot, None, None, f"{' or '.join(replicas.hosts)}, where the job's files are"
+        )
 
     def place(offers: list[Offer]) -> Placements | None:
+        offers = [replace(offer, load=nodes) for offer, nodes in zip(offers, load, strict=True)]
         trusted = [offer for offer in offers if offer.host not in launch.avoided]
         return placement.place(plan, trusted) or placement.place(plan, offers)
 
-    if not (later := place(survey.offers_if_idle)) and not (faults and launch.has_run):
-        raise SetupError(" ".join([placement.too_few(plan, survey.offers), *faults]))
+    if not (later := place(snapshot.offers_if_idle)) and not (faults and launch.has_run):
+        raise SetupError(" ".join([placement.too_few(plan, snapshot.offers), *faults]))
     awaited = ", ".join(host.name for host in fleet.hosts if host not in up)
     return Availability(
-        up, faults, survey, place(survey.offers), later, f"{awaited}, without which the job does not fit"
+        up, faults, snapshot, place(snapshot.offers), later, f"{awaited}, without which the job does not fit"
     )
 
 
@@ -98,7 +101,7 @@ def provision(fleet: Fleet, settings: SSHSettings, launch: HostLaunch, progress:
 def room(fleet: Fleet, launch: HostLaunch) -> int:
     """No host is given more nodes than it would have if all were healthy."""
     group, wanted = launch.plan.groups[0], launch.plan.job.nodes
-    offers = GpuSnapshot(launch.plan, fleet.reach(enough=wanted)[0]).offers_if_idle
+    offers = _snapshot(launch, fleet.reach(enough=wanted)[0]).offers_if_idle
     healthy = [offer for offer in offers if offer.host not in launch.avoided]
     if not group.resources.gpus:
         return len(healthy) * math.ceil(wanted / len(fleet.hosts))
@@ -112,11 +115,11 @@ def claim(fleet: Fleet, launch: HostLaunch, ready: HostProvision) -> Gpus | Wait
         return {}
     availability = look(fleet, launch)
     placements = (
-        placement.place(launch.plan, availability.survey.offers, ready.hosts)
+        placement.place(launch.plan, availability.snapshot.offers, ready.hosts)
         if ready.hosts and availability.later
         else None
     )
-    if placements and availability.survey.take(placements):
+    if placements and availability.snapshot.take(placements):
         return {node: placed.gpus for node, placed in placements.items()}
     if launch.workspace.shared_folder:  # it stays the job's while that waits
         availability.up[0].call(Outputs.renew_shared, output=launch.workspace.shared_folder, job=launch.plan.id)
@@ -124,7 +127,9 @@ def claim(fleet: Fleet, launch: HostLaunch, ready: HostProvision) -> Gpus | Wait
     if not availability.later:  # it holds up no one meanwhile
         fleet.ask(availability.up, GpuReservations.release, job=launch.plan.id)
         return Waiting(f"Waiting for {availability.awaited}")
-    waiting = availability.survey.queue(let_go=not is_free_elsewhere) if wants_gpus else Waiting("")
+    for host in availability.up:
+        host.jobs.add(launch.plan.id)
+    waiting = availability.snapshot.queue(let_go=not is_free_elsewhere) if wants_gpus else Waiting("")
     if is_free_elsewhere:
         raise ProvisionAgain
     return waiting
@@ -145,6 +150,19 @@ def expect(fleet: Fleet, settings: SSHSettings, launch: HostLaunch) -> tuple[Hos
         hosts={node: placed.host for node, placed in placements.items()}, setups=setups, network=addresses
     )
     return replace(launch, gpus={node: placed.gpus for node, placed in placements.items()}), ready
+
+
+def gpus_on(host: Host) -> list[str]:
+    """nvidia-smi can take seconds, so it is asked once for a connection."""
+    cache = host.connection().cache
+    if not cache.get("gpus"):
+        cache["gpus"] = host.call(GpuReservations.present)
+    return list(cache["gpus"])
+
+
+def _snapshot(launch: HostLaunch, hosts: list[Host]) -> GpuSnapshot:
+    present = in_parallel(gpus_on, hosts) if gpus.wants_gpus(launch.plan) else [[] for _ in hosts]
+    return GpuSnapshot(launch.plan, dict(zip(hosts, present, strict=True)))
 
 
 def _nodes_by_host(fleet: Fleet, placements: Placements) -> dict[Host, list[str]]:

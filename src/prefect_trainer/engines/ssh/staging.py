@@ -11,7 +11,6 @@ from prefect_trainer._remote.host.caches import Caches
 from prefect_trainer._remote.host.jobs import Jobs
 from prefect_trainer._remote.host.outputs import Outputs
 from prefect_trainer._remote.protocol.bundle_layout import PACKAGE_FILES
-from prefect_trainer._remote.store import disk_lease
 from prefect_trainer.engines.base import Launch
 from prefect_trainer.engines.common.inputs import fetch_inputs
 from prefect_trainer.engines.ssh import containers
@@ -22,7 +21,6 @@ from prefect_trainer.outputs.hosts import HostWorkspace, job_folder, split_addre
 from prefect_trainer.outputs.mounted import WORK
 from prefect_trainer.packaging.builds import REPOSITORY
 from prefect_trainer.spec.errors import SetupError
-from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.ssh import SSHSettings
 from prefect_trainer.transports.containers.specs import Facts, Image
 from prefect_trainer.transports.hosts import Host, HostFacts
@@ -98,10 +96,7 @@ class Preparation:
     def _share(self, folder: str, everyone: list[Host]) -> None:
         """One host writes, so that no lock is needed. The others must see that."""
         first, job = next(iter(self._nodes)), self._plan.id
-        shown, ours = self._launch.labels[Label.OUTPUT], f"{folder}/{OUR_FOLDER}/{job}"
-        for labels in (each for host in everyone for each in host.call(Jobs.running)):
-            if labels[Label.JOB] != job and labels[Label.OUTPUT].split("/", 3)[3:] == [folder.lstrip("/")]:
-                raise SetupError(disk_lease.IN_USE.format(output=shown, job=labels[Label.JOB]))
+        ours = f"{folder}/{OUR_FOLDER}/{job}"
         if self._launch.has_run and self._look_for([ours], [first], TIME_TO_SHOW)[first] == [None]:
             raise SetupError(f"output: {first.name} does not see what the job has written to {folder}.")
         sign = self._workspace.take_shared(first, self._launch.attempt)

@@ -5,13 +5,13 @@ import time
 
 from prefect_trainer import engines
 from prefect_trainer._remote.common import files
+from prefect_trainer._remote.store.base import FileStore
 from prefect_trainer.engines import registry
 from prefect_trainer.lifecycle.inspect.colleagues import stop_nodes
 from prefect_trainer.lifecycle.session import Context, engine_of
 from prefect_trainer.local import owners
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.outputs import removal
-from prefect_trainer.outputs.base import Output
 from prefect_trainer.spec.errors import InvalidJob, TrainerError
 from prefect_trainer.state import records
 from prefect_trainer.state.records import Record
@@ -36,12 +36,12 @@ def delete_ended(job_id: str, context: Context) -> None:
         )
 
 
-def refuse_unless_removable(record: Record, output: Output) -> None:
+def refuse_unless_removable(record: Record, output: FileStore) -> None:
     if reason := removal.objection(record, output):
         raise InvalidJob(f"output: {output.address} is not deleted, nor is the job {record.id}: {reason}.")
 
 
-def delete_output(record: Record, output: Output, context: Context) -> None:
+def delete_output(record: Record, output: FileStore, context: Context) -> None:
     """And its job, last: until then the record is the way to try again."""
     if record.kept:
         engine_of(record, context.backend).remove(record.id)
@@ -51,7 +51,8 @@ def delete_output(record: Record, output: Output, context: Context) -> None:
         record.place.unsaved = []
         if records.find(record.id):
             record.save()
-    output.remove()
+    output.remove_tree()
+    output.abort_uploads()
     if records.find(record.id):
         delete_ended(record.id, context)
     if output.address != str(record.place.root):  # what stood for it on this machine

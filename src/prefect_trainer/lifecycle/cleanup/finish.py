@@ -6,7 +6,7 @@ import logging
 import time
 from functools import partial
 
-from prefect_trainer.lifecycle import background, read_checkpoints, stores, variables
+from prefect_trainer.lifecycle import background, outputs, read_checkpoints, variables
 from prefect_trainer.lifecycle.retrying import mark_left, run_step
 from prefect_trainer.lifecycle.run.attempts import (
     adopt_next_attempt,
@@ -126,7 +126,8 @@ def _remove(session: Session) -> None:
         )
     session.engine.workspace(record).remove_private_files()
     read_checkpoints.release(session)
-    stores.close(session)
+    session.log_writer.finish(0)
+    outputs.of(session).close()
     record.cleaned, record.cleaned_at, record.kept, record.place.sharing = True, time.time(), keep_nodes, Sharing()
     record.commit()
     variables.forget(record)

@@ -60,7 +60,7 @@ def _outputs(old: list[Record], context: Context, dry_run: bool) -> Iterator[Fre
                 output = outputs.open_output(record, context, opened)
                 if reason := "its nodes are kept" if record.kept else removal.objection(record, output):
                     raise InvalidJob(reason)
-                size = sum(output.listing().sizes.values())
+                size = sum(output.sizes().values())
                 if not dry_run:
                     deleting.delete_output(record, output, context)
                 yield Freed("output", output.address, size, record.id)
@@ -77,7 +77,8 @@ def _forgotten(context: Context) -> list[Record]:
     for folder in folders:
         copy = records.read_copy(folder)
         if copy and copy.forgotten and copy.user == owners.person() and not records.find(copy.id):
-            is_in_place = copy.place.store or (not copy.plan.job.output and copy.place.output == str(folder.parents[1]))
+            is_default = not copy.plan.job.output and copy.place.output == str(folder.parents[1])
+            is_in_place = is_default or copy.place.has_private_root
             found += [copy] if is_in_place and copy.folder == folder else []
     return found
 

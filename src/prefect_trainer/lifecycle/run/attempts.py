@@ -8,7 +8,7 @@ from datetime import datetime
 
 from prefect_trainer._remote.common.retries import FREE, Retry
 from prefect_trainer.engines.base import Gpus, SchedulerVerdict
-from prefect_trainer.lifecycle import stores
+from prefect_trainer.lifecycle import outputs
 from prefect_trainer.lifecycle.retrying import run_step
 from prefect_trainer.lifecycle.run.resizing import Growth
 from prefect_trainer.lifecycle.session import Context, Session
@@ -193,9 +193,7 @@ def fetch_files(session: Session) -> None:
         if record.status == "succeeded":
             record.status, record.attempts[-1].failure = "failed", Failure(kind="setup", message=f"output: {error}")
     record.save()
-    if record.place.store:
-        stores.merge(session)
-        record.save()
+    outputs.of(session).complete()
     if was_delivering:
         session.commit()
         announce_end(session)

@@ -13,7 +13,8 @@ from contextlib import contextmanager
 from functools import partial
 from types import CellType
 
-from prefect_trainer.local.home import home, read_notes, write_atomically
+from prefect_trainer._remote.common import files
+from prefect_trainer.local.home import home, read_notes
 from prefect_trainer.local.locks import locked
 from prefect_trainer.planning.planner import job_name
 from prefect_trainer.spec.job import Job
@@ -49,7 +50,7 @@ def job_id(job: Job, backend_kind: str, origin: Origin | None) -> Iterator[str]:
         place = next((n for n, taker in enumerate(takers) if _is_mine(taker, origin, id_at(n))), len(takers))
         yield id_at(place)
         takers[place : place + 1] = [origin.lineage]
-        write_atomically(path, json.dumps({"format": 1, "takers": takers}))
+        files.write_bytes(path, json.dumps({"format": 1, "takers": takers}).encode())
 
 
 def _fingerprint(job: Job) -> str:

@@ -17,7 +17,7 @@ from prefect_trainer._remote.store import lease
 from prefect_trainer.catalog.lookup import runtime_of
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine, Variables
-from prefect_trainer.lifecycle import background, read_checkpoints, stores, variables
+from prefect_trainer.lifecycle import background, outputs, read_checkpoints, variables
 from prefect_trainer.lifecycle.cleanup.finish import clean_up, finish_abandoned
 from prefect_trainer.lifecycle.run import identity, resuming
 from prefect_trainer.lifecycle.session import Context, Session, engine_of, new_launch, open_session
@@ -59,7 +59,7 @@ def dry_run(job: Job, catalog: CatalogSettings, context: Context) -> dict[str, A
             dict.fromkeys(variables.copied(plan.job.copy_env), "***"), dict.fromkeys(plan.job.secrets, "***")
         )
         launch = new_launch(record, engine, 1, masked)
-        launch.workspace.check(_is_live)
+        outputs.of(Session(record, context)).check(_is_live)
         resuming.source_of(record, context)
         shown = {
             "engine": engine.name,
@@ -115,8 +115,8 @@ def _begin(
 ) -> JobHandle:
     blueprint, record = _draft(job, job_id, catalog, engine, context)
     # An earlier run of this flow, here or on another machine, may have started the job.
-    known = origin and (engine.stored_record(job_id) or records.find(job_id) or records.read_copy(record.folder))
-    known = known or (origin and stores.record_copy(Session(record, context)))
+    known = origin and (engine.stored_record(job_id) or records.find(job_id))
+    known = known or (origin and outputs.of(Session(record, context)).stored_record())
     if known:
         known.serial, known.forgotten = max(known.serial, (records.find(job_id) or known).serial), False
         for warning in record.warnings:
@@ -132,8 +132,7 @@ def _begin(
     with ExitStack() as stack:
         with (
             resuming.checkpoint_to_copy(record, context) as copy_checkpoint,
-            stores.holding(session, _is_live),
-            workspace.reserving(_is_live),
+            outputs.of(session).holding(_is_live),
         ):
             copy_checkpoint()
             if not (record.live_attempt and workspace.is_staged()):
@@ -176,7 +175,7 @@ def _take_up(
         if record.status in ("failed", "cancelled"):
             return _begin(job, job_id, catalog, engine, context, origin)
         if not record.ended:
-            with stores.holding(session, _is_live), engine.workspace(record).reserving(_is_live):
+            with outputs.of(session).holding(_is_live):
                 record.origin, record.owner = origin, owners.identify()
                 record.commit()
             variables.remember(record)
@@ -190,7 +189,7 @@ def _is_live(holder: Record) -> bool:
         return False
     if holder.is_watched() or (not holder.ended and owners.is_alive(holder.owner)) or holder.place.awaits_files:
         return True
-    if not holder.ended and owners.is_alive(holder.owner) is None and time.time() - holder.saved_at < lease.LASTS:
+    if not holder.ended and owners.is_alive(holder.owner) is None and time.time() - holder.saved_at < lease.DURATION:
         return True  # it is watched from another machine, whose processes we cannot see
     with ignoring(EngineError):
         return any(node.phase != "exited" for node in engine_of(holder).poll(Handle(job=holder.id)).values())

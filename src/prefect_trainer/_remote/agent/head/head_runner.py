@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 from prefect_trainer._remote.agent import messages as gang
 from prefect_trainer._remote.agent import output_folder
 from prefect_trainer._remote.agent.head import head
-from prefect_trainer._remote.agent.head.committer import Committer, choose_checkpoint
+from prefect_trainer._remote.agent.head.committer import Committer
 from prefect_trainer._remote.agent.link import HeadLink
 from prefect_trainer._remote.agent.loop import Loop
 from prefect_trainer._remote.agent.supervisor import CannotStart, Event, Happened
@@ -22,7 +23,9 @@ from prefect_trainer._remote.protocol.errors import SetupError
 from prefect_trainer._remote.protocol.frames import Alive, FrameWriter, Notice, Saved
 from prefect_trainer._remote.protocol.spec import NodeSpec
 from prefect_trainer._remote.protocol.topology import Node
-from prefect_trainer._remote.store import disk_lease, lease
+from prefect_trainer._remote.store import lease
+from prefect_trainer._remote.store.checkpoints import Checkpoints
+from prefect_trainer._remote.store.folder import FolderStore
 
 if TYPE_CHECKING:
     from prefect_trainer._remote.agent.head.store_committer import StoreCommitter
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
     from prefect_trainer._remote.agent.uploader import Uploader
 
 LOOK_EVERY = 0.1  # for the script's own checkpoints
+LEASE_EVERY = 2  # on a disk, where ranks write with no check of their own
 
 
 class HeadRunner:
@@ -49,15 +53,22 @@ class HeadRunner:
         self._loop, self._spec, self._frames, self._to_node_zero = loop, spec, frames, to_node_zero
         self._scripts_own: ScriptCheckpoints | None = None
         self._threads: list[output_folder.Repeating] = []
-        self._has_lease = spec.on_network_disk and not spec.store
-        self._renew_lease()
-        checkpoint, is_unproven = self._choose(uploader)
+        self._lease = uploader.own.lease if uploader else None
+        try:
+            found = uploader.own.checkpoints if uploader else self._take_folder()
+        except OSError as error:
+            raise SetupError(f"output: {error}", transient=True) from None
+        checkpoint, is_unproven = self._choose(found, uploader)
         self._link = HeadLink(loop, port, spec, self.step)
         self.machine = head.Head(spec, nodes, checkpoint, time.monotonic())
         self.machine.is_unproven = is_unproven
         self._nodes = len(nodes)
         self._in_store = self._store_committer(uploader) if uploader else None
-        self._committer = self._in_store or self._disk_committer(checkpoint)
+        self._committer = self._in_store or Committer(
+            spec, found, self._lease, checkpoint, lambda done: loop.soon(partial(self.step, done))
+        )
+        if uploader and self._lease:  # until its last upload, so `close` does not end it
+            output_folder.Repeating(lease.RENEW_EVERY, self._renew_lease)
 
     @property
     def unsaved(self) -> Pending | None:
@@ -74,8 +85,8 @@ class HeadRunner:
             self._perform(action)
 
     def watch_output(self) -> None:
-        if self._has_lease:
-            self._threads.append(output_folder.Repeating(lease.RENEW_EVERY, self._keep_lease))
+        if self._lease and not self._in_store:
+            self._threads.append(output_folder.Repeating(LEASE_EVERY, self._renew_lease))
         if self._spec.stall_timeout:
             changes = output_folder.Changes(self._spec, partial(self._loop.soon, self._note_life))
             self._threads.append(output_folder.Repeating(self._spec.stall_timeout / 20, changes.look))
@@ -94,19 +105,26 @@ class HeadRunner:
                 self._look_for_checkpoint(is_last=True)
             if has_succeeded:
                 self._scripts_own.drop_copies()
-        if self._has_lease and has_succeeded:
+        if self._lease and not self._in_store and has_succeeded:
+            for thread in self._threads[:1]:  # or it could renew the lease after its release
+                thread.join(1)
             with suppress(OSError):
-                disk_lease.release(Path(self._spec.output), self._spec.job)
+                self._lease.release()
         self._loop.turn(0)
 
-    def _renew_lease(self) -> None:
-        if self._has_lease:
-            with suppress(OSError):
-                disk_lease.renew(Path(self._spec.output), self._spec.job)
+    def _take_folder(self) -> Checkpoints:
+        """On a network disk, nodes of an earlier attempt may still be alive. The lease shuts them out."""
+        store = FolderStore(Path(self._spec.output), self._spec.on_network_disk)
+        if self._spec.on_network_disk:
+            self._lease = lease.Lease(store, self._spec.job, self._spec.first_attempt)
+            with suppress(OSError):  # a full disk ends no job
+                self._lease.take_over()
+        return Checkpoints(store)
 
-    def _keep_lease(self) -> None:
+    def _renew_lease(self) -> None:
+        assert self._lease
         try:
-            self._renew_lease()
+            self._lease.renew()
         except SetupError as error:
             self._loop.soon(partial(self._to_node_zero, CannotStart(str(error))))
 
@@ -126,17 +144,10 @@ class HeadRunner:
                 self.machine.checkpoint = action.name
             self._frames.write(action)
 
-    def _disk_committer(self, checkpoint: str | None) -> Committer:
-        superseded = partial(self._loop.soon, partial(self._to_node_zero, Happened.SUPERSEDED))
-        return Committer(self._spec, checkpoint, lambda done: self._loop.soon(partial(self.step, done)), superseded)
-
     def _store_committer(self, uploader: Uploader) -> StoreCommitter:
         from prefect_trainer._remote.agent.head.store_committer import StoreCommitter  # few jobs need its imports
 
-        def end(message: str) -> None:
-            self._loop.soon(partial(self._to_node_zero, CannotStart(message)))
-
-        return StoreCommitter(uploader, self._nodes, self._perform, end)
+        return StoreCommitter(uploader, self._nodes, self._perform)
 
     def _excuse_waiting(self) -> None:
         """A job that waits for a slow store has not stalled."""
@@ -146,7 +157,7 @@ class HeadRunner:
             self.step(gang.Envelope(self._spec.attempt, 0, gang.Idle(0)))
             self._loop.within(0.5, self._excuse_waiting)
 
-    def _choose(self, uploader: Uploader | None) -> tuple[str | None, bool]:
+    def _choose(self, found: Checkpoints, uploader: Uploader | None) -> tuple[str | None, bool]:
         if self._spec.checkpoint_glob:
             from prefect_trainer._remote.agent.script_checkpoints import ScriptCheckpoints  # few jobs need its imports
 
@@ -161,7 +172,14 @@ class HeadRunner:
         except OSError as error:
             raise SetupError(f"checkpoint_glob: {error}") from None
         if not self._scripts_own and not uploader:
-            checkpoint, warnings = choose_checkpoint(self._spec)
+            chosen = found.newest(self._spec.passed_over, self._spec.only_checkpoints_of)
+            checkpoint, warnings = (
+                chosen.name if chosen else None,
+                found.warnings(chosen, self._spec.only_checkpoints_of),
+            )
+            folder = Path(self._spec.output, "checkpoints")
+            if self._spec.keep_checkpoints and (folder.is_symlink() or os.path.ismount(folder)):
+                warnings.append("keep_checkpoints: `checkpoints` is a link or a mount, so nothing in it is removed.")
         if self._spec.may_resume and not checkpoint and not warnings:
             warnings = output_folder.unused_checkpoints(self._spec)
         for warning in warnings:

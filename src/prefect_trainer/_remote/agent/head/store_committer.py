@@ -1,4 +1,4 @@
-"""The head's work for an output in a store. It runs the upload queue, marks checkpoints and keeps the lease."""
+"""The head's work for an output in a store. It runs the upload queue, and commits what the nodes have uploaded."""
 
 from __future__ import annotations
 
@@ -11,36 +11,28 @@ from pathlib import Path
 from prefect_trainer._remote.agent import messages as gang
 from prefect_trainer._remote.agent.head import head
 from prefect_trainer._remote.agent.head.upload_queue import Action, Mark, Pending, UploadQueue
-from prefect_trainer._remote.agent.output_folder import Repeating
 from prefect_trainer._remote.agent.uploader import Uploader
 from prefect_trainer._remote.common import checkpoints
-from prefect_trainer._remote.protocol.errors import SetupError
 from prefect_trainer._remote.protocol.frames import Notice, Saved
-from prefect_trainer._remote.store import lease
-from prefect_trainer._remote.store.manifests import Manifest
-from prefect_trainer._remote.store.stored_checkpoints import StoredCheckpoints
+from prefect_trainer._remote.store.checkpoints import Manifest
 
 
 class StoreCommitter:
-    """`on_taken` is called from a thread, if the prefix has gone to another job or attempt."""
-
     def __init__(
         self,
         uploader: Uploader,
         nodes: int,
         perform: Callable[[head.Tell | Saved | Notice], None],
-        on_taken: Callable[[str], None],
     ) -> None:
         self._uploader, self._spec, self._store = uploader, uploader.own.spec, uploader.own.store
-        self._perform, self._on_taken, self._output = perform, on_taken, Path(self._spec.output)
+        self._perform, self._output = perform, Path(self._spec.output)
         self.uploads = UploadQueue(nodes, self._spec.keep_checkpoints)
-        self._stored = StoredCheckpoints(self._store, uploader.own.found, self._spec.job)
+        self._stored = uploader.own.checkpoints
         self._holders: dict[str, set[int]] = {}
         self._own_saves: Counter[int] = Counter()
         self._own_files: set[str] = set()  # the script's checkpoints that are one file each
         self._has_warned_of_clash = False
-        uploader.run(self._stored.remove_partial, lambda _: None)
-        Repeating(lease.RENEW_EVERY, self._renew)
+        uploader.run(partial(self._stored.remove_partial, self._spec.job, self._spec.attempt), lambda _: None)
 
     def observe(self, event: head.Event) -> bool:
         """Whether it was only for us."""
@@ -89,9 +81,7 @@ class StoreCommitter:
         self._uploader.run(lambda: None, lambda _: self._perform(action))
 
     def _mark(self, checkpoint: Pending) -> None:
-        manifest = Manifest(
-            checkpoint.name, 0, {}, checkpoint.needs, checkpoint.own, checkpoint.name in self._own_files
-        )
+        manifest = Manifest(checkpoint.name, own=checkpoint.own, is_file=checkpoint.name in self._own_files)
         writers = Counter(file for files in checkpoint.files.values() for file in files)
         if clashes := [file for file, count in writers.items() if count > 1]:
             ours = [f"{manifest.folder}/{file}" for file in clashes if file in checkpoint.files[0]]
@@ -108,14 +98,10 @@ class StoreCommitter:
     def _marked(self, error: str) -> None:
         if keep := self._spec.keep_checkpoints:
             removed: list[str] = []
-            prune = partial(self._stored.prune, keep, self._uploader.own.resumes_from, self._spec.passed_over)
+            prune = partial(
+                self._stored.prune, self._spec.job, keep, self._uploader.own.resumes_from, self._spec.passed_over
+            )
             self._uploader.run(
                 lambda: removed.extend(prune()), lambda _: self._perform(head.Tell(None, gang.Discard(removed)))
             )
         self._carry_out(self.uploads.marked(error))
-
-    def _renew(self) -> None:
-        try:
-            self._store.renew_claim(self._spec.job, self._spec.attempt)
-        except SetupError as error:
-            self._on_taken(str(error))

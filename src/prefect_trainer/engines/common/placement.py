@@ -14,8 +14,9 @@ class Offer:
     host: str
     present: list[str]
     usable: list[str]
-    load: int = 0  # other jobs' nodes
     is_ours: bool = False  # the job holds GPUs there from an earlier attempt
+    load: int = 0  # other jobs' nodes
+    is_split: bool = False  # `all`, or a list, is shared out among a role's nodes, and is not each one's
 
 
 class Placement(NamedTuple):
@@ -35,11 +36,11 @@ def _fill(plan: Plan, offers: list[Offer], fixed: dict[str, str] | None, spread:
     free, placements, nodes_on = {each.host: list(each.usable) for each in offers}, {}, Counter[str]()
     for group in sorted(plan.groups, key=_demand, reverse=True):
         size = None  # with `all`, the first node's count is everyone's
-        for node in group.node_names():
+        for index, node in enumerate(group.node_names()):
             options = [
                 (each, gpus)
                 for each in offers
-                if (gpus := _choose(group, each.present, free[each.host])) is not None
+                if (gpus := _choose(group, index, each, free[each.host])) is not None
                 and size in (None, len(gpus))
                 and (not fixed or fixed[node] == each.host)
             ]
@@ -64,21 +65,35 @@ def _demand(group: Group) -> tuple[bool, int]:
     return (False, asked) if isinstance(asked, int) else (True, 0)
 
 
-def _choose(group: Group, present: list[str], free: list[str]) -> list[str] | None:
+def _choose(group: Group, index: int, offer: Offer, free: list[str]) -> list[str] | None:
     asked = group.resources.gpus
     if isinstance(asked, int):
         return free[:asked] if len(free) >= asked else None
-    known = {str(index): gpu for index, gpu in enumerate(present)} | {gpu: gpu for gpu in present}
-    chosen = [known.get(name, name) for name in asked] if isinstance(asked, list) else present
+    chosen = named(group, offer.present)
+    if offer.is_split:
+        share = len(chosen) // group.nodes
+        chosen = chosen[index * share : (index + 1) * share]
     return chosen if chosen and set(chosen) <= set(free) and len(set(chosen)) == len(chosen) else None
+
+
+def named(group: Group, present: list[str]) -> list[str]:
+    """List the GPUs that a role could use, by UUID. A name that is not present stays as it is."""
+    known = {str(index): gpu for index, gpu in enumerate(present)}
+    asked = group.resources.gpus
+    return [known.get(name, name) for name in asked] if isinstance(asked, list) else present if asked else []
 
 
 def too_few(plan: Plan, offers: list[Offer]) -> str:
     def asked(group: Group) -> str:
         gpus = group.resources.gpus
-        each = f"GPU {', '.join(gpus)}" if isinstance(gpus, list) else "1 GPU" if gpus == 1 else f"{gpus} GPUs"
-        return f"{group.nodes} node{'s' if group.nodes > 1 else ''} x {each}"
+        each = f"GPU {', '.join(gpus)}" if isinstance(gpus, list) else count(gpus, "GPU")
+        is_shared_out = offers[0].is_split and not isinstance(gpus, int)
+        return f"{each} for {group.role}" if is_shared_out else f"{count(group.nodes, 'node')} x {each}"
 
     wanted = " and ".join(asked(group) for group in plan.groups if group.resources.gpus)
     found = ", ".join(f"{each.host} has {len(each.present)}" for each in offers)
     return f"resources.gpus: {wanted} asked, but {found}, and no two nodes share one. Lower nodes or gpus."
+
+
+def count(number: int | str, thing: str) -> str:
+    return f"{number} {thing}" if number == 1 else f"{number} {thing}s"
