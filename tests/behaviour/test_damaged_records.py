@@ -60,5 +60,6 @@ def test_damaged_files_in_an_output_harm_neither_its_job_nor_the_next(site, tmp_
     new = site.run(lambda: node.latest_checkpoint().name, output=old.output, resume=True)
     assert new.value.startswith("step-00000001")
     assert new.warnings == [
-        f"The checkpoint {Path(old.checkpoint).name} is damaged, and is not used: its complete.json cannot be read."
+        f"The checkpoint {Path(old.checkpoint).name} is damaged, and is not used: its complete.json cannot be read, or "
+        "lists a file that it lacks."
     ]

@@ -109,7 +109,7 @@ def test_a_resume_that_cannot_be_honoured_is_refused(site):
     empty, full = site.run(lambda: 1), site.run(produce)
     for fields, cause in [
         ({"resume": "absent-job"}, "resume: There is no job"),
-        ({"resume": empty.id, "output": "out"}, "has no whole checkpoint"),
+        ({"resume": empty.id, "output": "out"}, "has no complete checkpoint"),
         ({"resume": full.id, "checkpoint_glob": "ckpt-*"}, "saved without `checkpoint_glob`"),
         ({"resume": "./some/folder"}, "is not true, false or a job's id"),
     ]:

@@ -162,7 +162,7 @@ def test_a_fetch_that_is_cut_short_is_never_seen_and_racing_jobs_share_the_next(
     racers = [site.start(read_inputs, **job)[1] for _ in range(2)]
     until(lambda: caplog.text.count("waiting for another job") == 2)
     assert site.client().stop(stopped).status == "cancelled"
-    assert not list(home("inputs").glob("*/version-*"))
+    assert not [path for path in home("inputs").glob("*/version-*") if path.is_symlink()]
     hub.flowing.set()
     assert [racer.result().value for racer in racers] == [{"data": {"a.csv": "1,2"}}] * 2
     assert hub.downloads == ["train/a.csv"] * 2

@@ -11,8 +11,8 @@ import psutil
 import yaml
 
 from prefect_trainer import EngineUnavailable, InvalidJob
+from prefect_trainer._remote.common.files import write_bytes
 from prefect_trainer._remote.protocol.bundle_layout import START
-from prefect_trainer.local.home import write_atomically
 from prefect_trainer.spec.kubernetes import KubernetesSettings
 from prefect_trainer.state import records
 from prefect_trainer.transports.kubernetes import Refused, log_in
@@ -92,7 +92,7 @@ def account(namespace):
         "current-context": "tests",
     }
     path = Path(os.environ["PREFECT_TRAINER_TEST_RUN"], f"{namespace}.kubeconfig")
-    write_atomically(path, yaml.safe_dump(config))
+    write_bytes(path, yaml.safe_dump(config).encode())
     return str(path)
 
 

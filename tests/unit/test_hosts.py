@@ -29,7 +29,7 @@ def test_an_answer_arrives_whole_though_both_sides_have_finished_before_it_is_re
 
 
 def test_jobs_that_race_for_an_image_convert_it_once(tmp_path):
-    caches, wire, image = Caches(tmp_path, tmp_path), Wire(io.BytesIO(), io.BytesIO()), tmp_path / "images/a.sif"
+    caches, wire, image = Caches(tmp_path, tmp_path, {}), Wire(io.BytesIO(), io.BytesIO()), tmp_path / "images/a.sif"
     convert = ["sh", "-c", 'echo once >> "$0"; sleep 0.2; echo whole > "$1"', str(tmp_path / "runs"), "{}"]
     in_parallel(lambda _: caches.make_image(wire.call({}), str(image), convert), range(4))
     assert ((tmp_path / "runs").read_text(), image.read_text()) == ("once\n", "whole\n")

@@ -8,19 +8,19 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, cast
 
 from pydantic import BaseModel
 
 from prefect_trainer._remote.common.secret_names import SHORTEST, in_env, may_be_secret
 from prefect_trainer._remote.common.text import Masker
+from prefect_trainer._remote.protocol.retries import RetryState
 from prefect_trainer._remote.protocol.spec import ROLE_RANK, SPEC, NodeSpec
 from prefect_trainer._remote.protocol.spec import Group as NodeGroup
 from prefect_trainer.local import debug
-from prefect_trainer.local.console import Console
 from prefect_trainer.local.waiting import Progress
 from prefect_trainer.outputs.workspace import Workspace
-from prefect_trainer.planning.plan import Group, Plan
+from prefect_trainer.planning.plan import Group, Plan, policy_of
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import EngineError
 from prefect_trainer.spec.script_fields import from_output
@@ -54,24 +54,6 @@ class Waiting:
 
     reason: str
     place: int | None = None  # in the queue, from 1
-
-
-@dataclass(frozen=True)
-class SchedulerVerdict:
-    """What a scheduler knows of an attempt's end, and its nodes do not."""
-
-    cause: str = ""  # of an interruption
-    is_free: bool = False  # it spends no retry
-    cancelled_by: str | None = None
-    lost_hosts: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class NextAttempt:
-    """The next attempt, which the job has started by itself."""
-
-    handle: Handle
-    time_left: float | None
 
 
 class Finding(BaseModel):
@@ -119,12 +101,11 @@ class Launch(Generic[W]):
     labels: dict[str, str]
     variables: Variables = field(default_factory=Variables)
     image_ids: dict[str, str] = field(default_factory=dict)  # of the job's earlier attempts
-    passed_over: list[str] = field(default_factory=list)  # checkpoints not to resume from
+    retries: RetryState = field(default_factory=RetryState)
     avoided: dict[str, float] = field(default_factory=dict)  # machines that were lost, and until when to keep off each
     has_run: bool = False  # an earlier attempt had started
-    spent: dict[str, int] = field(default_factory=dict)  # retries, by budget
     checkpoint: str | None = None  # the newest that is known
-    lingers: bool = False  # nodes wait after a failure, since the next attempt may be theirs
+    restarts_in_place: bool = False
     gpus: Gpus = field(default_factory=dict)
     time_left: float | None = None
     neighbours: int | None = None  # how many of the job's nodes share a machine, if neither one nor all
@@ -169,7 +150,8 @@ class Launch(Generic[W]):
             node_timeout=seconds(job.node_timeout),
             grace_period=seconds(job.grace_period),
             keep_checkpoints=None if job.keep_checkpoints == "all" else job.keep_checkpoints,
-            passed_over=self.passed_over,
+            policy=policy_of(job),
+            retries=self.retries,
             checks_gpus=job.gpu_check,
             may_resume=bool(job.resume) or self.has_run,
             only_checkpoints_of=None if job.resume else self.plan.id,
@@ -184,7 +166,7 @@ class Launch(Generic[W]):
             resume_args=job.resume_args,
             metric_patterns=job.metric_patterns,
             preload=job.preload,
-            lingers=self.lingers,
+            restarts_in_place=self.restarts_in_place,
             copied=[name for name in self.variables.copied if name not in group.env],
             own_variables=[*group.env, *job.secrets],
         )
@@ -209,7 +191,7 @@ R = TypeVar("R")
 
 
 class Engine(ABC, Generic[W, P, R]):
-    """An engine, with its kinds of workspace, provision and request.
+    """An engine, with its kinds of workspace, provision and request. `capabilities` has what only some can do.
 
     An attempt is `provision`, `claim_gpus`, `render` and `submit`, each given what the last gave. Every method but
     `submit` is safe to call twice, and all touch only what carries the job's label.
@@ -219,43 +201,18 @@ class Engine(ABC, Generic[W, P, R]):
     settings: BackendSettings  # with what was detected filled in, so that the same engine is found again
     poll_interval = 0.02  # the least time between two polls
     is_shared = True  # it holds the jobs of all who use it, so they belong in a program's list
-    restarts_in_place = False  # by way of `visit`
-    has_machines = False  # which can be lost one by one
-    notices_loss_after: float = 40  # how long it has waited for a machine when it calls it unreachable
-
-    def place(self, output: str | None, default: str) -> Place:
-        """Where a job's files go. `default` is a path below the backend's `output_root`."""
-        return local_place(self.settings.output_root, output, default)
-
-    @abstractmethod
-    def workspace(self, record: Record) -> W: ...
 
     @abstractmethod
     def check(self, launch: Launch[W]) -> list[str]:
-        """Raise `InvalidJob` for what this engine cannot honour. Returns warnings."""
-
-    @abstractmethod
-    def preview(self, launch: Launch[W]) -> list[dict[str, Any]]:
-        """For a dry run: all that would be sent, by way of `render`, with nothing provisioned."""
-
-    def create_network(self, plan: Plan, labels: dict[str, str]) -> None:
-        """Let the job's nodes reach each other."""
+        """Raise `InvalidJob` for what this engine cannot honour. Return warnings."""
 
     @abstractmethod
     def provision(self, launch: Launch[W], progress: Progress) -> P:
         """Get the images, packages and inputs, and share the workspace. Raises `SetupError`."""
 
-    def room(self, launch: Launch[W]) -> int | None:
-        """How many such nodes the healthy machines could hold, once other jobs have ended. None: not known."""
-        return None
-
-    def claim_gpus(self, launch: Launch[W], provision: P) -> Gpus | Waiting:
-        """Take the GPUs of all nodes, or none. An engine that has a scheduler leaves it to that."""
-        return {}
-
     @abstractmethod
     def render(self, launch: Launch[W], provision: P) -> list[R]:
-        """The requests that start the nodes. It touches nothing."""
+        """Make the requests that start the nodes. It touches nothing."""
 
     @abstractmethod
     def submit(self, launch: Launch[W], requests: list[R], progress: Progress) -> Handle:
@@ -263,29 +220,14 @@ class Engine(ABC, Generic[W, P, R]):
 
     @abstractmethod
     def poll(self, handle: Handle) -> dict[str, NodeState]:
-        """All the nodes that exist, by name."""
+        """Give the state of each node that exists, by name."""
 
     @abstractmethod
     def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
-        """A node's output, from its start or from any point before `since`. It may end early, or yield nothing.
+        """Yield a node's output, from its start or from any point before `since`. It may end early, or yield nothing.
 
         Raises `EngineError` only if it cannot be opened.
         """
-
-    @abstractmethod
-    def read(self, handle: Handle, node: str, tail: int | None) -> Iterator[bytes]:
-        """A node's output so far: all of it, or about its last `tail` lines."""
-
-    @abstractmethod
-    def find(self, job_id: str) -> Handle | None:
-        """The handle of the attempt that has nodes, for someone who lacks the record."""
-
-    @abstractmethod
-    def mark_cancelled(self, job_id: str, person: str) -> None:
-        """Leave word for the job's watcher, until `remove`."""
-
-    @abstractmethod
-    def cancelled_by(self, job_id: str) -> str | None: ...
 
     @abstractmethod
     def ask_to_stop(self, job_id: str) -> None:
@@ -295,49 +237,53 @@ class Engine(ABC, Generic[W, P, R]):
     def kill(self, job_id: str) -> None:
         """End the nodes now. Their output should stay readable."""
 
-    def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
-        """Run `exec_client` in a running node, by the engine's own means and rights. Gives its exit code."""
-        raise EngineError(f"The {self.name} engine cannot run a command in a node.")
-
-    def remove_images(self, unused_since: float, dry_run: bool) -> Iterator[tuple[str, int]]:
-        """Those that we have built and not used since. Gives the name and size of each."""
-        yield from ()
-
-    def scheduler_verdict(self, handle: Handle) -> SchedulerVerdict:
-        """Of an attempt that has ended, and not succeeded."""
-        return SchedulerVerdict()
-
-    def next_attempt(self, handle: Handle, prevent_retry: bool) -> NextAttempt | None:
-        """With `prevent_retry`, a job that has not gone on by itself yet waits for `submit` or `remove`."""
-        return None
-
-    def abandon(self, handle: Handle, nodes: list[str]) -> None:
-        """These nodes' machines do not answer, so nothing is to wait for them to go."""
-
     @abstractmethod
     def remove_nodes(self, job_id: str) -> None:
         """Remove the nodes of every attempt. The network and the GPUs stay the job's."""
 
     @abstractmethod
+    def jobs(self) -> dict[str, dict[str, str]]:
+        """Give the labels of each job that has anything on this engine, by its id."""
+
+    # For an engine whose nodes need more than this machine's files, or that holds more than nodes:
+
+    def place(self, output: str | None, default: str) -> Place:
+        """Choose where a job's files go. `default` is a path below the backend's `output_root`."""
+        return local_place(self.settings.output_root, output, default)
+
+    def workspace(self, record: Record) -> W:
+        return cast(W, Workspace(record))
+
+    def create_network(self, plan: Plan, labels: dict[str, str]) -> None:
+        """Let the job's nodes reach each other."""
+
+    def claim_gpus(self, launch: Launch[W], provision: P) -> Gpus | Waiting:
+        """Reserve the GPUs of all nodes, or none. An engine that has a scheduler leaves it to that."""
+        return {}
+
     def remove(self, job_id: str, *, keep_nodes: bool = False, keep_output: bool = False) -> None:
         """Remove all that the job holds. `keep_output` spares storage whose files were not fetched."""
+        if not keep_nodes:
+            self.remove_nodes(job_id)
 
-    @abstractmethod
-    def jobs(self) -> dict[str, dict[str, str]]:
-        """The labels of each job that has anything on this engine, by its id."""
+    # For those who lack a job's record, such as colleagues:
 
     def everyones_jobs(self) -> dict[str, dict[str, str]]:
-        """The same, with those that `prune` has no business with."""
+        """Like `jobs`, with those that `prune` has no business with."""
         return self.jobs()
 
-    def store_record(self, record: Record) -> str | None:
-        """Keep a copy where other machines find it, if the workspace is not such a place. Returns a warning."""
+    def find(self, job_id: str) -> Handle | None:
+        """Give the handle of the attempt that has nodes."""
         return None
 
-    def stored_ids(self) -> list[str]:
-        return []
+    def read(self, handle: Handle, node: str, tail: int | None) -> Iterator[bytes]:
+        """Yield a node's output so far: all of it, or about its last `tail` lines."""
+        raise EngineError(f"The {self.name} engine gives a node's output only to its watcher.")
 
-    def stored_record(self, job_id: str) -> Record | None:
+    def mark_cancelled(self, job_id: str, person: str) -> None:
+        """Leave word for the job's watcher, until `remove`."""
+
+    def cancelled_by(self, job_id: str) -> str | None:
         return None
 
     def examine(self, has_gpus: bool) -> Iterator[Finding]:

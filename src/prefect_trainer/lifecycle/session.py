@@ -16,6 +16,7 @@ from prefect_trainer._remote.common.text import Masker
 from prefect_trainer._remote.protocol.frames import Report
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine, Launch, Variables
+from prefect_trainer.engines.capabilities import Exec, RecordKeeper
 from prefect_trainer.lifecycle import early_stop, variables
 from prefect_trainer.lifecycle.variables import SecretLoader
 from prefect_trainer.local import owners
@@ -30,7 +31,6 @@ from prefect_trainer.state.records import Record, now
 from prefect_trainer.supervision import bad_hosts
 from prefect_trainer.supervision.account import public_report
 from prefect_trainer.supervision.observer import Guarded, Observer
-from prefect_trainer.supervision.retries import may_restart_in_place, passed_over
 
 LOG_FLUSH_TIMEOUT = 5  # at a step's end, for a disk to take what is left of them
 
@@ -143,11 +143,10 @@ class Session:
     def commit(self) -> None:
         self.record.commit()
         try:
-            if warning := self.engine.store_record(self.record):
+            if isinstance(self.engine, RecordKeeper) and (warning := self.engine.store_record(self.record)):
                 self.warn_once(warning)
-        except EngineUnavailable:
+        except EngineUnavailable:  # the local record stands, and the next commit tries again
             log_ignored()
-            # the local record stands, and the next commit tries again
         except EngineError as error:
             self.warn_once(f"The job's record is not kept on {self.engine.name}, for other machines to find: {error}")
 
@@ -170,18 +169,19 @@ def engine_of(record: Record, given: BackendSettings | None = None) -> AnyEngine
 
 
 def new_launch(record: Record, engine: AnyEngine, attempt: int, given: Variables) -> Launch[Any]:
-    is_in_store = engine.workspace(record).store is not None
+    workspace = engine.workspace(record)
+    # A node's own disk may hold checkpoints of the script's that the store lacks, and it could resume from those.
+    could_resume_wrongly = workspace.keeps_stale_files and record.plan.job.checkpoint_glob
     return Launch(
-        record.plan,
-        engine.workspace(record),
-        attempt,
-        record.labels(),
-        given,
-        record.image_ids,
-        passed_over(record.false_starts),
-        bad_hosts.avoided(record.hosts, time.time()),
-        record.watch.has_run or record.watch.started,
-        record.spent,
-        record.watch.checkpoint,
-        engine.restarts_in_place and may_restart_in_place(record.plan.job, record.spent, is_in_store),
+        plan=record.plan,
+        workspace=workspace,
+        attempt=attempt,
+        labels=record.labels(),
+        variables=given,
+        image_ids=record.image_ids,
+        retries=record.retries,
+        avoided=bad_hosts.avoided(record.hosts, time.time()),
+        has_run=record.watch.has_run or record.watch.started,
+        checkpoint=record.watch.checkpoint,
+        restarts_in_place=isinstance(engine, Exec) and not could_resume_wrongly,
     )

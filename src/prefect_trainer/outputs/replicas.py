@@ -58,7 +58,7 @@ class Replicas:
             return []
         source, target, warnings = FolderStore(self._root), self._open(host), list[str]()
         found = Checkpoints(source)
-        chosen, matches = found.to_copy(found.newest(spec.passed_over, spec.only_checkpoints_of)), set[str]()
+        chosen, matches = found.to_copy(found.newest(spec.retries.skipped, spec.only_checkpoints_of)), set[str]()
         if spec.checkpoint_glob:
             choice = ScriptCheckpoints(replace(spec, output=str(self._root), work=str(self._root / "work"))).choose()
             path, warnings = choice.checkpoint and checkpoints.relative_path(choice.checkpoint), choice.warnings

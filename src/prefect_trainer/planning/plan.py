@@ -7,7 +7,7 @@ import hashlib
 from pydantic import BaseModel
 
 from prefect_trainer._remote.common import secret_names
-from prefect_trainer._remote.common.retries import Policy
+from prefect_trainer._remote.protocol.retries import Policy
 from prefect_trainer.packaging.builds import Build
 from prefect_trainer.packaging.snapshot import CodeFacts
 from prefect_trainer.spec.job import Job, Resources

@@ -20,11 +20,14 @@ class NodeEnd(BaseModel):
     reason: str = ""
     unread: bool = False  # its output could not be read, so its exit code decides
     unanswered: bool = False  # not even the engine could reach it: its machine is taken to be lost
+    is_missed: bool = False  # it has restarted in place, and the engine no longer has its last frame
 
     @property
     def outcome(self) -> str:
         if self.exit_report:
             return self.exit_report.outcome
+        if self.is_missed:
+            return "aborted"
         if not self.unread or self.exit_code in (None, 128 + signal.SIGKILL, 255):
             return "vanished"
         return next((outcome for outcome, code in EXIT_CODES.items() if code == self.exit_code), "failed")

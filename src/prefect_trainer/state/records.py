@@ -22,6 +22,7 @@ from pydantic import AwareDatetime, BaseModel, Field
 
 from prefect_trainer._remote.common import files
 from prefect_trainer._remote.common.workdir import OUR_FOLDER
+from prefect_trainer._remote.protocol.retries import RetryState
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.home import home
 from prefect_trainer.local.locks import is_locked
@@ -91,13 +92,13 @@ class Record(BaseModel):
     kept: bool = False  # its nodes were left for inspection
     forgotten: bool = False  # its owner has deleted it, and this is a copy
     spent: dict[str, int] = {}
-    in_vain: int = 0  # how many of the last attempts in a row made no progress
+    attempts_without_progress: int = Field(0, alias="in_vain")  # of the last ones, in a row
     retry_at: float | None = None
     queue_place: int | None = None
     gpu_seconds: float = 0  # of the attempts that have ended
     suspended_at: float | None = None  # its stop was a suspension of its flow run
     warnings: list[str] = []
-    false_starts: dict[str, int] = {}  # by checkpoint: the attempts from it that failed with no progress
+    failed_resumes: dict[str, int] = Field({}, alias="false_starts")  # by checkpoint
     hosts: HostRecord = HostRecord()
     time_spent: TimeSpent = TimeSpent()
     watch: WatchState = WatchState()
@@ -163,6 +164,10 @@ class Record(BaseModel):
     @property
     def engine_name(self) -> str:
         return str(self.backend.get("engine", self.backend_kind))
+
+    @property
+    def retries(self) -> RetryState:
+        return RetryState(self.spent, self.attempts_without_progress, self.failed_resumes)
 
     def ask_for_stop(self) -> None:
         try:
@@ -233,11 +238,11 @@ class Record(BaseModel):
     def text(self) -> str:
         # By way of json, as pydantic refuses text that is not valid Unicode, which a job can return.
         # A release of format 1 looks for `folder` here, and there finds that the job is newer than itself.
-        return json.dumps(self.model_dump() | {"folder": self.folder}, default=str)
+        return json.dumps(self.model_dump(by_alias=True) | {"folder": self.folder}, default=str)
 
     def shared_text(self) -> str:
         """For copies that colleagues can read: without the values of variables and arguments, which may be secret."""
-        fields: dict[str, Any] = self.model_dump() | {"folder": self.folder}
+        fields: dict[str, Any] = self.model_dump(by_alias=True) | {"folder": self.folder}
         job = fields["plan"]["job"]
         for part in (job, *job["roles"].values(), *fields["plan"]["groups"]):
             _hide_values(part)

@@ -34,6 +34,7 @@ class _Evidence(IntEnum):
     STALL = auto()
     RESET = auto()
     LOST_PEER = auto()
+    MISSED = auto()
 
 
 class _Suspect(NamedTuple):
@@ -145,7 +146,10 @@ def _from_report(job: Job, number: int, node: NodeProgress, report: Exit) -> Ite
 def _from_exit_code(job: Job, number: int, node: NodeProgress, end: NodeEnd) -> Iterator[_Suspect]:
     """For a node whose output could not be read."""
     unread = "and its output could not be read"
-    if end.outcome in ("failed", "aborted"):
+    if end.is_missed:
+        message = "it was restarted in place, and the engine no longer has that part of its output"
+        yield _Suspect(_Evidence.MISSED, number, Failure(kind="error", message=message))
+    elif end.outcome in ("failed", "aborted"):
         failure = Failure(
             kind="error", node=number, exit_code=end.exit_code if end.outcome == "failed" else None, message=""
         )

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from prefect_trainer.engines.base import AnyEngine
+from prefect_trainer.engines.capabilities import Machines
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.spec.errors import EngineError
 from prefect_trainer.state.records import Handle, Record
@@ -44,9 +45,9 @@ class Follower:
     ) -> None:
         self._engine, self._record, self._handle = engine, record, handle
         self._journal, self._observer, self._stop_requested = journal, observer, stop_requested
-        uploads = record.place.is_uploaded
+        noticed_after = engine.notices_loss_after if isinstance(engine, Machines) else 0
         self._monitor = Monitor(
-            record.plan, len(record.attempts), record.watch, time.time(), uploads, engine.notices_loss_after
+            record.plan, len(record.attempts), record.watch, time.time(), record.place.is_uploaded, noticed_after
         )
         self._news: News = queue.Queue(32)  # bounded, so that a flood of output waits in the engine
         self._poller = Poller(engine, handle)
@@ -56,11 +57,13 @@ class Follower:
     def run(self, timeout: float | None = None) -> bool:
         """False if the nodes still run after `timeout` seconds."""
         readers: list[Reader | HostPoller] = [
-            Reader(self._engine, self._handle, name, Cursor(progress), self._poller, self._news)
+            Reader(
+                self._engine, self._handle, name, Cursor(progress, len(self._record.attempts)), self._poller, self._news
+            )
             for name, progress in self._record.watch.nodes.items()
             if not progress.end
         ]
-        if self._engine.has_machines:
+        if isinstance(self._engine, Machines):
             readers.append(HostPoller(f"look after {self._record.id}", self._poller, self._news))
         began = next_tick = time.monotonic()
         try:
@@ -79,7 +82,7 @@ class Follower:
         finally:
             for reader in readers:
                 reader.closed.set()
-        if self._engine.has_machines and not self._poller.hosts:
+        if isinstance(self._engine, Machines) and not self._poller.hosts:
             with ignoring(EngineError):
                 self._poller.states()
         self._note_hosts()

@@ -13,15 +13,17 @@ from dataclasses import dataclass
 from enum import Enum
 
 from prefect_trainer._remote.agent.head.stalls import STALL_MARGIN
+from prefect_trainer._remote.protocol import frames
 from prefect_trainer.engines.base import NodeState
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.units import seconds
 from prefect_trainer.state.progress import NodeEnd, WatchState
 from prefect_trainer.supervision import account
-from prefect_trainer.supervision.stream import Item
+from prefect_trainer.supervision.stream import Framed, Item
 
 TIME_TO_FOLLOW = 3  # for a failed node's peers to end by themselves
 SLACK = 8  # beyond a limit that the nodes enforce
+TIME_TO_TELL = 20  # for a node's last frame, once a peer's has said that the gang restarts in place
 TIME_TO_DIE = 15  # for killed nodes to be seen gone
 TIME_TO_ANSWER = 4  # the same, for a node that its gang has not heard for `node_timeout`
 REDRAW = 60  # a progress bar that is redrawn in place is heard only this often
@@ -135,7 +137,7 @@ class Monitor:
                 self._unreachable_since = math.inf
                 self._waiting.pop(node, None)
                 self._unread.discard(node)
-                actions += (entry for item in items for entry in account.apply(self._state, self._attempt, node, item))
+                actions += (entry for item in items for entry in self._take_item(node, item))
                 if self._state.nodes[node].end:
                     self._live.discard(node)
             case Polled(node, state) if node in self._live:
@@ -153,6 +155,20 @@ class Monitor:
         if not self._live:
             self.phase = Phase.OVER
         return actions
+
+    def _take_item(self, node: str, item: Item) -> list[account.Entry]:
+        """A frame of a later attempt shows that this one's end was missed. It is left for that attempt to read."""
+        frame = item.frame if isinstance(item, Framed) else None
+        if not isinstance(frame, frames.Hello | frames.Exit) or frame.attempt in (None, self._attempt):
+            return account.apply(self._state, self._attempt, node, item)
+        if (frame.attempt or 0) > self._attempt:
+            self._end(node, NodeEnd(is_missed=True))
+        return []
+
+    def _is_restarting(self) -> bool:
+        """Whether the nodes that have ended say that the gang goes on in place. Then the others must not be killed."""
+        ends = [node.end for node in self._state.nodes.values() if node.end]
+        return bool(ends) and all(end.is_missed or (end.exit_report and end.exit_report.waits_at) for end in ends)
 
     def _take_state(self, node: str, state: NodeState | None) -> None:
         self._waiting.pop(node, None)
@@ -223,7 +239,10 @@ class Monitor:
         elif (delay := self._time_to_end(tick.stop_requested, now)) is not None:
             self.phase, self._phase_ends = Phase.ENDING, min(self._phase_ends, self._listened + delay)
         if self.phase is Phase.ENDING and self._listened >= self._phase_ends:
-            actions.append(Do.KILL)
+            if not self._is_restarting():
+                return [*actions, Do.KILL]
+            for name in list(self._live):
+                self._end(name, NodeEnd(is_missed=True))
         return actions
 
     def _note_waiting(self, elapsed: float, listened: float) -> list[Action]:
@@ -256,6 +275,8 @@ class Monitor:
         if any(node.end and node.end.outcome != "succeeded" for node in state.nodes.values()):
             if self._silent_nodes() == self._live:
                 return 0
+            if self._is_restarting():
+                return TIME_TO_TELL
             return self._time_to_follow if may_have_started else 0.5
         if state.deadline and now > state.deadline:
             self._overdue_since = min(self._overdue_since, self._listened)

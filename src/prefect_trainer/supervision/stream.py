@@ -95,10 +95,10 @@ def joined(items: list[Item]) -> list[Item]:
 
 
 class Cursor:
-    """How far a node's output has been read."""
+    """How far a node's output has been read. With `attempt`, it ends where that does, though the node may go on."""
 
-    def __init__(self, start: NodeProgress) -> None:
-        self.time = start.time
+    def __init__(self, start: NodeProgress, attempt: int | None = None) -> None:
+        self.time, self._attempt = start.time, attempt
         self.position = (start.frame, start.later_lines)
         self.has_ended = False  # the node's last frame has come
         self.reopen()
@@ -125,14 +125,19 @@ class Cursor:
             if item.number == frame:
                 item = replace(item, last_line=line + 1 + item.last_line)
             self._here = (item.number, item.last_line)
-        if self._here <= self.position:
+        if self._here <= self.position or (self.has_ended and self._attempt):
             return None
         if isinstance(item, Framed):
             if isinstance(item.frame, frames.Log) and item.number == self.position[0]:
                 new = item.frame.text.split("\n")[self.position[1] - item.last_line :]
                 item = replace(item, frame=replace(item.frame, text="\n".join(new)))
             self.time = item.time
-            if isinstance(item.frame, frames.Exit | frames.Hello):  # a node may be restarted in place
-                self.has_ended = isinstance(item.frame, frames.Exit)
+            if isinstance(item.frame, frames.Exit | frames.Hello):
+                self.has_ended = self._is_end(item.frame)
         self.position = self._here
         return item
+
+    def _is_end(self, frame: frames.Exit | frames.Hello) -> bool:
+        if self._attempt and frame.attempt and frame.attempt != self._attempt:
+            return frame.attempt > self._attempt
+        return isinstance(frame, frames.Exit)

@@ -43,6 +43,11 @@ def frames_of(engine: AnyEngine, handle: Handle, node: str, tail: int | None) ->
     return (item.frame for item in items if isinstance(item, Framed) and item.frame)
 
 
+def has_later_frames(engine: AnyEngine, handle: Handle, node: str, read: NodeProgress) -> bool:
+    items = _items(engine, handle, node, Cursor(read), tail=50)
+    return any(isinstance(item, Framed) and item.number > read.frame for item in items)
+
+
 class Viewer:
     """One attempt's lines."""
 

@@ -1,21 +1,23 @@
 """A job's attempts, with a watcher, an engine, and the faults that a schedule brings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from types import SimpleNamespace
 
 from prefect_trainer import Job
 from prefect_trainer._remote.agent.supervisor import Happened
+from prefect_trainer._remote.protocol.retries import RetryState
 from prefect_trainer._remote.protocol.spec import SPEC, NodeSpec
 from prefect_trainer.catalog.lookup import find_runtime
 from prefect_trainer.engines import Launch, NodeState
+from prefect_trainer.planning.plan import policy_of
 from prefect_trainer.planning.planner import make_blueprint
 from prefect_trainer.spec.runtime import CatalogSettings
 from prefect_trainer.spec.units import seconds
 from prefect_trainer.state.progress import WatchState
 from prefect_trainer.supervision import account, monitor
 from prefect_trainer.supervision.diagnosis import conclude
-from prefect_trainer.supervision.retries import next_retry
+from prefect_trainer.supervision.retries import failed_attempt
 from prefect_trainer.supervision.stream import Cursor
 from support.simulation.nodes import Gang
 from support.simulation.world import World
@@ -250,8 +252,10 @@ class Simulation:
         for node in attempt.gang.nodes:
             node.phase = None
         failure = None if self.stop_requested else ending.failure
-        if retry := failure and next_retry(self.plan.job, failure, ending.transient, self.spent, 99):
-            self.spent[retry.budget] = self.spent.get(retry.budget, 0) + 1
+        failed = failure and replace(failed_attempt(self._state, ending), has_progressed=False)
+        retry, state = policy_of(self.plan.job).after(failed, RetryState(self.spent, 98)) if failed else (None, None)
+        if retry:
+            self.spent = state.spent
             self.delays.append(retry.delay)
             self.world.after(retry.delay, self._launch)
         else:

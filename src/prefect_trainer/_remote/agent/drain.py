@@ -18,11 +18,13 @@ class Drain:
         self._report, self._limit = report, grace_period + MARGIN
         self.deadline = math.inf if report.outcome == "succeeded" else (stopping_since or now) + self._limit
         self._cut_short_as: Outcome = "aborted"
+        self.was_signalled = False
 
     def step(self, event: Event, now: float) -> None:
         message = event.message if isinstance(event, gang.Envelope) else None
         if event in (Happened.SIGTERM, Happened.REAPER_DIED):
             self._cut_short_as = "stopped"
+            self.was_signalled = True
         elif not isinstance(message, gang.ENDINGS):
             return
         self.deadline = min(self.deadline, now if event is Happened.REAPER_DIED else now + self._limit)

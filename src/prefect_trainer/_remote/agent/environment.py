@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from prefect_trainer._remote.agent import exec_client
 from prefect_trainer._remote.common import checkpoints, machine
 from prefect_trainer._remote.launchers import Env, Launcher
 from prefect_trainer._remote.protocol.spec import HEAD, LINK_FD, SPEC, Group, NodeSpec
@@ -55,7 +54,7 @@ def base_env(spec: NodeSpec, group: Group) -> Env:
     if max(size, group.processes) > 1 and not group.service and not machine.has_accelerator():
         defaults["ACCELERATE_USE_CPU"] = "true"  # or Accelerate runs unrelated copies, which all succeed
     env = {**defaults, **os.environ, "PWD": spec.work}
-    for name in (SPEC, HEAD, LINK_FD, exec_client.NAME, "TRAINER_CHECKPOINT", "TRAINER_OUTPUT_KEPT"):
+    for name in (SPEC, HEAD, LINK_FD, "TRAINER_CHECKPOINT", "TRAINER_OUTPUT_KEPT"):
         env.pop(name, None)
     return env
 

@@ -14,7 +14,6 @@ import socket
 import sys
 
 AGENT_TIMEOUT = 15
-NAME = "TRAINER_VISITORS_NAME"  # for the agent of a later attempt, whose variables are no longer those of its node
 NO_ANSWER = 125  # as `docker exec` exits for a fault of its own
 
 
@@ -22,7 +21,7 @@ def name() -> str:
     """From the node's own variables, so no stranger can take it before the agent has."""
     spec = json.loads(os.environ["TRAINER_NODE_SPEC"])
     words = f"{spec['token']} {spec['role']} {os.environ['TRAINER_ROLE_RANK']}"
-    return os.environ.get(NAME) or f"prefect-trainer-{hashlib.sha256(words.encode()).hexdigest()[:32]}"
+    return f"prefect-trainer-{hashlib.sha256(words.encode()).hexdigest()[:32]}"
 
 
 def address() -> str:

@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from prefect_trainer._remote.agent.head.head import Disconnected, Doubt
 from prefect_trainer._remote.agent.heartbeat import Heartbeat
@@ -78,7 +79,11 @@ class MemberLink:
         self._loop, self._head, self._on_open, self._hear, self._on_close = loop, head, on_open, hear, on_close
         self._token = token
         self._connection: Connection | None = None
-        self._heartbeat, self._may_be_late = Heartbeat(loop, timeout), may_be_late
+        self.is_in_doubt = False  # the head has missed a few heartbeats
+        self._heartbeat, self._may_be_late = (
+            Heartbeat(loop, timeout, partial(setattr, self, "is_in_doubt")),
+            may_be_late,
+        )
 
     def connect(self, after: float = 0) -> None:
         """Keep trying, on a thread: the head may not exist yet, and looking up its name may block."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal, Union, get_args
 
 from prefect_trainer._remote.common import checkpoints, files
@@ -178,6 +179,28 @@ class Drained:
     is_complete: bool = True  # or else the store lacks a checkpoint that the nodes must keep
 
 
+@data
+class Ended:
+    """To the head: this node's attempt is over, and this is its first fault."""
+
+    can_stay: bool  # for a restart in place
+    step: float | None = None  # the highest that its ranks have reported
+    ran_for: float = 0
+    kind: str = "error"
+    follows_a_peer: bool = True
+    failed_at: float = math.inf
+    exit_code: int | None = None
+    was_killed: bool = False
+
+
+@data
+class Restart:
+    """To all, in answer: the job's `RetryState` if the ranks are restarted in place, and after how long."""
+
+    retries: dict[str, Any] | None = None
+    delay: float = 0
+
+
 ENDINGS = (Stop, Abort, Lost, Stall)  # of a gang that has not succeeded
 Message = Union[
     Join,
@@ -205,6 +228,8 @@ Message = Union[
     Discard,
     Finished,
     Drained,
+    Ended,
+    Restart,
 ]
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 

@@ -24,6 +24,11 @@ class Output:
         self._steps: dict[int, object] = {}  # each rank's last
         self._from_line: Callable[[str], Report | None] | None = None
 
+    @property
+    def step(self) -> float | None:
+        """The highest of the ranks' last steps."""
+        return max((step for step in self._steps.values() if isinstance(step, (int, float))), default=None)
+
     def look_for(self, metric_patterns: list[str]) -> None:
         self._from_line = Patterns(metric_patterns, lambda text: self._frames.write(Notice(text))).report
 

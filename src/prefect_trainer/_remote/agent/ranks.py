@@ -148,13 +148,17 @@ class Ranks:
             if child.status is None and not (spare_raised and child.failed_at):
                 child.kill()
 
+    @property
+    def step(self) -> float | None:
+        return self._output.step
+
     def close(self, report: Exit) -> bool:
         """End everything, pass on the last of its output, and fill in the ranks' part of the node's last frame.
 
         False if a process would not die.
         """
         self.kill(spare_raised=False)
-        is_kept = self._spec.lingers and report.outcome != "succeeded"
+        is_kept = self._spec.may_restart and report.outcome != "succeeded"
         spare = self.forker.preloader.pid if self.forker.preloader and is_kept else None
         if self._spec.shm == "shared with containers":
             shared_memory.let_torch_remove_its_own(spare)

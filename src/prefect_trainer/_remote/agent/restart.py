@@ -1,6 +1,7 @@
-"""Restarting in place. After a failure the agent becomes a fresh one, which waits a while for the watcher's order.
+"""A node's part in a restart in place, once the head has decided on one.
 
-It is the same process, so the node's container or pod goes on, and its preloaded modules stay. Nothing else does.
+The agent becomes a fresh one in the same process, so its container or pod goes on, and its preloaded modules stay. It
+then waits a while for a watcher, which may bring fresh secrets or prefer new nodes. With none, it goes on as it is.
 """
 
 from __future__ import annotations
@@ -19,33 +20,38 @@ from pathlib import Path
 from typing import Any
 
 from prefect_trainer._remote.agent import exec_client, usage
+from prefect_trainer._remote.agent import messages as gang
 from prefect_trainer._remote.agent.preload.client import Preloader
 from prefect_trainer._remote.agent.rank_server import is_ours
 from prefect_trainer._remote.common import files
 from prefect_trainer._remote.protocol.bundle_layout import START
 from prefect_trainer._remote.protocol.data import data
+from prefect_trainer._remote.protocol.frames import Exit
+from prefect_trainer._remote.protocol.retries import RetryState
 from prefect_trainer._remote.protocol.spec import LINK_FD, SPEC, NodeSpec
 
 VARIABLE = "TRAINER_RESTART"
 ACCEPTED = "accepted"
-RESTART_TIMEOUT = 10  # then the node leaves, and frees its GPUs
+WATCHER_TIMEOUT = 10  # beyond the retry's delay
 TIME_TO_FREE, IN_USE = 5, 1 << 30  # a GPU's memory
 _SET_BY_ENGINES = ("PATH", "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 
 
 @data
 class Leftover:
-    """What one agent hands to the next."""
+    """What one agent hands to the next. Times are monotonic."""
 
     exit_code: int
     frames: int  # how many were written
-    gpus: list[str]
+    retries: dict[str, Any]  # the head's `RetryState`
+    start_by: float
+    deadline: float | None
     preloader: Preloader | None
     head_socket: int | None
+    watcher_socket: int
+    holds_files: bool
     folder: str = ""
     files: str | None = None  # of its spool
-    orders_socket: int = -1
-    holds_files: bool = False
 
     @classmethod
     def take(cls) -> Leftover | None:
@@ -55,12 +61,32 @@ class Leftover:
         return cls(**{**fields, "preloader": fields["preloader"] and Preloader(**fields["preloader"])})
 
 
+def summary(report: Exit, can_stay: bool, step: float | None, ran_for: float) -> gang.Ended:
+    """Tell the head what it needs to know of a node's end."""
+    fault = min(report.faults, key=lambda each: (each.follows_a_peer(), each.time), default=None)
+    if not fault:
+        kind = "stalled" if report.outcome == "stalled" else "error"
+        return gang.Ended(can_stay, step, ran_for, kind, follows_a_peer=kind != "stalled")
+    is_from_outside = fault.rank is None and -fault.status in (signal.SIGKILL, signal.SIGTERM)  # the launcher's helper
+    kind, exit_code = "interrupted" if is_from_outside else "error", max(fault.status, 0) or 128 - fault.status
+    return gang.Ended(can_stay, step, ran_for, kind, fault.follows_a_peer(), fault.time, exit_code, fault.status < 0)
+
+
+def gpus_are_free(gpus: list[str]) -> bool:
+    deadline = time.monotonic() + TIME_TO_FREE
+    while gpus and any((gpu.memory or 0) > IN_USE for gpu in usage.sample_gpus(gpus)):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
+
+
 def address() -> str:
     return f"{exec_client.name()}-again"
 
 
 def listen() -> int:
-    """Before the last frame, so that an order which follows it finds someone."""
+    """Open the socket for a watcher. That comes before the last frame, so that one who has read it finds someone."""
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(f"\0{address()}")
     listener.listen()
@@ -68,16 +94,15 @@ def listen() -> int:
 
 
 def become_fresh(leftover: Leftover, env: dict[str, str], close: Callable[[], bool]) -> None:
-    """`env` is what this agent started with. If `close` cannot end all of it, it is executed anew, which is slower."""
+    """Go back to `env`, which this agent started with. If `close` cannot end all of it, it is executed anew."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # a container's first process would never see it
-    env = {**env, exec_client.NAME: exec_client.name()}
-    env |= {LINK_FD: str(leftover.head_socket)} if leftover.head_socket else {}
+    env = env | ({LINK_FD: str(leftover.head_socket)} if leftover.head_socket else {})
     if close():
         os.environ.clear()
         os.environ.update(env)
         return
     for descriptor in (
-        leftover.orders_socket,
+        leftover.watcher_socket,
         leftover.head_socket,
         leftover.preloader and leftover.preloader.descriptor,
     ):
@@ -87,45 +112,60 @@ def become_fresh(leftover: Leftover, env: dict[str, str], close: Callable[[], bo
     os.execve(sys.executable, [sys.executable, str(Path(__file__).parents[3] / START)], env)
 
 
-def wait_for_order(leftover: Leftover) -> bool:
-    """Whether one came, and our variables are now those of the next attempt."""
-    signal.signal(signal.SIGTERM, lambda *_: None if leftover.holds_files else os._exit(leftover.exit_code))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-    for name in os.listdir(leftover.folder):
-        if name != "home" and not name.startswith("link-"):
-            _remove(Path(leftover.folder, name))
-    is_clean = _gpus_are_free(leftover.gpus)
-    with suppress(OSError, ValueError), socket.socket(fileno=leftover.orders_socket) as listener:
-        listener.settimeout(RESTART_TIMEOUT)
-        with listener.accept()[0] as watcher:
-            if not (is_clean and is_ours(watcher)):
-                return False
-            watcher.settimeout(RESTART_TIMEOUT)
-            order = json.loads(watcher.makefile("rb").readline())
-            if NodeSpec.parse(os.environ[SPEC]).shm == "own":
-                for path in glob.glob("/dev/shm/*"):
-                    _remove(Path(path))
-            _apply(order["spec"], order["env"])
-            watcher.sendall(f"{ACCEPTED}\n".encode())
-            return True
-    return False
-
-
-def _apply(changes: dict[str, Any], env: dict[str, str]) -> None:
-    before = NodeSpec.parse(os.environ[SPEC])
-    for name in set(before.copied) - set(_SET_BY_ENGINES):
-        os.environ.pop(name, None)
-    os.environ.update({name: value for name, value in env.items() if name not in _SET_BY_ENGINES})
-    os.environ[SPEC] = replace(before, **changes, warnings=[]).text()
-
-
-def _gpus_are_free(gpus: list[str]) -> bool:
-    deadline = time.monotonic() + TIME_TO_FREE
-    while gpus and any((gpu.memory or 0) > IN_USE for gpu in usage.sample_gpus(gpus)):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.1)
+def prepare(leftover: Leftover) -> bool:
+    """Wait for a watcher, and set our variables to those of the next attempt. False if the node is to leave."""
+    signal.signal(signal.SIGTERM, _raise_stopped)
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        for name in os.listdir(leftover.folder):
+            if name != "home" and not name.startswith("link-"):
+                _remove(Path(leftover.folder, name))
+        offer = _wait_for_watcher(leftover)
+    except _Stopped:
+        return False
+    finally:
+        signal.signal(signal.SIGTERM, lambda *_: None if leftover.holds_files else os._exit(leftover.exit_code))
+    if offer.get("leave"):
+        return False
+    spec = NodeSpec.parse(os.environ[SPEC])
+    for path in glob.glob("/dev/shm/*") if spec.shm == "own" else ():
+        _remove(Path(path))
+    if offer:
+        for name in set(spec.copied) - set(_SET_BY_ENGINES):
+            os.environ.pop(name, None)
+        os.environ.update({name: value for name, value in offer["env"].items() if name not in _SET_BY_ENGINES})
+        spec = replace(spec, copied=offer["copied"], secrets=offer["secrets"])
+    time_left = leftover.deadline and max(leftover.deadline - time.monotonic(), 0.001)
+    retries = RetryState(**leftover.retries)
+    spec = replace(spec, attempt=spec.attempt + 1, retries=retries, time_left=time_left, may_resume=True, warnings=[])
+    os.environ[SPEC] = spec.text()
+    if leftover.files:  # for Slurm's driver, which goes on from here when the allocation ends
+        with suppress(OSError):
+            files.write_bytes(Path(f"{leftover.files}.spec"), spec.text().encode())
     return True
+
+
+class _Stopped(Exception):
+    pass
+
+
+def _raise_stopped(*_: object) -> None:
+    raise _Stopped
+
+
+def _wait_for_watcher(leftover: Leftover) -> dict[str, Any]:
+    """Return what a watcher has sent, or nothing if none came in time."""
+    until = min(leftover.start_by, leftover.deadline or leftover.start_by)
+    with socket.socket(fileno=leftover.watcher_socket) as listener:
+        while (left := until - time.monotonic()) > 0:
+            listener.settimeout(left)
+            with suppress(OSError, ValueError), listener.accept()[0] as watcher:
+                if is_ours(watcher):
+                    watcher.settimeout(WATCHER_TIMEOUT)
+                    offer = dict(json.loads(watcher.makefile("rb").readline()))
+                    watcher.sendall(f"{ACCEPTED}\n".encode())
+                    return offer
+    return {}
 
 
 def _remove(path: Path) -> None:

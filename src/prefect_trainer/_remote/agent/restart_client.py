@@ -1,4 +1,4 @@
-"""The program that hands a waiting agent the order for the next attempt: `again ADDRESS`, with the order as its input.
+"""The program that hands a watcher's offer to an agent that waits to restart: `again ADDRESS`, with that as input.
 
 It is sent as text. Every restart waits for it, and importing `socket` would take longer than Python takes to start.
 """

@@ -49,6 +49,7 @@ REAPER_DIED = signal.SIGHUP
 BATCH = 0.01  # output gathers for this long, so that a chatty rank costs few frames
 RECONNECT_AFTER = 0.2
 TIME_FOR_THREAD = 0.1  # to end, once it was told to
+DECISION_TIMEOUT = 30  # for all nodes to have ended their ranks, and the head to say whether they restart
 ALIVE_EVERY = 5  # while uploads are waited for
 
 
@@ -75,7 +76,10 @@ class Runner:
         self._head_is_gone = self._has_warned_of_blindness = False
         self._rested, self._parent = 0.0, os.getppid()
         self._uploader = self._new_uploader(own) if own else None
-        self._has_started, self._warnings = False, set[str]()
+        self._started_at: float | None = None
+        self._deadline = spec.time_left and time.monotonic() + spec.time_left
+        self._restart: gang.Restart | None = None  # the head's decision
+        self._warnings: set[str] = set()
         self._stopping_since: float | None = None
 
     def run(self) -> None:
@@ -132,13 +136,13 @@ class Runner:
             address, timeout = (host, int(port)), self._spec.node_timeout
             is_late = bool(self._uploader)  # it may still be fetching a checkpoint
             self._link = MemberLink(
-                self._loop, address, self._spec.token, timeout, opened, self._events.append, self._lose_head, is_late
+                self._loop, address, self._spec.token, timeout, opened, self._hear, self._lose_head, is_late
             )
             self._ranks.forker.when_ready(self._loop, self._link.connect)
             return
         try:
             self._head = HeadRunner(
-                self._loop, self._spec, self._nodes, int(port), self._frames, self._events.append, self._uploader
+                self._loop, self._spec, self._nodes, int(port), self._frames, self._hear, self._uploader
             )
         except SetupError as error:
             self._events.append(CannotStart(str(error)))
@@ -146,6 +150,12 @@ class Runner:
             self._events.append(CannotStart(f"cannot listen on port {port}: {error.strerror}", transient=True))
         else:
             self._ranks.forker.when_ready(self._loop, partial(opened, host))
+
+    def _hear(self, event: Event) -> None:
+        """Take what the head says."""
+        message = event.message if isinstance(event, gang.Envelope) and event.attempt == self._spec.attempt else None
+        self._restart = message if isinstance(message, gang.Restart) else self._restart
+        self._events.append(event)
 
     def _handle_events(self) -> bool:
         """False once the node has ended."""
@@ -199,7 +209,7 @@ class Runner:
         if self._me.group.service or not launchers.get(self._spec.launcher).reuses_address:
             self._port_holder.close()
         self._see_what_node_zero_saw(announced.checkpoint)
-        world, self._has_started = World(self._spec, self._nodes, self._me, announced.members), True
+        world, self._started_at = World(self._spec, self._nodes, self._me, announced.members), time.monotonic()
         self._ranks.start(world, own.name_on_disk if own else announced.checkpoint)
         self._start_sampling(announced.members[self._me.number].gpus)
         if self._head:
@@ -263,34 +273,57 @@ class Runner:
         is_clean = self._ranks.close(report)
         if self._head:
             self._head.close(report.outcome == "succeeded")
-        if self._uploader and self._has_started and os.getppid() == self._parent:
+        if self._uploader and self._started_at and os.getppid() == self._parent:
             self._drain(self._uploader)
         elif self._uploader:
             self._send(gang.Finished())
         if self._head:
             report.checkpoint = self._head.machine.checkpoint
-        self.exit_code = report.own_exit_code()
-        has_failed = report.outcome in ("failed", "aborted", "stalled") and self._has_started and not report.signalled
+        self.exit_code, report.attempt = report.own_exit_code(), self._spec.attempt
         self.holds_files = report.holds_files = self._spec.holds_files and bool(
             unsaved.written(Path(self._spec.output))
         )
-        # Another attempt here would take what was not uploaded for what the store has.
-        may_stay = is_clean and self._spec.lingers and (not self._uploader or self._uploader.error == "")
-        if has_failed and may_stay and sys.platform == "linux" and os.getppid() == self._parent:
+        if self._spec.may_restart and (decision := self._ask_for_restart(is_clean)) and decision.retries:
             report.waits_at = restart.address()
-            head = os.dup(self._head.socket) if self._head else None
-            frames, preloader = self._frames.count + 1, self._ranks.forker.preloader
             self.leftover = restart.Leftover(
-                self.exit_code,
-                frames,
-                self._ranks.gpus,
-                preloader,
-                head,
-                orders_socket=restart.listen(),
+                exit_code=self.exit_code,
+                frames=self._frames.count + 1,
+                retries=decision.retries,
+                start_by=time.monotonic() + decision.delay + restart.WATCHER_TIMEOUT,
+                deadline=self._deadline,
+                preloader=self._ranks.forker.preloader,
+                head_socket=os.dup(self._head.socket) if self._head else None,
+                watcher_socket=restart.listen(),
                 holds_files=self.holds_files,
             )
         self._frames.write(report)
         self._frames.flush()
+
+    def _ask_for_restart(self, is_clean: bool) -> gang.Restart | None:
+        """Tell the head how this node has ended, and wait for its decision if the node could stay."""
+        report, now = self._supervisor.exit, time.monotonic()
+        can_stay = (
+            report.outcome in ("failed", "aborted", "stalled")
+            and bool(self._started_at)
+            and is_clean
+            and (not self._uploader or self._uploader.error == "")  # or what the store lacks would be taken for saved
+            and sys.platform == "linux"
+            and restart.gpus_are_free(self._ranks.gpus)
+        )
+        self._loop.turn(0)
+        can_stay = can_stay and not self._must_leave()
+        self._send(restart.summary(report, can_stay, self._ranks.step, now - (self._started_at or now)))
+        while can_stay and not self._restart:
+            is_in_doubt = self._head.machine.is_in_doubt if self._head else self._link and self._link.is_in_doubt
+            if self._must_leave() or self._head_is_gone or is_in_doubt or time.monotonic() > now + DECISION_TIMEOUT:
+                self._send(gang.Ended(can_stay=False))
+                return None
+            self._loop.turn(now + DECISION_TIMEOUT)
+        return self._restart if can_stay and not self._must_leave() else None
+
+    def _must_leave(self) -> bool:
+        is_signalled = self._supervisor.exit.signalled or Happened.SIGTERM in self._events
+        return is_signalled or os.getppid() != self._parent
 
     def _drain(self, uploader: Uploader) -> None:
         report = self._supervisor.exit
@@ -310,6 +343,8 @@ class Runner:
                 self._frames.write(Alive())
             self._frames.flush()
             self._loop.turn(min(drain.deadline, alive_at + ALIVE_EVERY))
+        if drain.was_signalled:
+            self._events.append(Happened.SIGTERM)  # so that the node does not restart
         has_finished = report.outcome == "succeeded"
         if pending := self._head and self._head.unsaved:
             is_lost = not pending.error or has_finished  # else the upload queue has said so, or has no need

@@ -65,7 +65,9 @@ class ScriptCheckpoints:
         found = _newest_first([*present, *copies])
         verdicts = [_is_whole(each, found[1:2] if each is found[0] else []) for each in found[:20]]
         usable = [
-            n for n, whole in enumerate(verdicts) if whole is not False and found[n].id not in self._spec.passed_over
+            n
+            for n, whole in enumerate(verdicts)
+            if whole is not False and found[n].id not in self._spec.retries.skipped
         ]
         place = next(iter(usable), verdicts.index(True) if True in verdicts else len(verdicts))
         chosen = found[place] if place < len(found) else None
@@ -157,7 +159,7 @@ class ScriptCheckpoints:
         place = Path(self._spec.output, SET_ASIDE, f"{self._spec.job}-{self._spec.attempt}", found.name)
         place.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(str(found.path), place)
-        why = "could not be resumed from" if found.id in self._spec.passed_over else "looks half-written"
+        why = "could not be resumed from" if found.id in self._spec.retries.skipped else "looks half-written"
         instead = "The job starts over."
         if chosen:
             instead = f"{'An earlier copy of it' if chosen.name == found.name else chosen.name} is used instead."

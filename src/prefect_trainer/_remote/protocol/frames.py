@@ -182,7 +182,8 @@ class Exit:
     checkpoint: str | None = None  # the newest, from the head
     dumps: list[Dump] = field(default_factory=list)  # at a stall, or at the deadline
     stalled_by: str = "stall_timeout"
-    waits_at: str = ""  # the socket at which the node waits a while for the order of another attempt, if it does
+    attempt: int | None = None
+    waits_at: str = ""  # if the node is to restart in place: the socket at which it first waits a while for a watcher
     has_met: bool | None = None  # a rank here has joined another's group. None if none imported torch.
     holds_files: bool = False  # it stays until they were fetched. It comes last, as engines split long lines.
 

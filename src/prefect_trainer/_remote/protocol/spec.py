@@ -8,6 +8,7 @@ from dataclasses import asdict, field
 from typing import Literal
 
 from prefect_trainer._remote.protocol.data import data
+from prefect_trainer._remote.protocol.retries import Policy, RetryState
 
 SPEC = "TRAINER_NODE_SPEC"  # a `NodeSpec`
 ROLE_RANK = "TRAINER_ROLE_RANK"  # which of its role's nodes this is
@@ -56,7 +57,8 @@ class NodeSpec:
     node_timeout: float
     grace_period: float
     keep_checkpoints: int | None  # None keeps all
-    passed_over: list[str]  # checkpoints that attempts could not go on from
+    policy: Policy
+    retries: RetryState
     checks_gpus: bool
     may_resume: bool = False  # checkpoints in the output are the job's to use
     only_checkpoints_of: str | None = None  # the job itself, unless `resume` allows those of others
@@ -74,14 +76,19 @@ class NodeSpec:
     store: str | None = None  # the output's address, if it is in object storage, or `replicas`
     has_own_disk: bool = False  # no other node sees `output`
     preload: list[str] = field(default_factory=list)
-    lingers: bool = False  # after a failure, since another attempt may follow on the same nodes
+    restarts_in_place: bool = False  # while `policy` has retries left
     copied: list[str] = field(default_factory=list)  # the names of the variables from the launching side
     warnings: list[str] = field(default_factory=list)  # from setting the node up
 
     @classmethod
     def parse(cls, text: str) -> NodeSpec:
         fields = json.loads(text)
+        fields |= {"policy": Policy(**fields["policy"]), "retries": RetryState(**fields["retries"])}
         return cls(**{**fields, "groups": [Group(**group) for group in fields["groups"]]})
+
+    @property
+    def may_restart(self) -> bool:
+        return self.restarts_in_place and self.policy.retries > self.retries.spent.get("retries", 0)
 
     @property
     def has_peers(self) -> bool:

@@ -22,7 +22,7 @@ def on_failure(spec: NodeSpec, earlier_frames: int = 0) -> Iterator[Masker]:
     def leave(report: Exit) -> NoReturn:
         # A stream of its own: the signal may have come in the middle of a print.
         frames = FrameWriter(open(1, "wb", closefd=False))  # noqa: SIM115
-        frames.count = earlier_frames
+        frames.count, report.attempt = earlier_frames, spec.attempt
         frames.write(report)
         frames.flush()
         os._exit(report.own_exit_code())

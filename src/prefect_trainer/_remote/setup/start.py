@@ -30,7 +30,7 @@ def main() -> None:
     files, folder = (leftover.files, Path(leftover.folder)) if leftover else _begin()
     status, holds_files = (leftover.exit_code, leftover.holds_files) if leftover else (0, False)
     gc.freeze()  # so that collecting after an attempt looks at that attempt's objects alone
-    while not leftover or restart.wait_for_order(leftover):
+    while not leftover or restart.prepare(leftover):
         status, holds_files, leftover = _attempt(files, folder, leftover)
         if not leftover:
             break

@@ -1,4 +1,7 @@
-"""The batch script. It runs attempts as the watcher orders them, or with no watcher by the job's own policy."""
+"""The batch script. It starts the nodes that the watcher asks for, which restart their failed ranks themselves.
+
+After an interruption it does not need a watcher: it asks for the next allocation, or starts new nodes in this one.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +16,17 @@ from dataclasses import field, replace
 from pathlib import Path
 
 from prefect_trainer._remote.common import checkpoints
-from prefect_trainer._remote.common.retries import FREE, Retry
 from prefect_trainer._remote.protocol.data import data
 from prefect_trainer._remote.protocol.errors import SetupError
 from prefect_trainer._remote.protocol.frames import EXIT_CODES
+from prefect_trainer._remote.protocol.retries import FREE, FailedAttempt, RetryState
 from prefect_trainer._remote.protocol.spec import KILL_NODE, SPEC, NodeSpec
 from prefect_trainer._remote.slurm import commands
 from prefect_trainer._remote.slurm.folder import (
     COMMANDS,
+    HELD,
     JOURNAL,
     LEFT,
-    ORDERED,
     RETRIED,
     SUBMITTED,
     AttemptRequest,
@@ -43,18 +46,16 @@ class Ending:
     checkpoint: str | None = None
     cause: str = ""  # one of Slurm's states, if the allocation ends
     lost: list[str] = field(default_factory=list)  # nodes whose workers are gone
+    reported: set[str] = field(default_factory=set)  # nodes that wrote a last frame
 
-
-def kind_of(codes: list[int]) -> tuple[str, int | None]:
-    """The failure and its exit code, as far as the nodes' own tell. The watcher knows more."""
-    for kind in ("timeout", "setup"):
-        if EXIT_CODES[kind] in codes:
-            return kind, None
-    own = [code for code in codes if code not in EXIT_CODES.values()]
-    others_saw_it_fail = EXIT_CODES["aborted"] in codes or len(codes) == 1
-    if errors := [code for code in own if code != KILLED or others_saw_it_fail]:
-        return "error", errors[0]
-    return ("interrupted" if own or {EXIT_CODES["lost"], EXIT_CODES["stopped"]} & set(codes) else "error"), None
+    @property
+    def is_interruption(self) -> bool:
+        """Whether something from outside has ended the nodes, as far as they tell. The watcher knows more."""
+        if {EXIT_CODES["timeout"], EXIT_CODES["setup"]} & set(self.codes.values()):
+            return False
+        has_failed = any(self.codes[node] not in EXIT_CODES.values() for node in self.reported)
+        was_cut_off = {EXIT_CODES["lost"], EXIT_CODES["stopped"]} & set(self.codes.values())
+        return bool(self.cause or (not has_failed and (was_cut_off or self.codes.keys() - self.reported)))
 
 
 def has_advanced(before: str | None, after: str | None) -> bool:
@@ -67,12 +68,13 @@ def has_advanced(before: str | None, after: str | None) -> bool:
 
 class Driver:
     def __init__(self, folder: JobFolder, order: AttemptRequest) -> None:
-        self._folder, self._order, self._in_vain = folder, order, 0
+        self._folder, self._order, self._grace_period = folder, order, order.spec.grace_period
+        self._held_for = 0  # the attempt after which the watcher has said that it decides
         self._is_signalled = self._is_stopped = False
         self._commands_read, self._commands_due = len(folder.entries(COMMANDS)), 0.0
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_signalled", True))
         self._workers = Workers(folder, order)
-        self._margin = order.grace_period + SLACK
+        self._margin = self._grace_period + SLACK
         left = _own_state()[1]
         self._margin = min(self._margin, left / 2)
         self._save_at = time.monotonic() + left - self._margin if left < math.inf else math.inf
@@ -110,9 +112,10 @@ class Driver:
                         message.get("code", KILLED),
                         ending.checkpoint or message.get("checkpoint"),
                     )
+                    ending.reported |= {node} if message.get("has_report") else set()
                     self._note("exited", node=node, code=ending.codes[node])
-                    kill_at = min(kill_at, now + order.grace_period + 2 * SLACK if ending.codes[node] else math.inf)
-            words = self._read_commands(every=0.5)
+                    kill_at = min(kill_at, now + self._grace_period + 2 * SLACK if ending.codes[node] else math.inf)
+            words = {each["word"] for each in self._read_commands(every=0.5)}
             if now >= self._save_at and self._is_time_to_save():
                 ending.cause = "TIMEOUT"
             if "stop" in words or (ending.cause and self._save_at < math.inf):
@@ -122,7 +125,7 @@ class Driver:
                 give_up_at = now + SLACK
                 self._signal(KILL_NODE)
             if self._is_signalled:  # Slurm kills us soon, and a dead node will never answer
-                give_up_at = min(give_up_at, now + order.grace_period)
+                give_up_at = min(give_up_at, now + self._grace_period)
                 ending.cause = ending.cause or self._note_signal()
         ending.lost += [node for node in nodes if node not in ending.codes]
         ending.codes = {node: ending.codes.get(node, KILLED) for node in nodes}
@@ -141,20 +144,16 @@ class Driver:
         return left <= self._margin + SLACK
 
     def _go_on(self, ending: Ending, took: float) -> bool:
-        """Whether `_order` is now that of another attempt here."""
-        order, advanced = self._order, has_advanced(self._order.checkpoint, ending.checkpoint)
+        """Settle what follows nodes that have not succeeded. Return whether that is `_order`, in this allocation."""
         cause = ending.cause or _own_state()[0] or ("TIMEOUT" if time.monotonic() >= self._save_at else "")
-        self._in_vain = 0 if advanced else self._in_vain + 1
-        kind, code = kind_of(list(ending.codes.values()))
-        if kind not in ("timeout", "setup") and cause:
-            kind = "interrupted"
-        retry = None
-        if kind not in ("timeout", "setup") and cause != "CANCELLED" and not self._is_stopped:
-            is_free = cause == "TIMEOUT" and advanced
-            retry = Retry(FREE, 0) if is_free else order.policy.after(kind, code, order.spent, self._in_vain)
+        ending.cause, last, retry, following = cause, self._folder.last_spec(self._order), None, None
+        if ending.is_interruption and cause != "CANCELLED" and not self._is_stopped:
+            advanced = has_advanced(self._order.checkpoint, ending.checkpoint)
+            failed = FailedAttempt("interrupted", is_free=cause == "TIMEOUT" and advanced, has_progressed=advanced)
+            retry, state = last.policy.after(failed, last.retries)
+            following = retry and _next_request(self._order, last.attempt + 1, state, ending, took + retry.delay)
         lost = sorted(self._workers.hosts[node] for node in ending.lost)
         facts = {"cause": cause, "lost": lost, "is_free": bool(retry and retry.budget == FREE)}
-        following = retry and _next_request(order, retry, ending.checkpoint, took)
         if cause or lost:  # this allocation is done for
             if following and cause in ("TIMEOUT", "PREEMPTED"):
                 self._submit(following)
@@ -164,39 +163,37 @@ class Driver:
         return self._wait_for_request(following, WAIT_FOR_WATCHER + (retry.delay if retry else 0))
 
     def _submit(self, following: AttemptRequest) -> None:
-        if self._folder.settle(self._order.attempt, SUBMITTED) == SUBMITTED:
-            self._folder.write_request(following)
-            try:
-                commands.submit(*following.submission, following.name, may_exist=False)
-            except OSError as error:  # many sites take no jobs from compute nodes. The watcher submits it then.
-                print(f"The next allocation could not be asked for: {error}", file=sys.stderr)
-                self._folder.forget_secrets(following.attempt)
-            else:
-                self._note("follows", choice=SUBMITTED, time_left=following.time_left)
+        self._folder.write_request(following)
+        try:
+            commands.submit(*following.submission, following.name, may_exist=False)
+        except OSError as error:  # many sites take no jobs from compute nodes. The watcher submits it then.
+            print(f"The next allocation could not be asked for: {error}", file=sys.stderr)
+            self._folder.forget_secrets(following.attempt)
+        else:
+            self._note("follows", choice=SUBMITTED, next=following.attempt, time_left=following.spec.time_left)
 
     def _wait_for_request(self, own: AttemptRequest | None, timeout: float) -> bool:
-        attempt, deadline, is_promised = self._order.attempt, time.monotonic() + timeout, False
-        while not self._is_signalled and not {"leave", "remove"} & set(words := self._read_commands(every=0)):
-            if "start" in words:
-                self._order = self._folder.order(attempt + 1)
+        """Wait for the watcher to ask for new nodes. If it does not even say that it will, go on with our `own`."""
+        deadline, is_held = time.monotonic() + timeout, False
+        while not self._is_signalled and time.monotonic() < deadline:
+            sent = {each["word"]: each["attempt"] for each in self._read_commands(every=0)}
+            if "leave" in sent or "remove" in sent:
+                own = None
+                break
+            if "start" in sent:
+                self._order = self._folder.order(sent["start"])
                 return True
-            if time.monotonic() >= deadline:
-                choice = (
-                    LEFT
-                    if is_promised
-                    else self._folder.settle(attempt, RETRIED if own and not self._is_stopped else LEFT)
-                )
-                if choice == RETRIED and own:
-                    self._folder.write_request(own)
-                    self._note("follows", choice=RETRIED, time_left=own.time_left)
-                    self._order = own
-                    return True
-                if choice != ORDERED:
-                    break
-                deadline, is_promised = time.monotonic() + REQUEST_TIMEOUT, True
+            if self._held_for == self._order.attempt and not is_held:
+                self._note("follows", choice=HELD)
+                deadline, is_held = time.monotonic() + REQUEST_TIMEOUT, True
             time.sleep(0.05)
         if self._is_signalled:
             self._note_signal()
+        elif own and not is_held and not self._is_stopped:
+            self._folder.write_request(own)
+            self._note("follows", choice=RETRIED, next=own.attempt, time_left=own.spec.time_left)
+            self._order = own
+            return True
         self._note("follows", choice=LEFT)
         return False
 
@@ -220,21 +217,17 @@ class Driver:
             self._workers.news.put(each)
         return list(found.values())
 
-    def _read_commands(self, every: float) -> list[str]:
+    def _read_commands(self, every: float) -> list[Message]:
         if time.monotonic() < self._commands_due:
             return []
-        self._commands_due, words = time.monotonic() + every, []
+        self._commands_due, new = time.monotonic() + every, []
         with suppress(OSError):
             sent = self._folder.entries(COMMANDS)
-            # A kill may have been meant for an attempt that has ended since.
-            words = [
-                each["word"]
-                for each in sent[self._commands_read :]
-                if each["word"] != "kill" or each["attempt"] >= self._order.attempt
-            ]
-            self._commands_read = max(len(sent), self._commands_read)
-        self._is_stopped |= bool({"stop", "cancel"} & set(words))
-        return words
+            new, self._commands_read = sent[self._commands_read :], max(len(sent), self._commands_read)
+        self._is_stopped |= any(each["word"] in ("stop", "cancel") for each in new)
+        self._held_for = max([self._held_for, *(each["attempt"] for each in new if each["word"] == "hold")])
+        # A kill may have been meant for nodes that have ended since.
+        return [each for each in new if each["word"] != "kill" or each["attempt"] >= self._order.attempt]
 
     def _signal(self, number: int) -> None:
         for node in self._order.argv:
@@ -252,22 +245,17 @@ def _own_state() -> tuple[str, float]:
         return "", float(os.environ.get("SLURM_JOB_END_TIME", "inf")) - time.time()
 
 
-def _next_request(order: AttemptRequest, retry: Retry, checkpoint: str | None, took: float) -> AttemptRequest:
-    attempt, token = order.attempt + 1, os.urandom(16).hex()
-    time_left = None if order.time_left is None else max(order.time_left - took - retry.delay, 0.001)
+def _next_request(
+    order: AttemptRequest, attempt: int, state: RetryState, ending: Ending, took: float
+) -> AttemptRequest:
+    token, time_left = os.urandom(16).hex(), order.spec.time_left and max(order.spec.time_left - took, 0.001)
 
     def renewed(env: dict[str, str]) -> dict[str, str]:
-        spec = replace(NodeSpec.parse(env[SPEC]), attempt=attempt, token=token, time_left=time_left, may_resume=True)
-        return {**env, SPEC: spec.text()}
+        spec = replace(NodeSpec.parse(env[SPEC]), attempt=attempt, first_attempt=attempt, may_resume=True)
+        return {**env, SPEC: replace(spec, token=token, retries=state, time_left=time_left).text()}
 
-    return replace(
-        order,
-        attempt=attempt,
-        env={node: renewed(env) for node, env in order.env.items()},
-        spent={**order.spent, retry.budget: order.spent.get(retry.budget, 0) + 1},
-        checkpoint=checkpoint or order.checkpoint,
-        time_left=time_left,
-    )
+    env = {node: renewed(each) for node, each in order.env.items()}
+    return replace(order, attempt=attempt, env=env, checkpoint=ending.checkpoint or order.checkpoint)
 
 
 def main(path: str, attempt: str) -> None:

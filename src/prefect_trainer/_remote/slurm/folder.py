@@ -7,19 +7,17 @@ from __future__ import annotations
 
 import json
 import os
-import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from prefect_trainer._remote.common import disks
-from prefect_trainer._remote.common.retries import Policy
 from prefect_trainer._remote.protocol.data import data
-from prefect_trainer._remote.protocol.spec import ROLE_RANK, SPEC
+from prefect_trainer._remote.protocol.spec import ROLE_RANK, SPEC, NodeSpec
 
 JOURNAL, COMMANDS = "journal", "mail"  # by the driver, and for it
-ORDERED, RETRIED, SUBMITTED, LEFT = "ordered", "retried", "submitted", "left"  # what follows an attempt
+HELD, RETRIED, SUBMITTED, LEFT = "ordered", "retried", "submitted", "left"  # what follows an attempt
 
 
 @data
@@ -45,16 +43,17 @@ class AttemptRequest:
     library: str
     output: str
     subnet: str | None
-    policy: Policy
-    spent: dict[str, int]
     checkpoint: str | None  # the newest before it
-    grace_period: float
-    time_left: float | None
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> AttemptRequest:
-        steps = [Step(**step) for step in fields["steps"]]
-        return cls(**{**fields, "steps": steps, "policy": Policy(**fields["policy"])})
+        known = {name: fields[name] for name in cls.__annotations__}  # an earlier release's has more
+        return cls(**{**known, "steps": [Step(**step) for step in fields["steps"]]})
+
+    @property
+    def spec(self) -> NodeSpec:
+        """The head's."""
+        return NodeSpec.parse(next(iter(self.env.values()))[SPEC])
 
     @property
     def name(self) -> str:
@@ -105,19 +104,12 @@ class JobFolder:
                     found.append(json.loads(line))
         return found
 
-    def settle(self, attempt: int, choice: str) -> str:
-        """What follows an attempt. The first choice stands, since only one can make the link."""
-        link, deadline = self.node_files(attempt, "next"), time.monotonic() + 70
-        while True:
-            with suppress(OSError):
-                link.symlink_to(choice)
-                return choice
-            with suppress(OSError):
-                return os.readlink(link)
-            if time.monotonic() > deadline or not link.parent.exists():
-                return LEFT
-            disks.refresh(link.parent)
-            time.sleep(0.2)
+    def last_spec(self, request: AttemptRequest) -> NodeSpec:
+        """Read the head's spec for the last attempt that it began, which may have been a restart in place."""
+        disks.refresh(self.path / str(request.attempt))
+        with suppress(OSError, ValueError):
+            return NodeSpec.parse(Path(f"{self.node_files(request.attempt, next(iter(request.env)))}.spec").read_text())
+        return request.spec
 
 
 def _fresh(path: Path) -> bytes:

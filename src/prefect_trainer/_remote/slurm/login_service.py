@@ -15,7 +15,7 @@ from prefect_trainer._remote.host.wire import Stream
 from prefect_trainer._remote.protocol.errors import SetupError
 from prefect_trainer._remote.slurm import commands
 from prefect_trainer._remote.slurm.commands import OVER, Allocation, Refusal
-from prefect_trainer._remote.slurm.folder import COMMANDS, JOURNAL, ORDERED, AttemptRequest, JobFolder
+from prefect_trainer._remote.slurm.folder import COMMANDS, HELD, JOURNAL, AttemptRequest, JobFolder
 
 LEAST_AGE, MOST_AGE = 1, 30  # of squeue's answer
 SWEEP_EVERY, TIME_TO_SUBMIT = 600, 400
@@ -43,16 +43,17 @@ class LoginService:
     def submit(self, order: dict[str, Any], may_stay: bool) -> str | None:
         """In the allocation that waits for it, or else in a new one. Gives the cause if Slurm is away."""
         wanted = AttemptRequest.parse(order)
-        folder, last = self._folder(wanted.job), wanted.attempt - 1
+        folder = self._folder(wanted.job)
         for name in (JOURNAL, COMMANDS):
             (folder.path / name).touch()
+        last: dict[str, Any] = next(reversed(folder.entries(JOURNAL)), {"attempt": 0})
         may_exist = folder.node_files(wanted.attempt, "order").exists()
         folder.write_request(wanted)
         try:
-            if may_stay and self._is_waiting(folder, last) and folder.settle(last, ORDERED) == ORDERED:
+            if may_stay and last.get("choice") == HELD and self._is_running(wanted.job):
                 folder.append(COMMANDS, attempt=wanted.attempt, word="start")
                 return None
-            folder.append(COMMANDS, attempt=last, word="leave")
+            folder.append(COMMANDS, attempt=last["attempt"], word="leave")
             commands.submit(*wanted.submission, wanted.name, may_exist)
         except Refusal as refusal:
             if refusal.is_away:
@@ -79,9 +80,6 @@ class LoginService:
     def send_command(self, job: str, fields: dict[str, Any]) -> None:
         with suppress(FileNotFoundError):
             self._folder(job).append(COMMANDS, **fields)
-
-    def settle(self, job: str, attempt: int) -> str:
-        return self._folder(job).settle(attempt, ORDERED)
 
     def follow(self, stream: Stream, job: str, attempt: int, node: str) -> None:
         folder = self._folder(job)
@@ -112,11 +110,8 @@ class LoginService:
         for order in folder.path.glob("*/order") if wait else ():
             order.unlink()
 
-    def _is_waiting(self, folder: JobFolder, attempt: int) -> bool:
-        last: dict[str, Any] = next(reversed(folder.entries(JOURNAL)), {})
-        if (last.get("event"), last.get("attempt"), last.get("waits")) != ("ended", attempt, True):
-            return False
-        return any(each.state == "RUNNING" for each in self._allocations(folder.path.name, 5))
+    def _is_running(self, job: str) -> bool:
+        return any(each.state == "RUNNING" for each in self._allocations(job, 5))
 
     def _has_ended(self, job: str, attempt: int, node: str) -> bool:
         with suppress(Refusal):

@@ -77,14 +77,14 @@ class Worker:
     def _watch(self, reaper: subprocess.Popen[bytes], base: Path, attempt: int) -> None:
         has_ended = threading.Event()
         threading.Thread(target=_keep_flushing, args=(base, has_ended), daemon=True).start()
-        status, checkpoint = reaper.wait(), None
+        status, report = reaper.wait(), {}
         has_ended.set()
         written = status if status > 0 else processes.exit_code(base)
         code = 128 + signal.SIGKILL if written is None else written
-        with suppress(OSError, ValueError, IndexError):
+        with suppress(OSError, ValueError, IndexError, TypeError):
             last = _flush(base).read_bytes().rstrip().rpartition(b"\n")[2]
-            checkpoint = json.loads(last.split(b" ", 2)[2]).get("checkpoint")
-        self.tell(exited=attempt, code=code, checkpoint=checkpoint)
+            report = dict(json.loads(last.split(b" ", 2)[2]))
+        self.tell(exited=attempt, code=code, checkpoint=report.get("checkpoint"), has_report="outcome" in report)
 
 
 def _keep_flushing(base: Path, has_ended: threading.Event) -> None:

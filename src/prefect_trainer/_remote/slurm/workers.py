@@ -17,7 +17,6 @@ from prefect_trainer._remote.common.gate import Gate
 from prefect_trainer._remote.common.programs import python_argv
 from prefect_trainer._remote.host import facts
 from prefect_trainer._remote.protocol.errors import SetupError
-from prefect_trainer._remote.protocol.spec import SPEC, NodeSpec
 from prefect_trainer._remote.slurm.folder import AttemptRequest, JobFolder
 
 Message = dict[str, Any]
@@ -38,7 +37,7 @@ class Workers:
         self.news: queue.SimpleQueue[tuple[str, Message]] = queue.SimpleQueue()
         self.hosts: dict[str, str] = {}
         self._links: dict[str, socket.socket] = {}
-        token, self._size = NodeSpec.parse(next(iter(order.env.values()))[SPEC]).token, len(order.argv)
+        token, self._size = order.spec.token, len(order.argv)
         # With no subnet, workers find us by our name, which may resolve to any of our addresses.
         address = "127.0.0.1" if self._size == 1 else _own_address(order.subnet)
         listener = socket.create_server((address if self._size == 1 or order.subnet else "", 0), backlog=1024)

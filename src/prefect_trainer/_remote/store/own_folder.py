@@ -56,7 +56,7 @@ def set_up(spec: NodeSpec, me: Node) -> OwnFolder:
     if not spec.has_own_disk:
         spec = _make_folder(spec, me)
     found = Checkpoints(store)
-    chosen = found.newest(spec.passed_over, spec.only_checkpoints_of)
+    chosen = found.newest(spec.retries.skipped, spec.only_checkpoints_of)
     mirror = Mirror(store, spec, me.number)
     mirror.restore()
     for manifest in found.to_copy(chosen):

@@ -13,6 +13,7 @@ from typing import Any
 
 from prefect_trainer._remote.protocol.spec import LINK_PORT
 from prefect_trainer.engines.base import Engine, Finding, Gpus, Launch, NodeState, ProvisionAgain, Waiting
+from prefect_trainer.engines.capabilities import DryRun, Exec, ImageCache
 from prefect_trainer.engines.common import gpus
 from prefect_trainer.engines.common.exec_commands import exec_client_argv
 from prefect_trainer.engines.common.inputs import check_inputs, fetch_inputs
@@ -48,9 +49,8 @@ from prefect_trainer.transports.containers.specs import Container, ContainerSpec
 ContainerLaunch = Launch[MountedWorkspace]
 
 
-class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec]):
+class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec], DryRun, Exec, ImageCache):
     settings: ContainerSettings
-    restarts_in_place = True
 
     def __init__(self, settings: ContainerSettings) -> None:
         self.api = find_api(settings)

@@ -14,6 +14,7 @@ from typing import Any
 
 from prefect_trainer._remote.setup import entry
 from prefect_trainer.engines.base import Engine, Finding, NodeState, ProvisionAgain
+from prefect_trainer.engines.capabilities import DryRun, Exec, Machines, RecordKeeper
 from prefect_trainer.engines.common import remote_inputs
 from prefect_trainer.engines.common.exec_commands import exec_client_argv
 from prefect_trainer.engines.container import building
@@ -26,10 +27,10 @@ from prefect_trainer.local.debug import ignoring, log_ignored
 from prefect_trainer.local.waiting import Progress, in_parallel, interruptibly
 from prefect_trainer.outputs import pvc
 from prefect_trainer.outputs.local_inputs import upload_once
-from prefect_trainer.outputs.opening import Opener
+from prefect_trainer.outputs.opening import FileAccess, Opener
 from prefect_trainer.outputs.pvc import ClaimWorkspace
 from prefect_trainer.outputs.remote_store import RunPython
-from prefect_trainer.spec.errors import InvalidJob, SetupError
+from prefect_trainer.spec.errors import EngineError, InvalidJob, SetupError
 from prefect_trainer.spec.kubernetes import KubernetesSettings
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import anchored
@@ -48,11 +49,11 @@ _NO_POLICY = (
 _NOT_OVER = "status.phase!=Succeeded,status.phase!=Failed"
 
 
-class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
+class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object], DryRun, Exec, Machines, RecordKeeper, FileAccess):
     name, scheme = "kubernetes", "pvc://"
     settings: KubernetesSettings
     poll_interval = 0.25
-    has_machines = restarts_in_place = True
+    notices_loss_after: float = 40
 
     def __init__(self, settings: KubernetesSettings) -> None:
         self.api = api = log_in(settings.kubeconfig, settings.context, settings.namespace)
@@ -121,7 +122,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         in_place = {name: pvc.mounted_at(address) for name, address in workspace.inputs_on_claims().items()}
         return self._provision(launch, workspace.archive(in_place))
 
-    def room(self, launch: PodLaunch) -> int | None:
+    def capacity(self, launch: PodLaunch) -> int | None:
         """Pods with no GPUs fit on any machine. It takes the right to list nodes."""
         gpus, chosen = launch.plan.groups[0].resources.gpus, self.settings.node_selector
         if not gpus or not isinstance(gpus, int):
@@ -189,6 +190,8 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         return self._log(handle, node, follow="true", **query)
 
     def read(self, handle: Handle, node: str, tail: int | None) -> Iterator[bytes]:
+        if not self._view(handle.job).last:
+            self._view(handle.job).look()
         return self._log(handle, node, **({} if tail is None else {"tailLines": str(tail)}))
 
     def find(self, job_id: str) -> Handle | None:
@@ -223,9 +226,10 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object]):
         self.api.delete_all("pods", selector(job_id, "node"), fieldSelector=which, gracePeriodSeconds="1")
 
     def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
-        """For a node that the last poll saw running."""
-        pod = self._view(handle.job).last[handle.attempt or 0, node].pod or {}
-        return in_pods.run_python(self.api, pod, exec_client_argv(arguments)[1:], console)
+        view, key = self._view(handle.job), (handle.attempt or 0, node)
+        if not (found := view.last.get(key) or view.look().get(key)) or not found.pod:
+            raise EngineError(f"{node} does not run.")
+        return in_pods.run_python(self.api, found.pod, exec_client_argv(arguments)[1:], console)
 
     def open_files(self, address: str, image: str, opener: Opener) -> pvc.ClaimStore:
         def start(claims: frozenset[str]) -> RunPython:

@@ -18,6 +18,7 @@ from prefect_trainer._remote.protocol.bundle_layout import START
 from prefect_trainer._remote.protocol.spec import HEAD
 from prefect_trainer._remote.setup import packages
 from prefect_trainer.engines.base import Engine, Finding, Gpus, Launch, NodeState, Provision, Waiting
+from prefect_trainer.engines.capabilities import DryRun, Exec
 from prefect_trainer.engines.common import gpus
 from prefect_trainer.engines.common.inputs import check_inputs, fetch_inputs
 from prefect_trainer.engines.process import exec_here, reservations
@@ -29,7 +30,7 @@ from prefect_trainer.local.waiting import Progress
 from prefect_trainer.outputs.workspace import Workspace
 from prefect_trainer.spec.backends import ProcessSettings
 from prefect_trainer.spec.errors import EngineError, InvalidJob
-from prefect_trainer.state.records import Handle, Record
+from prefect_trainer.state.records import Handle
 
 MOST_NODES = 256
 _PROBE = "import importlib.util as u, platform; print(platform.python_version(), bool(u.find_spec('torch')))"
@@ -50,10 +51,9 @@ class Request:
     env: dict[str, str]  # over ours
 
 
-class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
+class ProcessEngine(Engine[Workspace, ProcessProvision, Request], DryRun, Exec):
     name = "process"
     is_shared = False
-    restarts_in_place = True
     settings: ProcessSettings
 
     def __init__(self, settings: ProcessSettings) -> None:
@@ -63,9 +63,6 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request]):
     @cached_property
     def _root(self) -> Path:
         return home("processes")
-
-    def workspace(self, record: Record) -> Workspace:
-        return Workspace(record)
 
     def check(self, launch: Launch[Workspace]) -> list[str]:
         plan, warnings = launch.plan, []

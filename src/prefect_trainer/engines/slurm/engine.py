@@ -21,10 +21,20 @@ from prefect_trainer._remote.host.caches import Caches
 from prefect_trainer._remote.host.jobs import Jobs
 from prefect_trainer._remote.host.nodes import Nodes
 from prefect_trainer._remote.slurm.commands import OVER, Allocation
-from prefect_trainer._remote.slurm.folder import ORDERED, AttemptRequest
+from prefect_trainer._remote.slurm.folder import AttemptRequest
 from prefect_trainer._remote.slurm.login_service import LoginService
 from prefect_trainer._remote.store.addresses import is_store
-from prefect_trainer.engines.base import Engine, Finding, NextAttempt, NodeState, ProvisionAgain, SchedulerVerdict
+from prefect_trainer.engines.base import Engine, Finding, NodeState, ProvisionAgain
+from prefect_trainer.engines.capabilities import (
+    DryRun,
+    Exec,
+    ImageCache,
+    Machines,
+    NextAttempt,
+    RecordKeeper,
+    Scheduler,
+    SchedulerVerdict,
+)
 from prefect_trainer.engines.common.exec_commands import exec_client_argv
 from prefect_trainer.engines.common.inputs import check_inputs
 from prefect_trainer.engines.container import building
@@ -36,7 +46,7 @@ from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.waiting import Progress
 from prefect_trainer.outputs import hosts
 from prefect_trainer.outputs.hosts import ClusterWorkspace, job_folder
-from prefect_trainer.outputs.opening import Opener
+from prefect_trainer.outputs.opening import FileAccess, Opener
 from prefect_trainer.outputs.remote_store import RemoteStore
 from prefect_trainer.spec.errors import DamagedRecord, EngineError, EngineUnavailable, InvalidJob, SetupError
 from prefect_trainer.spec.job_paths import is_address
@@ -49,15 +59,25 @@ from prefect_trainer.transports.host_login import Login
 from prefect_trainer.transports.hosts import Host
 
 SLURM_TIMEOUT = 60  # for the allocation to tell how an attempt has ended, and with a submission whose answer is lost
+HOLD_TIMEOUT = 15  # for the driver to answer that it waits for us
 _COMMENT = TypeAdapter(tuple[dict[str, str], dict[str, int]])
 _VISIT = (
     "sys.path.insert(0, sys.argv[1]); from prefect_trainer._remote.slurm.exec_step import main; main(*sys.argv[2:])"
 )
 
 
-class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
+class SlurmEngine(
+    Engine[ClusterWorkspace, ClusterProvision, AttemptRequest],
+    DryRun,
+    Exec,
+    Machines,
+    Scheduler,
+    RecordKeeper,
+    ImageCache,
+    FileAccess,
+):
     name, scheme = "slurm", "ssh://"
-    has_machines = True
+    notices_loss_after: float = 40
     poll_interval = 0.1
     settings: SlurmSettings
 
@@ -113,10 +133,13 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
         except OSError as error:
             raise SetupError(f"The job's files could not be sent: {error}") from None
 
-    def room(self, launch: ClusterLaunch) -> int | None:
+    def capacity(self, launch: ClusterLaunch) -> int | None:
         states = self._machines()
         healthy = {host for host, state in states.items() if not _is_down(state) and not state.startswith("dr")}
         return len(healthy - launch.avoided.keys()) if states else None
+
+    def abandon(self, handle: Handle, nodes: list[str]) -> None:
+        """Slurm gives up on them itself."""
 
     def render(self, launch: ClusterLaunch, provision: ClusterProvision) -> list[AttemptRequest]:
         return [job_requests.render(self.settings, launch, provision)]
@@ -124,7 +147,8 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
     def submit(self, launch: ClusterLaunch, requests: list[AttemptRequest], progress: Progress) -> Handle:
         """It can be sent again, since the login node looks for a submission before it repeats one."""
         is_open = launch.attempt > 1 and (launch.avoided or launch.plan.job.min_nodes)
-        last = self._history(launch.plan.id).entry(launch.attempt - 1, "started") if is_open else None
+        history = self._history(launch.plan.id) if is_open else None
+        last = history.entry(history.last_attempt or 0, "started") if history else None
         is_alike = last and last.hosts.keys() == requests[0].argv.keys()
         may_stay = not last or bool(is_alike and launch.avoided.keys().isdisjoint(last.hosts.values()))
         if launch.avoided and self._refusal(requests[0]):
@@ -184,14 +208,16 @@ class SlurmEngine(Engine[ClusterWorkspace, ClusterProvision, AttemptRequest]):
         return history.scheduler_verdict(attempt, down)
 
     def next_attempt(self, handle: Handle, prevent_retry: bool) -> NextAttempt | None:
-        attempt, deadline = handle.attempt or 0, time.monotonic() + 5
-        has_chosen = prevent_retry and self._host.call(LoginService.settle, job=handle.job, attempt=attempt) != ORDERED
-        while not (entry := (history := self._history(handle.job)).next_attempt(attempt)):
-            is_told = history.entry(attempt, "follows") or history.is_over(attempt)
-            if not has_chosen or is_told or time.monotonic() > deadline:
-                return None
-            time.sleep(0.1)
-        return NextAttempt(handle.model_copy(update={"attempt": attempt + 1}), entry.time_left)
+        attempt, deadline = handle.attempt or 0, time.monotonic() + HOLD_TIMEOUT
+        if prevent_retry:
+            self._send_command(handle.job, "hold", attempt=attempt)
+        history = self._history(handle.job)
+        while prevent_retry and history.may_go_on(attempt) and time.monotonic() < deadline:
+            time.sleep(0.05)
+            history = self._history(handle.job)
+        if not (entry := history.next_attempt(attempt)):
+            return None
+        return NextAttempt(handle.model_copy(update={"attempt": entry.following}), entry.time_left)
 
     def mark_cancelled(self, job_id: str, person: str) -> None:
         if other := self._others.get(job_id):  # Slurm says who may

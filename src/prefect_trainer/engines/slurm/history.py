@@ -9,14 +9,15 @@ from pydantic import BaseModel
 
 from prefect_trainer._remote.slurm.commands import OVER, Allocation
 from prefect_trainer._remote.slurm.folder import RETRIED, SUBMITTED
-from prefect_trainer.engines.base import NodeState, SchedulerVerdict
+from prefect_trainer.engines.base import NodeState
+from prefect_trainer.engines.capabilities import SchedulerVerdict
 
 SCANCEL = "`scancel`"
 
 
 class Entry(BaseModel):
     event: Literal["allocated", "started", "exited", "signalled", "ended", "follows"]
-    attempt: int
+    attempt: int  # the first of its nodes
     hosts: dict[str, str] = {}
     node: str = ""
     code: int = 0
@@ -25,6 +26,13 @@ class Entry(BaseModel):
     is_free: bool = False
     choice: str = ""
     time_left: float | None = None
+    waits: bool = False
+    next: int | None = None
+
+    @property
+    def following(self) -> int:
+        """The first attempt of the nodes that follow. These may have had several, by restarts in place."""
+        return self.next or self.attempt + 1
 
 
 class Command(BaseModel):
@@ -41,7 +49,7 @@ class History(BaseModel):
 
     @property
     def last_attempt(self) -> int | None:
-        planned = [each.attempt + (each.choice in (RETRIED, SUBMITTED)) for each in self.journal]
+        planned = [each.following if each.choice in (RETRIED, SUBMITTED) else each.attempt for each in self.journal]
         ordered = [each.attempt for each in self.commands if each.word == "start"]
         return max([*planned, *ordered, *map(_first_attempt, self.allocations)], default=None)
 
@@ -51,10 +59,16 @@ class History(BaseModel):
     def next_attempt(self, attempt: int) -> Entry | None:
         return entry if (entry := self.entry(attempt, "follows")) and entry.choice in (RETRIED, SUBMITTED) else None
 
+    def may_go_on(self, attempt: int) -> bool:
+        """Whether the driver has yet to say what follows these nodes."""
+        ended, has_started = self.entry(attempt, "ended"), self.entry(attempt, "started")
+        is_settled = self.entry(attempt, "follows") or (ended and not ended.waits) or self.is_over(attempt)
+        return bool(has_started and not is_settled)
+
     def allocation(self, attempt: int) -> Allocation | None:
         """None if Slurm has forgotten it."""
         firsts = [*map(_first_attempt, self.allocations), *(e.attempt for e in self.journal if e.event == "allocated")]
-        firsts += [each.attempt + 1 for each in self.journal if each.choice == SUBMITTED]
+        firsts += [each.following for each in self.journal if each.choice == SUBMITTED]
         first = max((each for each in firsts if each <= attempt), default=None)
         return next((each for each in self.allocations if _first_attempt(each) == first), None)
 

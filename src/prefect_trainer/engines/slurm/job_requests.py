@@ -14,11 +14,11 @@ from prefect_trainer._remote.slurm.folder import AttemptRequest, Step
 from prefect_trainer.engines.base import Launch, Provision
 from prefect_trainer.outputs.hosts import ClusterWorkspace, inputs_at
 from prefect_trainer.outputs.mounted import OUTPUT, WORK
-from prefect_trainer.planning.plan import Group, Plan, policy_of
+from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.slurm import GPUS, SlurmSettings
-from prefect_trainer.spec.units import seconds, size_in_bytes
+from prefect_trainer.spec.units import size_in_bytes
 from prefect_trainer.transports.hosts import HostFacts
 
 COMMENT = "prefect-trainer "  # and JSON, for colleagues
@@ -120,11 +120,7 @@ def render(settings: SlurmSettings, launch: ClusterLaunch, ready: ClusterProvisi
         library=ready.facts.library,
         output=ready.output,
         subnet=settings.subnet,
-        policy=policy_of(plan.job),
-        spent=launch.spent,
         checkpoint=launch.checkpoint,
-        grace_period=seconds(plan.job.grace_period),
-        time_left=launch.time_left,
     )
 
 

@@ -16,6 +16,7 @@ from prefect_trainer._remote.host.nodes import Nodes
 from prefect_trainer._remote.protocol.spec import HEAD
 from prefect_trainer._remote.store.addresses import LOGIN
 from prefect_trainer.engines.base import Engine, Finding, Gpus, NodeState, Waiting
+from prefect_trainer.engines.capabilities import DryRun, Exec, ImageCache, Machines, RecordKeeper
 from prefect_trainer.engines.common.exec_commands import exec_client_argv
 from prefect_trainer.engines.common.inputs import check_inputs
 from prefect_trainer.engines.container import unused_images
@@ -29,7 +30,7 @@ from prefect_trainer.local.debug import ignoring, log_ignored
 from prefect_trainer.local.waiting import Progress, in_parallel, interruptibly
 from prefect_trainer.outputs import hosts
 from prefect_trainer.outputs.hosts import HostWorkspace
-from prefect_trainer.outputs.opening import Opener
+from prefect_trainer.outputs.opening import FileAccess, Opener
 from prefect_trainer.outputs.remote_store import RemoteStore
 from prefect_trainer.spec.errors import DamagedRecord, InvalidJob, SetupError
 from prefect_trainer.spec.ssh import SSHSettings
@@ -45,9 +46,10 @@ Request = NodeRequest | ReplicaRequest
 ALL_ATTEMPTS = 10**9
 
 
-class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
+class SSHEngine(
+    Engine[HostWorkspace, HostProvision, Request], DryRun, Exec, Machines, RecordKeeper, ImageCache, FileAccess
+):
     name, scheme = "ssh", "ssh://"
-    has_machines = restarts_in_place = True
     notices_loss_after = QUIET + states.TIME_TO_KNOCK
     settings: SSHSettings
 
@@ -94,8 +96,8 @@ class SSHEngine(Engine[HostWorkspace, HostProvision, Request]):
     def provision(self, launch: HostLaunch, progress: Progress) -> HostProvision:
         return provisioning.provision(self._fleet, self.settings, launch, progress)
 
-    def room(self, launch: HostLaunch) -> int | None:
-        return provisioning.room(self._fleet, launch)
+    def capacity(self, launch: HostLaunch) -> int | None:
+        return provisioning.capacity(self._fleet, launch)
 
     def claim_gpus(self, launch: HostLaunch, provision: HostProvision) -> Gpus | Waiting:
         return provisioning.claim(self._fleet, launch, provision)

@@ -98,7 +98,7 @@ def provision(fleet: Fleet, settings: SSHSettings, launch: HostLaunch, progress:
     )
 
 
-def room(fleet: Fleet, launch: HostLaunch) -> int:
+def capacity(fleet: Fleet, launch: HostLaunch) -> int:
     """No host is given more nodes than it would have if all were healthy."""
     group, wanted = launch.plan.groups[0], launch.plan.job.nodes
     offers = _snapshot(launch, fleet.reach(enough=wanted)[0]).offers_if_idle

@@ -7,6 +7,7 @@ from prefect_trainer import engines
 from prefect_trainer._remote.common import files
 from prefect_trainer._remote.store.base import FileStore
 from prefect_trainer.engines import registry
+from prefect_trainer.engines.capabilities import RecordKeeper
 from prefect_trainer.lifecycle.inspect.colleagues import stop_nodes
 from prefect_trainer.lifecycle.session import Context, engine_of
 from prefect_trainer.local import owners
@@ -27,7 +28,7 @@ def delete_ended(job_id: str, context: Context) -> None:
     with ignoring(TrainerError):
         if not registry.of_kind(record.backend_kind).local_output:
             engine = engine_of(record, context.backend)
-            if engine.stored_record(job_id):
+            if isinstance(engine, RecordKeeper) and engine.stored_record(job_id):
                 engine.store_record(record)
     records.forget(job_id)
     if record.place.unsaved:

@@ -14,6 +14,7 @@ from prefect_trainer._remote.common import cache, files
 from prefect_trainer._remote.common.workdir import OUR_FOLDER
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine
+from prefect_trainer.engines.capabilities import ImageCache
 from prefect_trainer.lifecycle import outputs
 from prefect_trainer.lifecycle.cleanup import deleting
 from prefect_trainer.lifecycle.session import Context
@@ -45,7 +46,7 @@ def free(context: Context, older_than: float, dry_run: bool) -> list[Freed]:
     usable = [engine] if engine else _usual_engines(ours)
     freed = [*_outputs([each for each in old if not engine or engine.runs(each)], context, dry_run)]
     freed += _caches(unused_since, dry_run)
-    for each in usable:
+    for each in (each for each in usable if isinstance(each, ImageCache)):
         try:
             freed += (Freed("image", name, size) for name, size in each.remove_images(unused_since, dry_run))
         except EngineError as error:

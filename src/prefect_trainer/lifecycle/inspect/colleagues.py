@@ -13,6 +13,7 @@ from pathlib import Path
 from prefect_trainer._remote.common.workdir import OUR_FOLDER
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine, NodeState
+from prefect_trainer.engines.capabilities import stored_ids, stored_record
 from prefect_trainer.local import owners
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.spec.errors import EngineError, TrainerError
@@ -46,7 +47,7 @@ class ForeignJob:
         with ignoring(OSError):
             if self._folder and (copy := records.read_copy(self._folder)):
                 return copy
-        return self.engine.stored_record(self.id)
+        return stored_record(self.engine, self.id)
 
     def exists(self) -> bool:
         if self.labels:
@@ -156,7 +157,7 @@ def foreign_jobs(engine: AnyEngine) -> list[ForeignJob]:
     labels, root = engine.everyones_jobs(), engine.settings.output_root
     has_folders = root and not is_address(root) and registry.of_kind(engine.settings.kind).local_output
     folders = records.copies_under(local_root(root)) if has_folders else {}
-    ids = {*labels, *folders, *engine.stored_ids()} - set(records.all_ids())
+    ids = {*labels, *folders, *stored_ids(engine)} - set(records.all_ids())
     return [
         ForeignJob(engine, each, labels.get(each, {}), folders.get(each)) for each in ids if records.ID.fullmatch(each)
     ]

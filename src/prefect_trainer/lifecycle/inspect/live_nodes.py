@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from prefect_trainer._remote.protocol.frames import Dump
 from prefect_trainer.engines.base import AnyEngine
+from prefect_trainer.engines.capabilities import Exec
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.errors import EngineError, TrainerError
@@ -26,7 +27,7 @@ def stacks_of(engine: AnyEngine, job_id: str, names: list[str]) -> str:
     def ask(node: str) -> list[Dump] | None:
         answer, error = io.BytesIO(), io.BytesIO()
         try:
-            engine.visit(handle, node, ["stacks"], Console(None, answer, error))
+            _exec(engine).visit(handle, node, ["stacks"], Console(None, answer, error))
             return _Answer.model_validate_json(answer.getvalue()).dumps
         except EngineError as refusal:
             faults.append(f"{node}: {refusal}")
@@ -48,7 +49,7 @@ def execute(engine: AnyEngine, job_id: str, node: str, command: list[str], conso
     handle, running = _running(engine, job_id)
     if node not in running:
         raise TrainerError(f"{node} of job {job_id} is not running. These are: {', '.join(running[:8])}")
-    return engine.visit(handle, node, ["run", *command], console)
+    return _exec(engine).visit(handle, node, ["run", *command], console)
 
 
 def _running(engine: AnyEngine, job_id: str) -> tuple[Handle, list[str]]:
@@ -57,3 +58,9 @@ def _running(engine: AnyEngine, job_id: str) -> tuple[Handle, list[str]]:
     if not handle or not running:
         raise TrainerError(f"Job {job_id} has no running node. See `prefect-trainer status {job_id}`.")
     return handle, running
+
+
+def _exec(engine: AnyEngine) -> Exec:
+    if not isinstance(engine, Exec):
+        raise EngineError(f"The {engine.name} engine cannot run a command in a node.")
+    return engine

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain
 
+from prefect_trainer.engines.capabilities import stored_ids
 from prefect_trainer.lifecycle.inspect import unwatched
 from prefect_trainer.lifecycle.inspect.colleagues import TIME_TO_NOTICE, ForeignJob
 from prefect_trainer.lifecycle.session import Context
@@ -96,7 +97,7 @@ def _next_attempt(job: ForeignJob, last: Handle | None) -> Handle | None:
         if handle and (not last or handle.attempt != last.attempt):
             time.sleep(LISTEN_FOR)  # for all of its nodes to be made
             return job.engine.find(job.id) or handle
-        if not handle and job.id not in (*job.engine.everyones_jobs(), *job.engine.stored_ids()):
+        if not handle and job.id not in (*job.engine.everyones_jobs(), *stored_ids(job.engine)):
             break
         if not handle or (record and record.retry_at and record.retry_at > time.time()):
             unchanged_since = time.monotonic()

@@ -8,8 +8,8 @@ from filelock import Timeout
 
 from prefect_trainer.lifecycle import background
 from prefect_trainer.lifecycle.cleanup.finish import clean_up, has_no_live_node
-from prefect_trainer.lifecycle.run.attempts import adopt_next_attempt, watch
-from prefect_trainer.lifecycle.session import Context, engine_of, open_session
+from prefect_trainer.lifecycle.run.attempts import adopt_next_attempt, next_attempt, watch
+from prefect_trainer.lifecycle.session import Context, Session, open_session
 from prefect_trainer.local import owners
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.locks import locked
@@ -59,7 +59,7 @@ def result_of(record: Record) -> JobResult:
     if record.is_delivering:
         advice = f"Its files are not all in its output yet. Run `prefect-trainer status --wait {record.id}`."
         return result.model_copy(update={"warnings": [*result.warnings, advice]})
-    advice = f"No one watches this job, so no new attempt starts. Run `prefect-trainer status --wait {record.id}`."
+    advice = f"No one watches this job, so its nodes are not replaced. Run `prefect-trainer status --wait {record.id}`."
     status = result.status if record.is_running else "queued"
     return result.model_copy(update={"status": status, "warnings": [*result.warnings, advice]})
 
@@ -69,7 +69,7 @@ def _has_news(record: Record, context: Context) -> bool:
     assert record.handle
     if record.is_running and has_no_live_node(record, context):
         return True
-    return bool(engine_of(record, context.backend).next_attempt(record.handle, prevent_retry=False))
+    return bool(next_attempt(Session(record, context), prevent_retry=False))
 
 
 def _catch_up(record: Record, context: Context, timeout: float) -> None:

@@ -6,27 +6,25 @@ import logging
 import time
 from datetime import datetime
 
-from prefect_trainer._remote.common.retries import FREE, Retry
-from prefect_trainer.engines.base import Gpus, SchedulerVerdict
+from prefect_trainer._remote.protocol.retries import FREE, Retry
+from prefect_trainer.engines.base import Gpus
+from prefect_trainer.engines.capabilities import Machines, NextAttempt, Scheduler, SchedulerVerdict
 from prefect_trainer.lifecycle import outputs
 from prefect_trainer.lifecycle.retrying import run_step
+from prefect_trainer.lifecycle.run import in_place
 from prefect_trainer.lifecycle.run.resizing import Growth
 from prefect_trainer.lifecycle.session import Context, Session
+from prefect_trainer.planning.plan import policy_of
 from prefect_trainer.spec.errors import FilesLost
 from prefect_trainer.spec.result import Attempt, Failure, JobResult, NodeResult
 from prefect_trainer.spec.units import format_duration
+from prefect_trainer.state.progress import NodeEnd, NodeProgress
 from prefect_trainer.state.records import Record, now
 from prefect_trainer.supervision import bad_hosts, goodput
 from prefect_trainer.supervision.diagnosis import CANCELLED, Ending, conclude, never_met
 from prefect_trainer.supervision.follower import Follower
 from prefect_trainer.supervision.journal import Journal
-from prefect_trainer.supervision.retries import (
-    MOST_FAILED_RESUMES,
-    has_progressed,
-    is_failed_resume,
-    next_retry,
-    retry_without_checkpoint,
-)
+from prefect_trainer.supervision.retries import failed_attempt
 
 
 def wait_for_job(job_id: str, context: Context) -> JobResult:
@@ -51,8 +49,13 @@ def watch(session: Session, timeout: float | None = None) -> bool:
     journal = Journal(record, session.log_writer, observer, session.announce, session.mask, session.judge)
     if not Follower(session.engine, record, record.handle, journal, observer, Growth(session).must_stop).run(timeout):
         return False
-    if unanswered := [name for name, node in record.watch.nodes.items() if node.end and node.end.unanswered]:
+    unanswered = [name for name, node in record.watch.nodes.items() if node.end and node.end.unanswered]
+    if unanswered and isinstance(session.engine, Machines):
         session.engine.abandon(record.handle, unanswered)
+    silent = [node for node in record.watch.nodes.values() if node.end and not node.end.exit_report]
+    if silent and in_place.has_gone_on(session, prevent=False):  # what has become of them was in a later attempt
+        for node in silent:
+            node.end = NodeEnd(is_missed=True)
     if any(node.end and node.end.outcome != "succeeded" for node in record.watch.nodes.values()):
         session.look_for_cancel()
     ending = conclude(record.plan, record.watch, session.stop_requested(), record.place.output)
@@ -64,8 +67,10 @@ def watch(session: Session, timeout: float | None = None) -> bool:
         ending = Ending(
             "failed", Failure(kind="interrupted", message="it was stopped to go on with more nodes"), is_free=True
         )
-    elif ending.failure and ending.failure.kind != "timeout":
-        ending = _as_the_scheduler_tells(session, session.engine.scheduler_verdict(record.handle), ending)
+    elif ending.failure and ending.failure.kind != "timeout" and isinstance(session.engine, Scheduler):
+        is_waiting = in_place.waiting_nodes(record) and in_place.still_run(session)
+        if not is_waiting and not in_place.has_gone_on(session, prevent=False):
+            ending = _as_the_scheduler_tells(session, session.engine.scheduler_verdict(record.handle), ending)
     close_attempt(session, ending)
     return True
 
@@ -88,19 +93,38 @@ def _as_the_scheduler_tells(session: Session, scheduler_verdict: SchedulerVerdic
     )
 
 
+def next_attempt(session: Session, prevent_retry: bool) -> NextAttempt | None:
+    """Find the attempt that the job has started by itself. With `prevent_retry`, it will start none from now on."""
+    if not (handle := session.record.handle):
+        return None
+    if in_place.has_gone_on(session, prevent_retry):
+        return NextAttempt(handle, None)
+    return session.engine.next_attempt(handle, prevent_retry) if isinstance(session.engine, Scheduler) else None
+
+
 def adopt_next_attempt(session: Session, prevent_retry: bool) -> bool:
     """Take the attempt that the job has started by itself for the live one, if there is such."""
     record = session.record
-    if record.ended or record.live_attempt or not record.handle:
+    if record.ended or record.live_attempt or not (found := next_attempt(session, prevent_retry)):
         return False
-    if not (next_attempt := session.engine.next_attempt(record.handle, prevent_retry)):
-        return False
-    open_attempt(record, now(), {})
-    record.handle, record.watch.watched_at = next_attempt.handle, time.time()
-    if next_attempt.time_left is not None:  # how long it has been queued is not known, and its nodes keep the time
-        record.watch.deadline = time.time() + next_attempt.time_left
-    session.commit()
+    adopt(session, found)
     return True
+
+
+def adopt(session: Session, found: NextAttempt) -> None:
+    record = session.record
+    is_in_place, last, read = found.handle == record.handle, record.attempts[-1], record.watch.nodes
+    open_attempt(record, now(), {node.name: node.gpus for node in last.nodes if node.gpus and is_in_place})
+    if is_in_place:  # each node's output goes on where it was
+        for node, earlier in zip(record.attempts[-1].nodes, last.nodes, strict=True):
+            node.host, progress = earlier.host, read[node.name]
+            record.watch.nodes[node.name] = NodeProgress(
+                frame=progress.frame, time=progress.time, later_lines=progress.later_lines
+            )
+    record.handle, record.watch.watched_at = found.handle, time.time()
+    if found.time_left is not None:  # how long it has been queued is not known, and its nodes keep the time
+        record.watch.deadline = time.time() + found.time_left
+    session.commit()
 
 
 def open_attempt(record: Record, began: datetime, gpus: Gpus) -> None:
@@ -134,22 +158,15 @@ def close_attempt(session: Session, ending: Ending) -> None:
         for warning in bad_hosts.judge(record.hosts, attempt, lost, time.time()):
             session.warn_once(warning)
         goodput.add_attempt(record.time_spent, record.watch, ending.status == "succeeded")
-        if failure and (checkpoint := record.watch.resumed_from) and is_failed_resume(record.watch, failure):
-            record.false_starts[checkpoint] = record.false_starts.get(checkpoint, 0) + 1
     record.retry_at, record.watch.queued = None, False
     retry = None
     if failure and not session.stop_requested():
-        if failure.exit_code not in record.plan.job.no_retry_exit_codes and attempt:
-            retry = retry_without_checkpoint(record.watch, failure, record.spent)
-        if retry and record.watch.resumed_from:
-            record.false_starts[record.watch.resumed_from] = MOST_FAILED_RESUMES
-        record.in_vain = 0 if has_progressed(record.watch) else record.in_vain + 1
-        retry = Retry(FREE, 0) if ending.is_free else retry
-        retry = retry or next_retry(record.plan.job, failure, ending.transient, record.spent, record.in_vain)
-    if failure and not retry and record.handle and session.engine.next_attempt(record.handle, prevent_retry=True):
+        retry, state = policy_of(record.plan.job).after(failed_attempt(record.watch, ending), record.retries)
+        record.spent, record.failed_resumes = state.spent, state.failed_resumes
+        record.attempts_without_progress = state.without_progress
+    if failure and not retry and next_attempt(session, prevent_retry=True):
         retry = Retry(FREE, 0)  # what it has done since must not be lost
     if retry:
-        record.spent[retry.budget] = record.spent.get(retry.budget, 0) + 1
         record.retry_at = time.time() + retry.delay
     else:
         record.status = ending.status

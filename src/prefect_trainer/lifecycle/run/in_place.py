@@ -1,4 +1,7 @@
-"""Starting the next attempt on the nodes of the last, which wait for that a while. See `_remote.agent.restart`."""
+"""The watcher's part in a restart in place. The nodes decide on it themselves: see `_remote.agent.restart`.
+
+While they wait, a watcher may bring them fresh variables or send them away. A late one finds that they have gone on.
+"""
 
 from __future__ import annotations
 
@@ -7,88 +10,109 @@ import json
 import os
 import re
 import time
-from dataclasses import replace
+from functools import partial
 
-from prefect_trainer._remote.agent.restart import ACCEPTED, RESTART_TIMEOUT
+from prefect_trainer._remote.agent.restart import ACCEPTED, WATCHER_TIMEOUT
+from prefect_trainer._remote.protocol.spec import BUNDLE_VERSION
 from prefect_trainer.engines.base import Variables
-from prefect_trainer.lifecycle.run.attempts import open_attempt
-from prefect_trainer.lifecycle.session import Session, new_launch
+from prefect_trainer.engines.capabilities import Exec
+from prefect_trainer.lifecycle.session import Session
 from prefect_trainer.local.console import Console
-from prefect_trainer.local.debug import log_ignored
+from prefect_trainer.local.debug import ignoring, log_ignored
 from prefect_trainer.local.waiting import in_background, in_parallel
 from prefect_trainer.spec.errors import EngineError
-from prefect_trainer.state.progress import NodeProgress
-from prefect_trainer.state.records import Record, now
-from prefect_trainer.supervision import bad_hosts
+from prefect_trainer.state.records import Handle, Record
+from prefect_trainer.supervision import bad_hosts, viewer
 
 MOST_WITHOUT_PROGRESS = 2  # then new nodes are tried
-_CHANGES = ("attempt", "token", "time_left", "passed_over", "may_resume", "secrets", "copied", "lingers")
 
 
-def is_worth_trying(record: Record) -> bool:
-    if not record.handle or not all(_addresses(record).values()):
-        return False
+def waiting_nodes(record: Record) -> dict[str, str]:
+    """Give the socket of each node whose last frame says that it will restart. One that tells nonsense has none."""
+    if not record.handle or record.bundle_version != BUNDLE_VERSION:
+        return {}
+    reports = {name: node.end and node.end.exit_report for name, node in record.watch.nodes.items()}
+    told = {name: report.waits_at for name, report in reports.items() if report}
+    return {name: address for name, address in told.items() if re.fullmatch(r"[a-z0-9-]{1,100}", address)}
+
+
+def is_worth_keeping(record: Record) -> bool:
+    """Whether the waiting nodes are a better choice than new ones."""
     avoided = bad_hosts.avoided(record.hosts, time.time())
-    is_soon = (record.retry_at or 0) - time.time() < RESTART_TIMEOUT / 2
     return (
-        is_soon
-        and record.in_vain < MOST_WITHOUT_PROGRESS
-        and not any(node.host in avoided for node in record.attempts[-1].nodes)
+        waiting_nodes(record).keys() == record.watch.nodes.keys()
+        and (record.retry_at or 0) - time.time() < WATCHER_TIMEOUT / 2
+        and record.attempts_without_progress < MOST_WITHOUT_PROGRESS
+        and not any(node.host in avoided for attempt in record.attempts[-1:] for node in attempt.nodes)
     )
 
 
-def restart(session: Session, variables: Variables) -> bool:
-    """False if a node did not take its order. The record is then as it was, and the nodes must be removed."""
-    record, engine, handle = session.record, session.engine, session.record.handle
-    assert handle
-    before = {name: getattr(record, name) for name in ("status", "handle", "retry_at", "watch")}
-    last, deadline, addresses = record.attempts[-1], record.watch.deadline, _addresses(record)
-    launch = new_launch(record, engine, last.number + 1, variables)
-    launch = replace(launch, time_left=deadline - time.time() if deadline else None)
-    launch.workspace.require_bundle()
-    orders: dict[str, bytes] = {}
+def is_just_over(record: Record) -> bool:
+    """Whether the attempt ended so lately that its nodes cannot have gone on, if their clocks are right."""
+    return all(abs(time.time() - (node.time or 0)) < WATCHER_TIMEOUT / 2 for node in record.watch.nodes.values())
+
+
+def still_run(session: Session) -> bool:
+    assert session.record.handle
+    phases = [state.phase for state in session.engine.poll(session.record.handle).values()]
+    return phases == ["running"] * len(session.record.watch.nodes)
+
+
+def offer(session: Session, variables: Variables) -> bool:
+    """Give the waiting nodes fresh variables, so that they start at once. False if the head did not take them."""
+    record = session.record
+    if not still_run(session):
+        return False
+    session.engine.workspace(record).require_bundle()
+    offers: dict[str, object] = {}
     for group in record.plan.groups:
-        spec = launch.node_spec(group, 0)
-        env = {name: variables.copied[name] for name in spec.copied} | variables.secrets
-        order = {"spec": {name: getattr(spec, name) for name in _CHANGES}, "env": env}
-        orders |= dict.fromkeys(group.node_names(), json.dumps(order).encode() + b"\n")
+        copied = {name: value for name, value in variables.copied.items() if name not in group.env}
+        content = {"env": copied | variables.secrets, "copied": list(copied), "secrets": variables.masked()}
+        offers |= dict.fromkeys(group.node_names(), content)
+    return in_parallel(lambda node: _send(session, node, offers[node]), offers)[0]
 
-    def send(node: str) -> bool:
-        reader, writer = os.pipe()  # and no file, since it holds secrets
-        in_background(lambda: _write_and_close(writer, orders[node]))
-        try:
-            engine.visit(
-                handle, node, ["again", addresses[node]], Console(reader, answer := io.BytesIO(), io.BytesIO())
-            )
-        except (EngineError, OSError):
-            log_ignored()
-            return False
-        finally:
-            os.close(reader)
-        return answer.getvalue().strip() == ACCEPTED.encode()
 
-    if [state.phase for state in engine.poll(handle).values()] != ["running"] * len(orders):
+def has_gone_on(session: Session, prevent: bool) -> bool:
+    """Whether the nodes have begun a later attempt. With `prevent`, those that still wait are sent away."""
+    record, waiting = session.record, list(waiting_nodes(session.record))
+    if any(node.end and node.end.is_missed for node in record.watch.nodes.values()):
+        return True
+    if not waiting or not record.handle:
         return False
-    open_attempt(record, now(), {node.name: node.gpus for node in last.nodes if node.gpus})
-    record.save()
-    if not all(in_parallel(send, orders)):
-        record.attempts.pop()
-        for name, value in before.items():
-            setattr(record, name, value)
+    first, send_away = waiting[0], partial(_send, session, content={"leave": True})
+    if prevent and send_away(first):  # no round starts without it
+        in_parallel(send_away, waiting[1:])
+    elif _has_later_frames(session, record.handle, first):
+        return True
+    for node in record.watch.nodes.values() if prevent else ():
+        if node.end and node.end.exit_report:
+            node.end.exit_report.waits_at = ""
+    return False
+
+
+def _has_later_frames(session: Session, handle: Handle, node: str) -> bool:
+    try:
+        return viewer.has_later_frames(session.engine, handle, node, session.record.watch.nodes[node])
+    except EngineError:
+        state = session.engine.poll(handle).get(node)
+        if state and not state.is_unreachable:  # it may be training, so the step is tried again
+            raise
+        log_ignored()
         return False
-    for node, earlier in zip(record.attempts[-1].nodes, last.nodes, strict=True):
-        read = before["watch"].nodes[node.name]  # its output goes on where it was
-        node.host, record.watch.nodes[node.name] = earlier.host, NodeProgress(frame=read.frame, time=read.time)
-    record.handle, record.watch.watched_at = handle, time.time()
-    session.commit()
-    return True
 
 
-def _addresses(record: Record) -> dict[str, str]:
-    """Where each node waits. One that does not, or that tells us nonsense, has none."""
-    reports = {name: node.end and node.end.exit_report for name, node in record.watch.nodes.items()}
-    told = {name: report.waits_at if report else "" for name, report in reports.items()}
-    return {name: address if re.fullmatch(r"[a-z0-9-]{1,100}", address) else "" for name, address in told.items()}
+def _send(session: Session, node: str, content: object) -> bool:
+    record, answer = session.record, io.BytesIO()
+    assert record.handle and isinstance(session.engine, Exec)
+    reader, writer = os.pipe()  # and no file, since it holds secrets
+    in_background(lambda: _write_and_close(writer, json.dumps(content).encode() + b"\n"))
+    try:
+        with ignoring(EngineError, OSError):
+            arguments = ["again", waiting_nodes(record)[node]]
+            session.engine.visit(record.handle, node, arguments, Console(reader, answer, io.BytesIO()))
+    finally:
+        os.close(reader)
+    return answer.getvalue().strip() == ACCEPTED.encode()
 
 
 def _write_and_close(descriptor: int, data: bytes) -> None:

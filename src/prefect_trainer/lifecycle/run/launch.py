@@ -11,9 +11,10 @@ from typing import Any
 
 from prefect_trainer._remote.protocol.spec import BUNDLE_VERSION
 from prefect_trainer.engines.base import Gpus, Launch, Provision, ProvisionAgain, Variables, Waiting
+from prefect_trainer.engines.capabilities import NextAttempt
 from prefect_trainer.lifecycle.retrying import run_step
 from prefect_trainer.lifecycle.run import in_place, resizing
-from prefect_trainer.lifecycle.run.attempts import adopt_next_attempt, close_attempt, open_attempt, remove_nodes
+from prefect_trainer.lifecycle.run.attempts import adopt, adopt_next_attempt, close_attempt, open_attempt, remove_nodes
 from prefect_trainer.lifecycle.session import Context, Session, new_launch
 from prefect_trainer.local import owners
 from prefect_trainer.local.debug import ignoring
@@ -101,13 +102,15 @@ def _create_network(session: Session) -> None:
 
 def _launch_nodes(session: Session) -> None:
     record = session.record
-    if record.ended or record.is_running or adopt_next_attempt(session, prevent_retry=True):
+    if record.ended or record.is_running:
+        return
+    may_stay = not record.live_attempt and in_place.is_worth_keeping(record)
+    if not (may_stay and in_place.is_just_over(record)) and adopt_next_attempt(session, prevent_retry=not may_stay):
         return
     if half := record.live_attempt:
         half.ended_at, half.failure = now(), CUT_SHORT
         in_a_row = len([*takewhile(lambda attempt: attempt.failure == CUT_SHORT, reversed(record.attempts))])
         record.retry_at = time.time() + min(2 ** (in_a_row - 1) - 1, 30)
-    may_stay = not half and record.bundle_version == BUNDLE_VERSION and in_place.is_worth_trying(record)
     if record.attempts and not may_stay:
         remove_nodes(session)
     progress, began = _Progress(session), now()
@@ -120,7 +123,10 @@ def _launch_nodes(session: Session) -> None:
         _wait_for_turn(session, progress)
         variables = session.variables()
         progress.mask = variables.masker()
-        if may_stay and in_place.restart(session, variables):
+        if may_stay and record.handle and in_place.offer(session, variables):
+            adopt(session, NextAttempt(record.handle, None))
+            return
+        if may_stay and adopt_next_attempt(session, prevent_retry=True):
             return
         if may_stay:
             remove_nodes(session)
@@ -135,6 +141,8 @@ def _launch_nodes(session: Session) -> None:
         # What the engine took for an earlier attempt, it may well take again.
         transient = error.transient if isinstance(error, SetupError) else record.watch.has_run
         ending = Ending("failed", Failure(kind="setup", message=progress.mask(str(error))), transient)
+    if may_stay and adopt_next_attempt(session, prevent_retry=True):
+        return
     if record.live_attempt:
         session.engine.remove_nodes(record.id)
     elif ending.failure:

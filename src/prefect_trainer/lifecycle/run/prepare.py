@@ -17,6 +17,7 @@ from prefect_trainer._remote.store import lease
 from prefect_trainer.catalog.lookup import runtime_of
 from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine, Variables
+from prefect_trainer.engines.capabilities import DryRun, stored_record
 from prefect_trainer.lifecycle import background, outputs, read_checkpoints, variables
 from prefect_trainer.lifecycle.cleanup.finish import clean_up, finish_abandoned
 from prefect_trainer.lifecycle.run import identity, resuming
@@ -53,6 +54,8 @@ def dry_run(job: Job, catalog: CatalogSettings, context: Context) -> dict[str, A
     """What would be sent to the engine, with secret and copied values masked."""
     with _naming_the_file(job):
         engine = engines.connect(context.backend or registry.default_for(job))
+        if not isinstance(engine, DryRun):
+            raise InvalidJob(f"backend: the {engine.name} engine has no dry run.")
         blueprint, record = _draft(job, identity.fresh_id(job), catalog, engine, context)
         plan = record.plan
         masked = Variables(
@@ -115,7 +118,7 @@ def _begin(
 ) -> JobHandle:
     blueprint, record = _draft(job, job_id, catalog, engine, context)
     # An earlier run of this flow, here or on another machine, may have started the job.
-    known = origin and (engine.stored_record(job_id) or records.find(job_id))
+    known = origin and (stored_record(engine, job_id) or records.find(job_id))
     known = known or (origin and outputs.of(Session(record, context)).stored_record())
     if known:
         known.serial, known.forgotten = max(known.serial, (records.find(job_id) or known).serial), False
@@ -157,7 +160,7 @@ def _reopen(record: Record) -> None:
         if record.watch.deadline:
             record.watch.deadline += time.time() - record.suspended_at
     else:
-        record.spent, record.in_vain, record.watch.deadline, record.image_ids = {}, 0, None, {}
+        record.spent, record.attempts_without_progress, record.watch.deadline, record.image_ids = {}, 0, None, {}
     record.status, record.cleaned, record.cleaned_at, record.queue_place = "queued", False, None, None
     record.retry_at = record.suspended_at = record.stopped_by = None
     record.stop_file.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from prefect_trainer.engines.base import Variables
+from prefect_trainer.engines.capabilities import Machines
 from prefect_trainer.lifecycle.session import Session, new_launch
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.spec.errors import EngineError
@@ -16,8 +17,9 @@ LOOK_EVERY = 10
 def size_for_now(session: Session) -> int:
     """If not even `min_nodes` fit, the job asks for that many, and waits for them as any other would."""
     record, job = session.record, session.record.plan.job
-    room = session.engine.room(new_launch(record, session.engine, len(record.attempts) + 1, Variables()))
-    return job.nodes if room is None else max(min(room, job.nodes), job.min_nodes or job.nodes)
+    launch = new_launch(record, session.engine, len(record.attempts) + 1, Variables())
+    capacity = session.engine.capacity(launch) if isinstance(session.engine, Machines) else None
+    return job.nodes if capacity is None else max(min(capacity, job.nodes), job.min_nodes or job.nodes)
 
 
 def resize(session: Session) -> None:

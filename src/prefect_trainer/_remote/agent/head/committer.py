@@ -54,4 +54,4 @@ class Committer:
         self._on_done(Committed(commit))
         if spec.keep_checkpoints:
             with suppress(OSError):  # the next commit tries again
-                self._checkpoints.prune(spec.job, spec.keep_checkpoints, self._resumed_from, spec.passed_over)
+                self._checkpoints.prune(spec.job, spec.keep_checkpoints, self._resumed_from, spec.retries.skipped)

@@ -1,7 +1,7 @@
 """The gang's head, a state machine beside node 0's supervisor.
 
 It admits the nodes, announces the round, relays what concerns all, notices a stall, and commits checkpoints. So a gang
-starts, saves and stops as one even when no one watches.
+starts, saves, stops and restarts as one even when no one watches.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Union
 
 from prefect_trainer._remote.agent import messages as gang
 from prefect_trainer._remote.agent.head.checkpoint_writers import CheckpointWriters
+from prefect_trainer._remote.agent.head.restarts import Restarts
 from prefect_trainer._remote.agent.head.stalls import Stalls
 from prefect_trainer._remote.protocol.data import data
 from prefect_trainer._remote.protocol.frames import Notice, Saved
@@ -76,13 +77,14 @@ class Head:
         self._working = {node.number for node in nodes if not node.group.service}
         self._busy = {node.number for node in nodes}
         self._writers = CheckpointWriters(spec.job, spec.attempt)
+        self._restarts = Restarts(spec, len(nodes), checkpoint)
         self._start_by, self._stalls = now + spec.start_timeout, Stalls(spec)
-        self._in_doubt = False  # then a missing writer may only follow from a lost node
+        self.is_in_doubt = False  # then a missing writer may only follow from a lost node
 
     @property
     def wakeup(self) -> float:
         """When to step again if nothing happens."""
-        overdue = self._writers.next_overdue() if self.phase is Phase.RUNNING and not self._in_doubt else None
+        overdue = self._writers.next_overdue() if self.phase is Phase.RUNNING and not self.is_in_doubt else None
         return min(self._phase_ends, overdue or math.inf)
 
     @property
@@ -93,11 +95,11 @@ class Head:
         if event is None:
             return self._on_time(now)
         if isinstance(event, Disconnected):
-            return self._lose(event)
+            return self._lose(event) + self._consider_restart(event.node, gang.Ended(can_stay=False))
         if isinstance(event, Doubt):
-            if self._in_doubt:
+            if self.is_in_doubt:
                 self._writers.wait_again(now)
-            self._in_doubt = event.exists
+            self.is_in_doubt = event.exists
             return []
         if isinstance(event, Committed):
             return self._committed(event.commit, event.error)
@@ -119,6 +121,8 @@ class Head:
             self._stalls.note_progress(now)
         if isinstance(message, gang.Advanced):
             return []
+        if isinstance(message, gang.Ended):
+            return self._consider_restart(sender, message)
         if isinstance(message, gang.Done):
             return self._done(sender)
         if isinstance(message, gang.Enter):
@@ -131,6 +135,12 @@ class Head:
         if isinstance(message, (gang.Stop, gang.Abort)):
             return self._close(message)
         return [Tell(None, message)]
+
+    def _consider_restart(self, node: int, ended: gang.Ended) -> list[Action]:
+        if self.phase is Phase.GATHERING:  # the node may yet join
+            return []
+        decision = self._restarts.hear(node, ended, self.checkpoint, self.is_unproven)
+        return [Tell(None, decision)] if decision else []
 
     def _admit(self, node: int, member: Member, now: float) -> list[Action]:
         if self.phase is not Phase.GATHERING:
@@ -145,7 +155,7 @@ class Head:
 
     def _on_time(self, now: float) -> list[Action]:
         if now < self._phase_ends:
-            is_sure = self.phase is Phase.RUNNING and not self._in_doubt
+            is_sure = self.phase is Phase.RUNNING and not self.is_in_doubt
             return [*map(Notice, self._writers.take_overdue(now))] if is_sure else []
         if self.phase is Phase.RUNNING:
             return self._close(gang.Stall(self._stalls.passed()))

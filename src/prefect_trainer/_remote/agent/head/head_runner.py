@@ -172,7 +172,7 @@ class HeadRunner:
         except OSError as error:
             raise SetupError(f"checkpoint_glob: {error}") from None
         if not self._scripts_own and not uploader:
-            chosen = found.newest(self._spec.passed_over, self._spec.only_checkpoints_of)
+            chosen = found.newest(self._spec.retries.skipped, self._spec.only_checkpoints_of)
             checkpoint, warnings = (
                 chosen.name if chosen else None,
                 found.warnings(chosen, self._spec.only_checkpoints_of),

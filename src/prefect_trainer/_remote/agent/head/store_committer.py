@@ -99,7 +99,7 @@ class StoreCommitter:
         if keep := self._spec.keep_checkpoints:
             removed: list[str] = []
             prune = partial(
-                self._stored.prune, self._spec.job, keep, self._uploader.own.resumes_from, self._spec.passed_over
+                self._stored.prune, self._spec.job, keep, self._uploader.own.resumes_from, self._spec.retries.skipped
             )
             self._uploader.run(
                 lambda: removed.extend(prune()), lambda _: self._perform(head.Tell(None, gang.Discard(removed)))

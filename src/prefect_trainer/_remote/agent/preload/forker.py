@@ -33,7 +33,7 @@ class Forker:
         if sys.platform != "linux":
             return self._start_cold("it needs Linux")
         modules = list(spec.preload) if self._forks_ranks else []
-        if is_python and not group.service and (modules or spec.lingers):
+        if is_python and not group.service and (modules or spec.may_restart):
             modules += launchers.get(spec.launcher).helper_imports()
         self.preloader = earlier
         if modules and not earlier:

@@ -1,0 +1,45 @@
+"""The retry controller, a state machine in the head: it decides whether the gang's ranks are restarted in place."""
+
+from __future__ import annotations
+
+from prefect_trainer._remote.agent import messages as gang
+from prefect_trainer._remote.common import checkpoints
+from prefect_trainer._remote.protocol.retries import LONG_ENOUGH, FailedAttempt
+from prefect_trainer._remote.protocol.spec import NodeSpec
+
+
+class Restarts:
+    """It decides once: when every node has said how it ended, or when one cannot stay."""
+
+    def __init__(self, spec: NodeSpec, nodes: int, resumed_from: str | None) -> None:
+        self._spec, self._nodes, self._resumed_from = spec, nodes, resumed_from
+        self._ended: dict[int, gang.Ended] = {}
+        self._has_decided = not spec.may_restart
+
+    def hear(self, node: int, ended: gang.Ended, checkpoint: str | None, is_unproven: bool) -> gang.Restart | None:
+        """`checkpoint` is the newest. `is_unproven` is of the one that the attempt resumed from."""
+        self._ended[node] = ended
+        if self._has_decided or (ended.can_stay and len(self._ended) < self._nodes):
+            return None
+        self._has_decided = True
+        if not ended.can_stay:
+            return gang.Restart()
+        retry, state = self._spec.policy.after(self._failure(checkpoint, is_unproven), self._spec.retries)
+        return gang.Restart(vars(state), retry.delay) if retry else gang.Restart()
+
+    def _failure(self, checkpoint: str | None, is_unproven: bool) -> FailedAttempt:
+        """The cause is the first fault that does not follow from a peer's."""
+        nodes, resumed_from = list(self._ended.values()), self._resumed_from
+        cause = min(nodes, key=lambda each: (each.follows_a_peer, each.failed_at))
+        step = max((each.step for each in nodes if each.step is not None), default=None)
+        has_saved = checkpoint != resumed_from
+        has_advanced = step is not None and (not resumed_from or step > checkpoints.step_of(resumed_from))
+        has_lasted = step is None and max(each.ran_for for each in nodes) >= LONG_ENOUGH
+        return FailedAttempt(
+            cause.kind,
+            cause.exit_code,
+            cause.was_killed,
+            has_progressed=has_saved or has_advanced or has_lasted,
+            stuck_at=None if has_saved or has_advanced else resumed_from,
+            is_unproven=is_unproven,
+        )
