@@ -186,9 +186,8 @@ def test_a_stop_while_the_engine_is_away_leaves_nothing_once_it_is_back(site, mo
 def test_a_node_that_was_spawned_but_never_noted_does_not_run(site, tmp_path):
     body = """
         import os
-        from prefect_trainer.engines.process import engine
-        write = engine.write_atomically
-        engine.write_atomically = lambda path, text: os._exit(1) if path.suffix == ".owner" else write(path, text)
+        from prefect_trainer.engines.process.runtime import LocalProcesses
+        LocalProcesses.identify = lambda *_: os._exit(1)
         Client(backend).run(job)
     """
     job = site.job(command=["sh", "-c", f"echo $TRAINER_ATTEMPT >> {tmp_path}/ran"])

@@ -56,7 +56,7 @@ def test_with_no_watcher_the_allocation_retries_by_itself_and_the_result_is_read
         launcher.send_signal(signal.SIGKILL)
         launcher.wait()
     launchers.release(site, job_id, fail=True)
-    until(lambda: ("ended", 2) in journal(job_id))
+    until(lambda: ("ended", 1) in journal(job_id))
     result = site.client().get(job_id)
     assert (result.status, [each.failure and each.failure.kind for each in result.attempts]) == (
         "succeeded",

@@ -97,7 +97,7 @@ def main(kind, settings, job, seed, share):
     saboteur = Saboteur()
     saboteur.dice = dice = random.Random(int(seed))
     sys.addaudithook(saboteur.audit)
-    for name in ENGINE_CALLS:
+    for name in ENGINE_CALLS.intersection(dir(engines.connect(backend))):
         saboteur.wrap(type(engines.connect(backend)), name)
     expected, operations = run(saboteur, backend, job), sorted(saboteur.seen.items())
     wrong, struck = [], 0

@@ -3,6 +3,7 @@
 They show our own logic, and nothing about Slurm: tests/hosts runs the real one.
 """
 
+import itertools
 import json
 import os
 import signal
@@ -72,7 +73,8 @@ def scancel(folder, options, words):
 
 
 def srun(folder, options, words):
-    os.execvpe("sh", words[words.index("sh") :], os.environ | {"SLURM_PROCID": "0", "SLURMD_NODENAME": "here"})
+    argv = list(itertools.dropwhile(lambda word: word.startswith("--"), words))
+    os.execvpe(argv[0], argv, os.environ | {"SLURM_PROCID": "0", "SLURMD_NODENAME": "here"})
 
 
 if __name__ == "__main__":
