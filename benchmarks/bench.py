@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from prefect_trainer import Client, Job, engines
-from prefect_trainer.spec.backends import ContainerSettings
+from prefect_trainer.engines.container.settings import ContainerSettings
 
 ROOT = Path(__file__).parents[1]
 PROGRAMS = Path(__file__).parent / "programs"

@@ -26,7 +26,7 @@ if launcher == "submitit":
     print(json.dumps([time.perf_counter() - began, job.stdout()]))
 else:
     from prefect_trainer import Client, Job
-    from prefect_trainer.spec.slurm import SlurmSettings
+    from prefect_trainer.engines.slurm.settings import SlurmSettings
 
     client = Client(SlurmSettings(output_root=f"{folder}/runs"))
     began = time.perf_counter()

@@ -13,9 +13,9 @@ from prefect_trainer._remote.setup import fetch
 from prefect_trainer.catalog.lookup import list_runtimes
 from prefect_trainer.engines.base import Variables
 from prefect_trainer.engines.common import remote_inputs
-from prefect_trainer.engines.common.inputs import fetch_env
 from prefect_trainer.lifecycle import variables
 from prefect_trainer.local.home import home
+from prefect_trainer.outputs.logins import fetch_env
 from prefect_trainer.outputs.opening import needs_engine
 from prefect_trainer.packaging import digests
 from prefect_trainer.packaging.versions import local_version

@@ -12,9 +12,9 @@ import pytest
 
 from prefect_trainer import InvalidJob, JobFailed
 from prefect_trainer.engines.container import networks
+from prefect_trainer.engines.container.settings import ContainerSettings
 from prefect_trainer.lifecycle.run.prepare import prepare
 from prefect_trainer.lifecycle.session import Context
-from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.runtime import CatalogSettings
 from prefect_trainer.state import records

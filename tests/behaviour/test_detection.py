@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer import EngineUnavailable
-from prefect_trainer.spec.backends import ContainerSettings
-from prefect_trainer.transports.containers import detection
+from prefect_trainer.engines.container.settings import ContainerSettings
+from prefect_trainer.engines.container.transport import detection
 from support.remotes import socket_of, tls_server
 from support.servers import Relay, free_port
 

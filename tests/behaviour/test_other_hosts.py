@@ -7,7 +7,7 @@ import pytest
 
 from prefect_trainer.engines.container import engine as container_engine
 from prefect_trainer.engines.container import images
-from prefect_trainer.transports.containers.api import Refused
+from prefect_trainer.engines.container.transport.api import Refused
 from support import gpus
 
 pytestmark = [pytest.mark.on("docker", "podman"), pytest.mark.xdist_group("gpus")]

@@ -7,6 +7,8 @@ from prefect import flow
 from prefect.client.orchestration import get_client
 from prefect.states import Cancelled, Crashed, Running
 
+from prefect_trainer.engines.container.transport import helpers
+from prefect_trainer.engines.container.transport.specs import ContainerSpec
 from prefect_trainer.flows import prune_jobs
 from prefect_trainer.lifecycle.cleanup import prune
 from prefect_trainer.lifecycle.run import launch
@@ -18,8 +20,6 @@ from prefect_trainer.reporting import runs
 from prefect_trainer.spec.runtime import CatalogSettings
 from prefect_trainer.state import records
 from prefect_trainer.state.records import Origin
-from prefect_trainer.transports.containers import helpers
-from prefect_trainer.transports.containers.specs import ContainerSpec
 from support.launchers import counter, counting, program, release, running
 from support.sites import CONTAINERS
 from support.waiting import until

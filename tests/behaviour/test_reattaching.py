@@ -97,15 +97,18 @@ def test_a_retried_parent_finds_both_of_its_equal_jobs_finished_and_starts_neith
     assert_counted_once(site, second)
 
 
-@pytest.mark.slow_on("docker")
-def test_with_no_watcher_a_failed_node_still_stops_its_gang_and_a_later_one_retries(site):
-    with running(program(site, counter(site, retries=1), "Client(backend).run(job)")) as launcher:
+@pytest.mark.everywhere
+@pytest.mark.slow_on("podman", "ssh")
+def test_with_no_watcher_a_failed_rank_is_restarted_in_place_and_a_later_watcher_shows_both_attempts(site):
+    with running(program(site, counter(site, retries=1, retry_delay=0), "Client(backend).run(job)")) as launcher:
         kill_watcher(job_id := counting(site))
         launcher.wait()
     release(site, job_id, fail=True)
-    until(lambda: not site.running(job_id))
-    result = site.client().wait(job_id)
+    until(lambda: time.sleep(0.2) or not site.running(job_id))
+    result = site.client().get(job_id)  # which starts nothing
     assert (result.status, result.attempts[0].failure.message) == ("succeeded", "ValueError: told to fail")
+    assert len(result.attempts) == 2
+    assert_counted_once(site, job_id, attempt=2)
 
 
 @pytest.mark.slow_on("docker")

@@ -11,7 +11,6 @@ import pytest
 
 from prefect_trainer import node
 
-IN_PLACE = ("process", "docker", "podman", "rootless", "kubernetes", "ssh", "ssh-docker")
 SHOW = """
 import json, os, random, signal, sys
 import numpy
@@ -31,7 +30,6 @@ def agent():
 
 
 @pytest.mark.everywhere
-@pytest.mark.on(*IN_PLACE[:-1])
 def test_a_retry_keeps_the_nodes_with_fresh_variables_and_nothing_of_the_old_ranks(site, monkeypatch):
     def fit():
         print(agent())

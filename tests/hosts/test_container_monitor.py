@@ -8,7 +8,7 @@ import uuid
 import pytest
 
 from prefect_trainer._remote.host.container_monitor import LogCopy
-from prefect_trainer.transports.containers.helpers import created, helper_spec
+from prefect_trainer.engines.container.transport.helpers import created, helper_spec
 
 MONITOR = "import sys; from prefect_trainer._remote.host.container_monitor import main; main(sys.argv[1])"
 

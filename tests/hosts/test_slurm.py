@@ -49,19 +49,19 @@ def test_a_failed_rank_is_retried_in_its_allocation_with_its_packages_inputs_and
     assert len(set(site.lines(result.id, regex="^in "))) == 1
 
 
-def test_with_no_watcher_the_allocation_retries_by_itself_and_the_result_is_read_later(site):
-    program = launchers.program(site, launchers.counter(site, retries=1), "Client(backend).run(job)")
-    with launchers.running(program) as launcher:
+@pytest.mark.slow
+def test_with_no_watcher_the_allocation_replaces_a_killed_node_by_itself_and_the_result_is_read_later(site):
+    with launchers.running(launchers.program(site, launchers.counter(site), "Client(backend).run(job)")) as launcher:
         job_id = launchers.counting(site)
         launcher.send_signal(signal.SIGKILL)
         launcher.wait()
-    launchers.release(site, job_id, fail=True)
-    until(lambda: ("ended", 1) in journal(job_id))
+    site.kill_node(job_id, "node-1")
+    until(lambda: ("started", 2) in journal(job_id))
+    launchers.release(site, job_id)
+    until(lambda: ("ended", 2) in journal(job_id))
     result = site.client().get(job_id)
-    assert (result.status, [each.failure and each.failure.kind for each in result.attempts]) == (
-        "succeeded",
-        ["error", None],
-    )
+    kinds = [each.failure and each.failure.kind for each in result.attempts]
+    assert (result.status, kinds) == ("succeeded", ["interrupted", None])
 
 
 @pytest.mark.slow

@@ -9,8 +9,8 @@ import yaml
 
 from prefect_trainer import EngineUnavailable, InvalidJob
 from prefect_trainer.catalog import cluster_runtimes
-from prefect_trainer.transports import kubernetes as cluster_api
-from prefect_trainer.transports.kubernetes import Refused, log_in
+from prefect_trainer.engines.kubernetes import api as cluster_api
+from prefect_trainer.engines.kubernetes.api import Refused, log_in
 
 HANG = 0
 

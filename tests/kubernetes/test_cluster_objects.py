@@ -170,7 +170,7 @@ def test_a_pod_logs_in_with_its_own_account(site):
     env["KUBERNETES_SERVICE_PORT"] = endpoints["ports"][0]["port"]
     program = (
         "import os\nfrom prefect_trainer import engines\n"
-        "from prefect_trainer.spec.kubernetes import KubernetesSettings\n"
+        "from prefect_trainer.engines.kubernetes.settings import KubernetesSettings\n"
         "engine = engines.connect(KubernetesSettings())\n"
         "print(engine.settings.namespace, engine.poll(engines.Handle(job=os.environ['TRAINER_JOB_ID'])).keys())"
     )

@@ -7,8 +7,8 @@ import pytest
 
 from prefect_trainer import InvalidJob, JobFailed
 from prefect_trainer.engines.kubernetes import view
+from prefect_trainer.engines.kubernetes.api import Api
 from prefect_trainer.state import records
-from prefect_trainer.transports.kubernetes import Api
 from support.launchers import counter, program, running
 from support.waiting import until
 

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from prefect_trainer.engines.kubernetes import states
 from prefect_trainer.engines.kubernetes.manifests import merged
-from prefect_trainer.spec.kubernetes import KubernetesSettings
+from prefect_trainer.engines.kubernetes.settings import KubernetesSettings
 from support.docs import ROOT
 
 

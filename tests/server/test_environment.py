@@ -22,8 +22,8 @@ from support.waiting import missing, until
 
 pytestmark = pytest.mark.on("process", *CONTAINERS)
 # With characters that repr, JSON and URLs each write in their own way. No form of it lacks the mark.
-MARK = "9f8e7d6c5b"
-SECRET = f'to"k/e\\n-é-{MARK}'
+MARKER = "9f8e7d6c5b"
+SECRET = f'to"k/e\\n-é-{MARKER}'
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def leak(fail=False, wait=False):
 
 
 def files_with_the_secret():
-    return [path for path in home().rglob("*") if path.is_file() and MARK.encode() in path.read_bytes()]
+    return [path for path in home().rglob("*") if path.is_file() and MARKER.encode() in path.read_bytes()]
 
 
 def test_a_node_gets_the_variables_and_files_that_the_job_names(site, monkeypatch):
@@ -80,17 +80,17 @@ def test_a_node_gets_the_variables_and_files_that_the_job_names(site, monkeypatc
 def test_a_detached_jobs_secret_reaches_its_nodes_on_every_attempt_and_nothing_else(site, secret):
     client = site.client()
     job = site.job(leak, kwargs={"wait": True}, secrets={"TOKEN": secret})
-    assert MARK not in json.dumps(client.dry_run(job), default=str)
+    assert MARKER not in json.dumps(client.dry_run(job), default=str)
     job_id = client.submit(job.model_copy(update={"retry_delay": "0s"}))
     site.wait_for_line(job_id, "split")
-    assert MARK not in repr(site.engine.jobs()[job_id])
+    assert MARKER not in repr(site.engine.jobs()[job_id])
     site.kill_node(job_id, "node-0")
     site.wait_for_line(job_id, "split", attempt=2)
     site.touch(job_id, "go")
     result = client.wait(job_id)
     assert result.value == {"length": len(SECRET), "nested": [{"***": "***"}]}
     assert sorted(site.lines(job_id, attempt=2)) == ["plain *** repr ['***'] json \"***\" url ***", "split ***"]
-    assert MARK not in result.model_dump_json()
+    assert MARKER not in result.model_dump_json()
     assert not files_with_the_secret()
 
 
@@ -131,16 +131,16 @@ def test_prefect_never_holds_a_secret_that_a_job_prints_reports_and_raises(site,
         runs = [api.read_flow_run(run["any_"][0]), *api.read_task_runs(task_run_filter=TaskRunFilter(flow_run_id=run))]
     assert "plain ***" in repr(logs)
     assert any("rejected" in str(artifact.data) for artifact in artifacts)
-    assert MARK not in "".join(item.model_dump_json() for item in (*logs, *artifacts, *runs, caught.value.result))
+    assert MARKER not in "".join(item.model_dump_json() for item in (*logs, *artifacts, *runs, caught.value.result))
     assert not files_with_the_secret()
 
 
 @pytest.mark.on("process")
 def test_a_copied_variable_is_never_stored_and_is_masked_if_it_looks_secret(site, monkeypatch):
     monkeypatch.setenv("TOKEN", SECRET)
-    monkeypatch.setenv("HARMLESS", MARK)
+    monkeypatch.setenv("HARMLESS", MARKER)
     job = site.job(leak, copy_env=["TOKEN", "HARMLESS"])
-    assert MARK not in json.dumps(site.client().dry_run(job), default=str)
+    assert MARKER not in json.dumps(site.client().dry_run(job), default=str)
     assert site.client().run(job).value["nested"] == [{"***": "***"}]
     assert not files_with_the_secret()
 

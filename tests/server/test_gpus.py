@@ -10,9 +10,9 @@ import time
 import pytest
 
 from prefect_trainer import InvalidJob, Job, JobFailed
+from prefect_trainer.engines.container.transport.helpers import helper_spec
 from prefect_trainer.engines.process import reservations
 from prefect_trainer.state import records
-from prefect_trainer.transports.containers.helpers import helper_spec
 from support import docs, gpus
 from support.sites import CONTAINERS
 from support.waiting import until

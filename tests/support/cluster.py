@@ -13,9 +13,9 @@ import yaml
 from prefect_trainer import EngineUnavailable, InvalidJob
 from prefect_trainer._remote.common.files import write_bytes
 from prefect_trainer._remote.protocol.bundle_layout import START
-from prefect_trainer.spec.kubernetes import KubernetesSettings
+from prefect_trainer.engines.kubernetes.api import Refused, log_in
+from prefect_trainer.engines.kubernetes.settings import KubernetesSettings
 from prefect_trainer.state import records
-from prefect_trainer.transports.kubernetes import Refused, log_in
 from support.sites import Site
 from support.waiting import missing, until
 

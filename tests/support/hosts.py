@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from prefect_trainer import engines, node
-from prefect_trainer.spec.ssh import SSHSettings
+from prefect_trainer.engines.ssh.settings import SSHSettings
 from prefect_trainer.state import records
 from support import machines
 from support.sites import Site

@@ -11,9 +11,10 @@ from pathlib import Path
 import psutil
 
 from prefect_trainer import Client, EngineUnavailable, Job, JobFailed, engines
+from prefect_trainer.engines.container.settings import ContainerSettings
+from prefect_trainer.engines.process.settings import ProcessSettings
 from prefect_trainer.local import owners
 from prefect_trainer.local.home import home
-from prefect_trainer.spec.backends import ContainerSettings, ProcessSettings
 from prefect_trainer.state import records
 from support import images
 from support.waiting import missing, until

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from prefect_trainer.spec.slurm import SlurmSettings
+from prefect_trainer.engines.slurm.settings import SlurmSettings
 from support import hosts
 from support.docs import ROOT
 from support.waiting import missing

@@ -87,7 +87,7 @@ def test_a_bar_is_seen_while_it_is_drawn(site):
 
 @pytest.mark.on("docker", "podman")
 def test_silence_and_a_dropped_connection_lose_and_repeat_nothing(site, monkeypatch):
-    from prefect_trainer.transports.containers import api
+    from prefect_trainer.engines.container.transport import api
 
     # Half a second stands for minutes: a stream that is quiet for that long is given up, and opened again.
     monkeypatch.setitem(api.Api.logs.__kwdefaults__, "timeout", 0.5)

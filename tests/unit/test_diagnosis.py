@@ -2,15 +2,16 @@
 
 import pytest
 
-from prefect_trainer import Failure, Job
+from prefect_trainer import Job
 from prefect_trainer._remote.protocol.frames import Exit, Fault, Saved
+from prefect_trainer._remote.protocol.retries import FailedAttempt, RetryState
 from prefect_trainer.catalog.lookup import find_runtime
+from prefect_trainer.planning.plan import policy_of
 from prefect_trainer.planning.planner import make_blueprint
 from prefect_trainer.spec.runtime import CatalogSettings
 from prefect_trainer.state.progress import NodeEnd, NodeProgress, WatchState
 from prefect_trainer.supervision import account
 from prefect_trainer.supervision.diagnosis import diagnose
-from prefect_trainer.supervision.retries import next_retry
 from prefect_trainer.supervision.stream import Framed
 
 PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.213.0.3]:40614"
@@ -58,19 +59,24 @@ def test_known_causes_get_their_remedy(message, kind, remedy):
     assert remedy in failure.remedy
 
 
+def next_retry(job, kind, is_transient, spent, without_progress):
+    failed = FailedAttempt(kind, is_transient=is_transient, has_progressed=not without_progress)
+    return policy_of(job).after(failed, RetryState(spent, without_progress - 1))[0]
+
+
 def test_each_kind_spends_its_own_budget():
     job, spent = Job(retries=1, interruption_retries=5), {"retries": 1, "interruption_retries": 3}
     retry = {
-        kind: next_retry(job, Failure(kind=kind, message=""), False, spent, 9)
+        kind: next_retry(job, kind, False, spent, 9)
         for kind in ("error", "out_of_memory", "stalled", "interrupted", "setup", "timeout")
     }
     assert {kind: found for kind, found in retry.items() if found} == {"interrupted": ("interruption_retries", 7)}
-    assert next_retry(job, Failure(kind="setup", message=""), True, spent, 9) == ("setup", 1)
-    assert next_retry(Job(retries=99), Failure(kind="error", message=""), False, {"retries": 50}, 51) == (
+    assert next_retry(job, "setup", True, spent, 9) == ("setup", 1)
+    assert next_retry(Job(retries=99), "error", False, {"retries": 50}, 51) == (
         "retries",
         300,
     )
-    assert next_retry(Job(retries=99), Failure(kind="error", message=""), False, {"retries": 50}, 0) == ("retries", 0)
+    assert next_retry(Job(retries=99), "error", False, {"retries": 50}, 0) == ("retries", 0)
 
 
 def test_a_rotated_log_leaves_a_named_gap_and_a_checkpoints_name_is_never_a_path():

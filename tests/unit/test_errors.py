@@ -7,8 +7,9 @@ import pytest
 import prefect_trainer
 from prefect_trainer import DamagedRecord, SetupError, TrainerError
 from prefect_trainer._remote.store.objects import StoreError
-from prefect_trainer.transports import hosts, kubernetes
-from prefect_trainer.transports.containers import api
+from prefect_trainer.engines.common.hosts import connection
+from prefect_trainer.engines.container.transport import api
+from prefect_trainer.engines.kubernetes import api as kubernetes
 from support.docs import ROOT
 
 
@@ -18,7 +19,7 @@ from support.docs import ROOT
         (api.Refused(403, "docker: no"), "docker: no"),
         (kubernetes.Refused(403, "no"), "Kubernetes refused: no"),
         (kubernetes._Busy("later", 3), "later"),
-        (hosts.HostDown("gpu1", "it does not answer"), "gpu1: it does not answer"),
+        (connection.HostDown("gpu1", "it does not answer"), "gpu1: it does not answer"),
         (StoreError("s3://a/b", TimeoutError("late")), "s3://a/b: TimeoutError: late"),
         (SetupError("no index", transient=True), "no index"),
         (DamagedRecord("a"), "The record of job a is damaged. Remove it with `prefect-trainer delete a`."),

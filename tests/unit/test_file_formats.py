@@ -3,7 +3,7 @@ import zipfile
 
 import pytest
 
-from prefect_trainer._remote.common.file_formats import is_whole
+from prefect_trainer._remote.common.file_formats import is_complete
 
 
 def write_zip(path):
@@ -27,7 +27,7 @@ def write_safetensors(path):
 def test_no_part_of_a_file_is_taken_for_the_whole(tmp_path, name, write):
     write(path := tmp_path / name)
     content = path.read_bytes()
-    assert is_whole(path) is True
+    assert is_complete(path) is True
     for length in range(len(content)):
         path.write_bytes(content[:length])
-        assert not is_whole(path), length
+        assert not is_complete(path), length

@@ -27,7 +27,7 @@ def test_a_file_reads_the_same_forwards_and_backwards_before_and_after_it_overfl
     size, why = file.write_at(size, lines[3] + b"torn")
     assert isinstance(why, FileNotFoundError)
     shutil.move(tmp_path / "away", folders.main)
-    file.write_at(file.whole_size(), lines[4] + b"torn")
+    file.write_at(file.size_of_complete_lines(), lines[4] + b"torn")
     for _ in range(2):
         assert [line for _, line in file.lines()] == lines
         assert list(file.lines_backwards()) == list(file.lines())[::-1]

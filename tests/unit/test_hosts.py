@@ -5,8 +5,8 @@ import socket
 
 from prefect_trainer._remote.host.caches import Caches
 from prefect_trainer._remote.host.wire import Wire
+from prefect_trainer.engines.common.hosts.connection import as_socket
 from prefect_trainer.local.waiting import in_background, in_parallel
-from prefect_trainer.transports.hosts import as_socket
 from support.waiting import until
 
 

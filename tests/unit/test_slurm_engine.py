@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from prefect_trainer import Client, InvalidJob, Job
-from prefect_trainer.spec.slurm import SlurmSettings
+from prefect_trainer.engines.slurm.settings import SlurmSettings
 from support import fake_slurm
 from support.waiting import until
 

@@ -9,9 +9,9 @@ import pytest
 
 from prefect_trainer import Client, EngineError, EngineUnavailable, Job, node
 from prefect_trainer._remote.host.outputs import Outputs
-from prefect_trainer.spec.ssh import SSHSettings
-from prefect_trainer.transports.host_login import Login
-from prefect_trainer.transports.hosts import Host
+from prefect_trainer.engines.common.hosts.connection import Host
+from prefect_trainer.engines.common.hosts.login import Login
+from prefect_trainer.engines.ssh.settings import SSHSettings
 
 SSH = """#!/bin/sh
 while [ "$1" != -- ]; do shift; done

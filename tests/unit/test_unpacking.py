@@ -4,7 +4,7 @@ import io
 import os
 import tarfile
 
-from prefect_trainer.outputs.unpacking import Unpacker
+from prefect_trainer.engines.container.staging.unpacking import Unpacker
 
 
 def unpack(root, *entries):

@@ -6,10 +6,11 @@ from prefect.blocks.core import Block
 
 from prefect_trainer.blocks.forms import FormFields
 from prefect_trainer.blocks.links import DOCUMENTATION, logo
-from prefect_trainer.spec.backends import ContainerSettings, ProcessSettings
-from prefect_trainer.spec.kubernetes import KubernetesSettings
-from prefect_trainer.spec.slurm import SlurmSettings
-from prefect_trainer.spec.ssh import SSHSettings
+from prefect_trainer.engines.container.settings import ContainerSettings
+from prefect_trainer.engines.kubernetes.settings import KubernetesSettings
+from prefect_trainer.engines.process.settings import ProcessSettings
+from prefect_trainer.engines.slurm.settings import SlurmSettings
+from prefect_trainer.engines.ssh.settings import SSHSettings
 
 
 class ProcessBackend(FormFields, Block, ProcessSettings):

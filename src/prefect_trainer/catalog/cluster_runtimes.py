@@ -6,8 +6,6 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.kubernetes import OBJECT_NAME
-from prefect_trainer.transports.kubernetes import log_in
 
 _API = "/apis/trainer.kubeflow.org/v1alpha1"
 _OPTIONS = {"context", "kubeconfig", "optional"}
@@ -15,6 +13,10 @@ _OPTIONS = {"context", "kubeconfig", "optional"}
 
 def read(source: str) -> list[dict[str, Any]]:
     """The namespace's TrainingRuntimes, then the ClusterTrainingRuntimes. The first of a name is the one to use."""
+    # Imported here, since engines import the catalog's users.
+    from prefect_trainer.engines.kubernetes.api import log_in
+    from prefect_trainer.engines.kubernetes.settings import OBJECT_NAME
+
     url = urlsplit(source)
     options = dict(parse_qsl(url.query, keep_blank_values=True))
     if url.path.strip("/") or options.keys() - _OPTIONS or (url.netloc and not OBJECT_NAME.fullmatch(url.netloc)):

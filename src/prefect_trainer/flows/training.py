@@ -22,7 +22,7 @@ from prefect_trainer.state import records
 from prefect_trainer.tasks.for_train import steps_of, stopping_left_jobs
 from prefect_trainer.tasks.names import name_of
 
-LAST_WORDS = 3  # seconds, of the few that a cancelled run has left after its clean-up
+FINAL_REPORT_TIMEOUT = 3  # seconds, of the few that a cancelled run has left after its clean-up
 
 
 def _run_name() -> str:
@@ -54,7 +54,7 @@ def train(job: JobParameter, backend: BackendParameter = None, catalog: CatalogP
             )
         with ignoring(httpx.HTTPError, OSError, ValueError, artifacts.TooSlow, TrainerError):
             is_suspended = isinstance(error, Pause)
-            artifacts.record(records.load(handle.id).result(), None if is_suspended else LAST_WORDS)
+            artifacts.record(records.load(handle.id).result(), None if is_suspended else FINAL_REPORT_TIMEOUT)
             if is_suspended:
                 runs.end_as_suspended()
         raise

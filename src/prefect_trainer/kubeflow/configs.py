@@ -7,9 +7,11 @@ from urllib.parse import urlencode
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from prefect_trainer.spec.backends import BackendSettings, ContainerSettings, ProcessSettings
+from prefect_trainer.engines.container.settings import ContainerSettings
+from prefect_trainer.engines.kubernetes.settings import KubernetesSettings
+from prefect_trainer.engines.process.settings import ProcessSettings
+from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.kubernetes import KubernetesSettings
 from prefect_trainer.spec.runtime import CatalogSettings
 
 

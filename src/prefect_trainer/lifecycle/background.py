@@ -30,26 +30,33 @@ def detach(record: Record, context: Context) -> None:
 
 def start_watcher(record: Record, context: Context, lock: int, *, adopted: bool) -> None:
     """It inherits the watcher's lock, so that the job is never seen unwatched."""
-    order = _order(record, context, context.secrets(record.plan.job.secrets), adopted)
-    _spawn(record, "drive", order, (lock,), Watcher(), variables.inherited(record) if adopted else dict(os.environ))
+    request = _request(record, context, context.secrets(record.plan.job.secrets), adopted)
+    _spawn(record, "drive", request, (lock,), Watcher(), variables.inherited(record) if adopted else dict(os.environ))
 
 
 def hand_over(record: Record, context: Context) -> None:
     """Let a background process finish the clean-up, once we have let go of the job."""
     if os.environ.get(_FINISHING) == record.id:  # or one that cannot finish would hand over for ever
         return
-    order, program = _order(record, context, variables.known_secrets(record, context.secrets), True), context.finisher()
-    _spawn(record, "finish", order, (), program, os.environ | program.env | {_FINISHING: record.id})
+    request, program = (
+        _request(record, context, variables.known_secrets(record, context.secrets), True),
+        context.finisher(),
+    )
+    _spawn(record, "finish", request, (), program, os.environ | program.env | {_FINISHING: record.id})
 
 
-def _order(record: Record, context: Context, secrets: dict[str, str], adopted: bool) -> str:
+def _request(record: Record, context: Context, secrets: dict[str, str], adopted: bool) -> str:
     """It holds secrets, and so goes by a pipe."""
-    order = {"backend": registry.settings_of(record, context.backend).hidden(), "secrets": secrets, "adopted": adopted}
-    return json.dumps(order, default=SecretStr.get_secret_value)
+    request = {
+        "backend": registry.settings_of(record, context.backend).hidden(),
+        "secrets": secrets,
+        "adopted": adopted,
+    }
+    return json.dumps(request, default=SecretStr.get_secret_value)
 
 
 def _spawn(
-    record: Record, what: str, order: str, inherited: tuple[int, ...], program: Watcher, env: dict[str, str]
+    record: Record, what: str, request: str, inherited: tuple[int, ...], program: Watcher, env: dict[str, str]
 ) -> None:
     try:
         output = (record.control / "watcher.txt").open("a")
@@ -68,5 +75,5 @@ def _spawn(
         )
     assert process.stdin
     with process.stdin:
-        process.stdin.write(order.encode())
+        process.stdin.write(request.encode())
     threading.Thread(target=process.wait, daemon=True).start()

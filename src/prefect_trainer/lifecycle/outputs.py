@@ -11,11 +11,11 @@ from pathlib import Path
 
 from prefect_trainer._remote.store.base import FileStore
 from prefect_trainer.engines import registry
-from prefect_trainer.engines.common.inputs import fetch_env
 from prefect_trainer.lifecycle import variables
 from prefect_trainer.lifecycle.inspect.colleagues import ForeignJob
 from prefect_trainer.lifecycle.session import Context, Session, engine_of
 from prefect_trainer.outputs import downloading
+from prefect_trainer.outputs.logins import fetch_env
 from prefect_trainer.outputs.opening import Opener
 from prefect_trainer.outputs.output import Output
 from prefect_trainer.spec.errors import InvalidJob, TrainerError

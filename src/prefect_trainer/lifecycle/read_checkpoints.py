@@ -33,18 +33,18 @@ def hold(session: Session) -> None:
             output = _open(session, opened, field, parts["output"])
             if not output.sizes(f"checkpoints/{name}"):
                 continue  # the launch says that it does not exist
-            output.write(mark := f"{checkpoints.READERS}/{name}@{record.id}", b"reads it")
+            output.write(marker := f"{checkpoints.READERS}/{name}@{record.id}", b"reads it")
             if not output.sizes(f"checkpoints/{name}/{checkpoints.COMPLETE}"):
-                output.write(mark, b"")
+                output.write(marker, b"")
                 raise InvalidJob(f"inputs.{field}: {source} is not complete, or has just been pruned.")
-            record.read_checkpoints[field] = parts["output"], mark
+            record.read_checkpoints[field] = parts["output"], marker
 
 
 def release(session: Session) -> None:
-    for field, (address, mark) in session.record.read_checkpoints.items():
+    for field, (address, marker) in session.record.read_checkpoints.items():
         with _warning(session, field, "will go on keeping it"), outputs.opener(session.context) as opened:
-            if (output := _open(session, opened, field, address)).sizes(mark):
-                output.write(mark, b"")
+            if (output := _open(session, opened, field, address)).sizes(marker):
+                output.write(marker, b"")
     session.record.read_checkpoints = {}
 
 

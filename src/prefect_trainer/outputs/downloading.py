@@ -55,8 +55,8 @@ def download(
                 f"to: {shown(folder)} links out of {shown(to)}. Remove the link, or choose another folder."
             )
     meter = _Meter(sum(listing.states[name][0] for name in wanted), note)
-    for are_marks in (False, True):  # a checkpoint must not look complete before it is
-        part = [name for name in wanted if name.endswith(checkpoints.COMPLETE) == are_marks]
+    for are_markers in (False, True):  # a checkpoint must not look complete before it is
+        part = [name for name in wanted if name.endswith(checkpoints.COMPLETE) == are_markers]
         for layer in layers:
             layer.get({sources[name][1]: to / name for name in part if sources[name][0] is layer}, meter.add)
     count = f"{len(wanted)} files" if wanted[1:] else "1 file"

@@ -61,10 +61,10 @@ def _newer_files(record: Record, ages: dict[str, float], is_disk: bool) -> list[
     """A file server's clock may be ahead of ours, so what we wrote there last also tells when the job ended."""
     ours = f"{OUR_FOLDER}/{record.id}/"
     renewed_later = f"{ours}{records.COPY}" if is_disk else None
-    last_words = [age for name, age in ages.items() if name.startswith(ours) and name != renewed_later]
-    ended = min([time.time() - (record.cleaned_at or record.saved_at), *last_words])
-    if not is_disk and last_words:  # the record is the last thing that we upload
-        ended = min(last_words)
+    our_ages = [age for name, age in ages.items() if name.startswith(ours) and name != renewed_later]
+    ended = min([time.time() - (record.cleaned_at or record.saved_at), *our_ages])
+    if not is_disk and our_ages:  # the record is the last thing that we upload
+        ended = min(our_ages)
     theirs = (name for name in ages if not name.startswith(f"{OUR_FOLDER}/") and "__pycache__" not in name.split("/"))
     return sorted(name for name in theirs if ages[name] < ended)
 

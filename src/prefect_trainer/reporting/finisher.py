@@ -7,7 +7,7 @@ from prefect_trainer.lifecycle.run import watcher
 from prefect_trainer.local import owners
 from prefect_trainer.state import history, records
 
-TIME_FOR_LAST_WORDS = 6  # of the flow's own process, which must not come after ours
+FLUSH_TIMEOUT = 6  # of the flow's own process, which must not come after ours
 
 
 def main(what: str, job_id: str) -> None:
@@ -16,7 +16,7 @@ def main(what: str, job_id: str) -> None:
     record = records.load(job_id)
     if not record.ended or not record.origin:
         return
-    while owners.is_alive(record.owner) and time.monotonic() - began < TIME_FOR_LAST_WORDS:
+    while owners.is_alive(record.owner) and time.monotonic() - began < FLUSH_TIMEOUT:
         time.sleep(0.1)
 
     from prefect_trainer.reporting import artifacts, events, runs

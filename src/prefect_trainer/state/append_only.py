@@ -14,7 +14,7 @@ from typing import IO
 from prefect_trainer.local.debug import ignoring
 
 _BLOCK = 1 << 16
-_SPARE_ROOM = 1 << 20
+_FREE_SPACE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class AppendOnlyFile:
     def __init__(self, folders: Folders, name: str) -> None:
         self._folders, self._name, self._main = folders, name, folders.main / name
 
-    def whole_size(self) -> int:
+    def size_of_complete_lines(self) -> int:
         """Without a last line that is torn."""
         start, path = self._parts()[-1]
         with ignoring(OSError):
@@ -80,7 +80,7 @@ class AppendOnlyFile:
 
     def move_back(self) -> None:
         start, overflow = self._parts()[-1]
-        if shutil.disk_usage(self._folders.main).free < 2 * overflow.stat().st_size + _SPARE_ROOM:
+        if shutil.disk_usage(self._folders.main).free < 2 * overflow.stat().st_size + _FREE_SPACE:
             return  # the job needs the room more
         self._make_folders()
         with overflow.open("rb") as source, self._main.open("ab") as target:

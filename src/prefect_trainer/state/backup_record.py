@@ -8,20 +8,20 @@ from pathlib import Path
 
 from prefect_trainer.local.debug import ignoring
 
-ROOM = 256 << 10
+RESERVED = 256 << 10
 
 
-def write(path: Path, serial: int, text: str, *, keep_room: bool) -> None:
+def write(path: Path, serial: int, text: str, *, reserve_space: bool) -> None:
     content = text.encode()
     data = b"%d %d\n%s" % (serial, len(content), content)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         file.write(data)
         file.flush()
-        if not keep_room:
+        if not reserve_space:
             file.truncate()
-        elif os.fstat(file.fileno()).st_size < ROOM:
+        elif os.fstat(file.fileno()).st_size < RESERVED:
             with ignoring(OSError):
-                os.write(file.fileno(), bytes(ROOM - len(data)))
+                os.write(file.fileno(), bytes(RESERVED - len(data)))
 
 
 def read(path: Path, newer_than: int) -> bytes | None:

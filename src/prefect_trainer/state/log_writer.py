@@ -34,7 +34,7 @@ class LogWriter:
 
     def append_line(self, name: str, line: bytes) -> None:
         """After the file's last whole line."""
-        self.append(name, self._folders.file(name).whole_size(), line)
+        self.append(name, self._folders.file(name).size_of_complete_lines(), line)
 
     def catch_up(self) -> None:
         for name, (offset, data) in list(self._waiting.items()):

@@ -14,8 +14,8 @@ from prefect_trainer._remote.common.workdir import OUR_FOLDER
 from prefect_trainer._remote.store.addresses import is_store
 from prefect_trainer.local.home import home
 from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.images import Image
 from prefect_trainer.spec.job_paths import is_address
-from prefect_trainer.transports.containers.specs import Image
 
 
 class Sharing(BaseModel):

@@ -40,7 +40,7 @@ FORMAT = 2
 COPY = "record.json"
 ID = re.compile(r"[a-z0-9][a-z0-9-]{0,62}")
 MOST_WARNINGS = 100
-_SPARE = "spare"
+_BACKUP = "spare"
 _NO_STOP = "no-stop"  # renamed to ask for a stop where no file can be made
 
 
@@ -275,17 +275,17 @@ class Record(BaseModel):
         if durably and not (own / _NO_STOP).exists():
             with ignoring(OSError):
                 (own / _NO_STOP).touch()
-        write_spare = partial(backup_record.write, own / _SPARE, self.serial, text, keep_room=not self.cleaned)
+        write_backup = partial(backup_record.write, own / _BACKUP, self.serial, text, reserve_space=not self.cleaned)
         try:
             files.write_bytes(_path(self.id), text.encode(), sync=durably)
         except OSError:
             if not _path(self.id).exists():
                 raise
-            write_spare()
+            write_backup()
         else:
             if durably:
                 with ignoring(OSError):
-                    write_spare()
+                    write_backup()
 
 
 def _hide_values(part: dict[str, Any]) -> None:
@@ -341,7 +341,7 @@ def copies_under(output_root: Path) -> dict[str, Path]:
 
 
 def find(job_id: str) -> Record | None:
-    second = control_folder(job_id) / _SPARE
+    second = control_folder(job_id) / _BACKUP
     try:
         record = _read(_path(job_id), job_id)
     except DamagedRecord:

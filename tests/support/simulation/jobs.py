@@ -23,7 +23,7 @@ from support.simulation.nodes import Gang
 from support.simulation.world import World
 
 TICK = 0.5
-_WORKSPACE = SimpleNamespace(
+WORKSPACE = SimpleNamespace(
     output="/out",
     work="/out/work",
     is_kept=True,
@@ -175,7 +175,7 @@ class Simulation:
 
     def _launch(self):
         world, number, deadline = self.world, len(self.attempts) + 1, self._state.deadline
-        launch = Launch(self.plan, _WORKSPACE, number, {}, time_left=deadline and deadline - world.now)
+        launch = Launch(self.plan, WORKSPACE, number, {}, time_left=deadline and deadline - world.now)
         gang = Gang(world, NodeSpec.parse(launch.node_env(self.plan.groups[0], 0)[SPEC]), self.script)
         self.attempts.append(attempt := Attempt(gang, next(reversed(world.complete), None)))
         self._state, self._monitor = self._state.for_next_attempt(self._names), None

@@ -121,10 +121,10 @@ class Ranks:
                 if found[0] in by_pid:
                     ended.append((by_pid[found[0]], found[1]))
                 else:
-                    self._read_last_words()
+                    self._read_last_messages()
                     self._gpu_check.reaped(found[0])
         for child, status in ended:
-            self._read_last_words()
+            self._read_last_messages()
             child.exited(status, by_us=self._ending)
             child.flush()
         return self._state()
@@ -187,7 +187,7 @@ class Ranks:
         self._ending = True
         self._gpu_check.cancel()
 
-    def _read_last_words(self) -> None:
+    def _read_last_messages(self) -> None:
         for _ in range(2):  # their connection may still wait to be accepted
             self._loop.read_ready()
 

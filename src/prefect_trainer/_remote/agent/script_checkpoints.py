@@ -63,11 +63,11 @@ class ScriptCheckpoints:
         ids = {each.id for each in present}
         copies = [each for each in self._copies() if each.id not in ids] if self._spec.may_resume else []
         found = _newest_first([*present, *copies])
-        verdicts = [_is_whole(each, found[1:2] if each is found[0] else []) for each in found[:20]]
+        verdicts = [_is_complete(each, found[1:2] if each is found[0] else []) for each in found[:20]]
         usable = [
             n
-            for n, whole in enumerate(verdicts)
-            if whole is not False and found[n].id not in self._spec.retries.skipped
+            for n, complete in enumerate(verdicts)
+            if complete is not False and found[n].id not in self._spec.retries.skipped
         ]
         place = next(iter(usable), verdicts.index(True) if True in verdicts else len(verdicts))
         chosen = found[place] if place < len(found) else None
@@ -87,10 +87,10 @@ class ScriptCheckpoints:
         found = self._matches()
         before, self._seen = self._seen, {each.name: each.id for each in found}
         self._overwritten |= {name for name, now in self._seen.items() if before.get(name, now) != now}
-        if not found or found[0].id == self._settled or (whole := _is_whole(found[0], found[1:2])) is False:
+        if not found or found[0].id == self._settled or (complete := _is_complete(found[0], found[1:2])) is False:
             return None
         newest = found[0]
-        is_proven = whole and newest.path.is_file()
+        is_proven = complete and newest.path.is_file()
         if not (is_last or is_proven) and (
             before.get(newest.name) != newest.id or machine.is_being_written(newest.path)
         ):
@@ -178,9 +178,9 @@ def _newest_first(found: list[Found]) -> list[Found]:
     return sorted(found, key=lambda each: (each.changed, [*map(int, re.findall(r"\d+", each.name))]), reverse=True)
 
 
-def _is_whole(found: Found, before: list[Found]) -> bool | None:
+def _is_complete(found: Found, before: list[Found]) -> bool | None:
     """By its files' formats, and by how it compares with the one before. None if neither tells."""
-    verdicts = {file: file_formats.is_whole(found.path / file) for file in found.sizes}
+    verdicts = {file: file_formats.is_complete(found.path / file) for file in found.sizes}
     if not sum(found.sizes.values()) or False in verdicts.values():
         return False
     files, earlier = _kinds(found), _kinds(before[0]) if before else set()

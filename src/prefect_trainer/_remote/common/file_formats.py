@@ -10,7 +10,7 @@ _TAIL = 66_000  # a zip's last record, with the longest comment
 _LARGEST_JSON = 16 << 20
 
 
-def is_whole(path: Path) -> bool | None:
+def is_complete(path: Path) -> bool | None:
     """None if its format does not say."""
     size = path.stat().st_size
     with path.open("rb") as file:

@@ -14,7 +14,7 @@ from typing import Any
 from prefect_trainer._remote.common import files
 from prefect_trainer._remote.common.workdir import OUR_FOLDER
 
-MARK = f"{OUR_FOLDER}/unsaved.json"  # the attempt, and the files that were there before its ranks
+MARKER = f"{OUR_FOLDER}/unsaved.json"  # the attempt, and the files that were there before its ranks
 FINISHED = f"{OUR_FOLDER}/unsaved-finished"
 FETCHED = f"{OUR_FOLDER}/fetched"
 States = dict[str, list[int]]  # each file's size and time
@@ -22,7 +22,7 @@ States = dict[str, list[int]]  # each file's size and time
 
 def mark(folder: Path, attempt: int) -> None:
     content = json.dumps({"format": 1, "attempt": attempt, "files": _states(folder)})
-    files.write_atomically(folder / MARK, lambda path: path.write_text(content))
+    files.write_atomically(folder / MARKER, lambda path: path.write_text(content))
 
 
 def mark_finished(folder: Path) -> None:
@@ -31,7 +31,7 @@ def mark_finished(folder: Path) -> None:
 
 
 def unmark(folder: Path) -> None:
-    (folder / MARK).unlink(missing_ok=True)
+    (folder / MARKER).unlink(missing_ok=True)
 
 
 def changed(before: States, now: States) -> list[str]:
@@ -40,13 +40,13 @@ def changed(before: States, now: States) -> list[str]:
 
 def written(folder: Path) -> list[str]:
     """What the ranks have written, if the folder is marked."""
-    return changed(_read_mark(folder).get("files", {}), _states(folder)) if (folder / MARK).exists() else []
+    return changed(_read_marker(folder).get("files", {}), _states(folder)) if (folder / MARKER).exists() else []
 
 
 def make_way(folder: Path) -> None:
     """For a new attempt, which starts with an empty one."""
     if (folder / FINISHED).exists():
-        folder.rename(f"{folder}.attempt-{_read_mark(folder).get('attempt')}")
+        folder.rename(f"{folder}.attempt-{_read_marker(folder).get('attempt')}")
     files.remove_tree(folder)
 
 
@@ -65,7 +65,7 @@ def sweep(parent: Path, has_succeeded: bool) -> list[str]:
             files.discard(folder)
     with suppress(OSError):
         parent.rmdir()
-    return [str(folder) for folder in sorted(kept, key=lambda folder: -_read_mark(folder).get("attempt", 0))]
+    return [str(folder) for folder in sorted(kept, key=lambda folder: -_read_marker(folder).get("attempt", 0))]
 
 
 def _is_ours(name: str) -> bool:
@@ -77,9 +77,9 @@ def _states(folder: Path) -> States:
     return {name: [facts.st_size, facts.st_mtime_ns] for name, facts in found.items()}
 
 
-def _read_mark(folder: Path) -> dict[str, Any]:
+def _read_marker(folder: Path) -> dict[str, Any]:
     """The job may have written over it. Then all of the folder counts as written."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        fields = json.loads((folder / MARK).read_bytes())
+        fields = json.loads((folder / MARKER).read_bytes())
         return {"attempt": int(fields["attempt"]), "files": dict(fields["files"])}
     return {}

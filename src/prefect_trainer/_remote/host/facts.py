@@ -23,7 +23,7 @@ _IS_RUNNING = 0x40
 
 class Facts:
     def __init__(self, root: Path) -> None:
-        self._root, self._word = root, os.urandom(8).hex()
+        self._root, self._nonce = root, os.urandom(8).hex()
         self._listener: socket.socket | None = None
 
     def describe(self) -> dict[str, Any]:
@@ -59,18 +59,18 @@ class Facts:
         if not self._listener:
             self._listener = socket.create_server(("", 0), backlog=256)
             threading.Thread(target=self._answer, args=(self._listener,), daemon=True).start()
-        return self._listener.getsockname()[1], self._word
+        return self._listener.getsockname()[1], self._nonce
 
     def reach(self, targets: list[tuple[str, int, str]], timeout: float) -> list[str]:
         """For each address, port and word, what went wrong. With no word, a refusal shows that the machine lives."""
 
         def knock(target: tuple[str, int, str]) -> str:
-            address, port, word = target
+            address, port, nonce = target
             try:
                 with socket.create_connection((address, port), timeout) as peer:
-                    return "" if not word or peer.recv(64) == word.encode() else "another machine answers"
+                    return "" if not nonce or peer.recv(64) == nonce.encode() else "another machine answers"
             except OSError as error:
-                return "" if not word and isinstance(error, ConnectionRefusedError) else error.strerror or str(error)
+                return "" if not nonce and isinstance(error, ConnectionRefusedError) else error.strerror or str(error)
 
         with ThreadPoolExecutor(32) as pool:
             return list(pool.map(knock, targets))
@@ -78,7 +78,7 @@ class Facts:
     def _answer(self, listener: socket.socket) -> None:
         while True:
             with suppress(OSError), listener.accept()[0] as peer:
-                peer.sendall(self._word.encode())
+                peer.sendall(self._nonce.encode())
 
 
 def interfaces() -> list[dict[str, Any]]:

@@ -51,8 +51,8 @@ class Jobs:
             (self._jobs / job / "cancelled").symlink_to(person)  # which takes no room
 
     def cancelled_by(self, job: str) -> str | None:
-        mark = self._jobs / job / "cancelled"
-        return os.readlink(mark) if mark.is_symlink() else None
+        marker = self._jobs / job / "cancelled"
+        return os.readlink(marker) if marker.is_symlink() else None
 
     def remove(self, job: str, up_to: int, keep_nodes: bool, keep_output: bool, has_succeeded: bool = False) -> None:
         """If it has had a later attempt than `up_to`, this order is old, and is only for the nodes of that time."""

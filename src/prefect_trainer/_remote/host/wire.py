@@ -22,7 +22,7 @@ class Stream(io.RawIOBase):
     def __init__(self, wire: Wire, number: int) -> None:
         self._wire, self._number = wire, number
         self._chunks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._rest, self._room = b"", threading.Semaphore(WINDOW)
+        self._rest, self._window = b"", threading.Semaphore(WINDOW)
         self._result: dict[str, Any] | None = None
         self.has_ended = threading.Event()  # the other side has gone, or has given its result
 
@@ -48,9 +48,9 @@ class Stream(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         for start in range(0, len(data), CHUNK):
-            self._room.acquire()
+            self._window.acquire()
             if self.has_ended.is_set():
-                self._room.release()
+                self._window.release()
                 raise BrokenPipeError("the other side reads no more")
             self._wire.send(self._number, _DATA, bytes(data[start : start + CHUNK]))
         return len(data)
@@ -73,7 +73,7 @@ class Stream(io.RawIOBase):
             self._result = json.loads(body)
             self.has_ended.set()
         if kind in (_TAKEN, _END):
-            self._room.release()
+            self._window.release()
         if kind != _TAKEN:
             self._chunks.put(body if kind == _DATA else b"")
 

@@ -19,7 +19,7 @@ import sysconfig
 import tempfile
 from urllib.parse import quote
 
-BAD_ORDER = 78
+BAD_REQUEST = 78
 _PIP = ["-m", "pip", "install", "--no-input", "--disable-pip-version-check", "--progress-bar=off", "-r"]
 _DEFAULTS = {"PIP_BREAK_SYSTEM_PACKAGES": "1", "PIP_ROOT_USER_ACTION": "ignore"}
 
@@ -51,24 +51,24 @@ def _wrap(program: str, folder: str) -> None:
     os.chmod(wrapper, 0o755)
 
 
-def main(order_file: str) -> int:
-    with open(order_file) as file:
-        order = json.load(file)
-    os.remove(order_file)  # its variables may be secret, and a container is about to become an image
-    env, requirements = {**_DEFAULTS, **os.environ, **order["env"]}, "\n".join(order["requirements"])
+def main(request_file: str) -> int:
+    with open(request_file) as file:
+        request = json.load(file)
+    os.remove(request_file)  # its variables may be secret, and a container is about to become an image
+    env, requirements = {**_DEFAULTS, **os.environ, **request["env"]}, "\n".join(request["requirements"])
     # pip pastes a variable into a URL as it is, where a password's `/` or `#` would end the host's name.
     for name in set(re.findall(r"\$\{(\w+)\}", " ".join(re.findall(r"://([^/\s]*)@", requirements)))):
         if name not in env:
             print(f"a URL needs ${{{name}}}. Set it in `secrets`, `env` or `copy_env`.")
-            return BAD_ORDER
+            return BAD_REQUEST
         env[name] = quote(env[name].strip(), safe="")
     python = sys.executable
-    if order["overlay"]:
-        python, env["PIP_USER"] = make_overlay(order["overlay"]), "0"
-    env.setdefault("PIP_SRC", os.path.join(order["overlay"] or sys.prefix, "src"))  # for `-e URL`
+    if request["overlay"]:
+        python, env["PIP_USER"] = make_overlay(request["overlay"]), "0"
+    env.setdefault("PIP_SRC", os.path.join(request["overlay"] or sys.prefix, "src"))  # for `-e URL`
     with tempfile.TemporaryDirectory() as folder:
-        if order["files"] and os.path.isdir(order["files"]):
-            shutil.copytree(order["files"], folder, dirs_exist_ok=True)  # a build writes beside its source
+        if request["files"] and os.path.isdir(request["files"]):
+            shutil.copytree(request["files"], folder, dirs_exist_ok=True)  # a build writes beside its source
         with open(os.path.join(folder, "requirements.txt"), "w", encoding="utf-8") as listing:
             print(requirements, file=listing)
         return subprocess.call([python, *_PIP, listing.name], env=env, cwd=folder)

@@ -16,7 +16,7 @@ from prefect_trainer._remote.setup import installer
 _TRANSIENT = re.compile(r"ReadTimeoutError|IncompleteRead|Connection reset|too many 5\d\d|HTTP error (429|5\d\d)")
 
 
-def order(requirements: list[str], files: Path | None, overlay: Path | None, env: dict[str, str]) -> bytes:
+def request(requirements: list[str], files: Path | None, overlay: Path | None, env: dict[str, str]) -> bytes:
     """Install into the interpreter's own environment, or into a new one at `overlay`. `env` is added for pip."""
     return json.dumps(
         {"requirements": requirements, "files": files, "overlay": overlay, "env": env}, default=str
@@ -24,7 +24,7 @@ def order(requirements: list[str], files: Path | None, overlay: Path | None, env
 
 
 def failure(field: str, exit_code: int, last_lines: list[str]) -> SetupError:
-    if exit_code == installer.BAD_ORDER:
+    if exit_code == installer.BAD_REQUEST:
         return SetupError(f"{field}: {last_lines[-1]}")
     output = "\n".join(last_lines)
     return SetupError(f"{field}: pip failed:\n{output}", transient=bool(_TRANSIENT.search(output)))
@@ -62,9 +62,9 @@ def install(
     `within` is a command that runs another, as in a container that sees our files.
     """
     with tempfile.TemporaryDirectory() as folder:
-        order_file = Path(folder, "order.json")
-        order_file.write_bytes(order(requirements, files, overlay, {}))
-        argv = [*within, python, installer.__file__, str(order_file)]
+        request_file = Path(folder, "order.json")
+        request_file.write_bytes(request(requirements, files, overlay, {}))
+        argv = [*within, python, installer.__file__, str(request_file)]
         exit_code, lines = run_program(argv, env, progress, lambda line: progress.note(f"pip: {line}"))
     if exit_code:
         raise failure(field, exit_code, lines)

@@ -16,7 +16,7 @@ from prefect_trainer._remote.common import files, machine, shared_memory
 from prefect_trainer._remote.protocol.spec import KILL_NODE, LINK_FD
 
 
-def wait_for_word() -> None:
+def wait_until_recorded() -> None:
     """The launcher writes a byte once it has noted this process. If it dies first, no one would know of the node."""
     if not os.read(0, 1):
         os._exit(1)

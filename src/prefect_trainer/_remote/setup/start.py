@@ -64,7 +64,7 @@ def _begin() -> tuple[str | None, Path]:
     """Gives the files of its spool, if it has no container, and its private folder."""
     files = os.environ.pop(FILES, None)
     if files:
-        reaper.wait_for_word()
+        reaper.wait_until_recorded()
     if login := os.environ.pop(addresses.LOGIN_FILE, None):
         os.environ[addresses.LOGIN] = Path(login).read_text()
         os.unlink(login)

@@ -38,7 +38,7 @@ def set_up(archive: Path, arrived_at: float) -> None:
         if setup.fills_output:
             setup.write_code()
         setup.install_packages()
-        inputs = {name: setup.place_input(name, source) for name, source in setup.order.inputs.items()}
+        inputs = {name: setup.place_input(name, source) for name, source in setup.request.inputs.items()}
         archive.unlink()
     time_left = spec.time_left
     if time_left is not None:  # pulling and installing count toward the deadline. A queue does not.
@@ -55,13 +55,13 @@ class _Setup:
     """Also the `Progress` of its slow steps, whose lines go to the node's log."""
 
     def __init__(self, spec: NodeSpec, files: zipfile.ZipFile, scratch: Path, mask: Masker) -> None:
-        self.order = SetupRequest(**json.loads(files.read(FILE)))
+        self.request = SetupRequest(**json.loads(files.read(FILE)))
         self.python = sys.executable
         self.warnings: list[str] = []
         is_first = spec.role == spec.groups[0].role and os.environ[ROLE_RANK] == "0"
         self.fills_output = is_first or spec.has_own_disk
         self._spec, self._files, self._scratch, self._mask = spec, files, scratch, mask
-        self._pip_env = {**os.environ, "PIP_CACHE_DIR": f"{self.order.cache}/pip"}
+        self._pip_env = {**os.environ, "PIP_CACHE_DIR": f"{self.request.cache}/pip"}
 
     def note(self, text: str) -> None:
         print(self._mask(text).replace(PREFIX.decode(), "@ "), flush=True)  # or a package's build could forge a frame
@@ -79,19 +79,21 @@ class _Setup:
         # The kubelet makes the folder, so all that can be known is whether it holds anything.
         is_new = ours.issuperset([*output.glob("*"), *output.glob("work/*"), *output.glob(f"{workdir.OUR_FOLDER}/*")])
         store = FolderStore(output, is_shared=True)
-        if not self.order.resume:
-            Checkpoints(store).refuse_others(self._spec.job, self.order.output)
+        if not self.request.resume:
+            Checkpoints(store).refuse_others(self._spec.job, self.request.output)
         Lease(store, self._spec.job, self._spec.attempt).acquire()  # the client has seen that no other job runs here
         if is_new:
             store.create(workdir.made_marker(self._spec.job), b"")
-        self.warnings += workdir.write_code(output, self.order.code, lambda name, to: self._extract(f"work/{name}", to))
+        self.warnings += workdir.write_code(
+            output, self.request.code, lambda name, to: self._extract(f"work/{name}", to)
+        )
 
     def install_packages(self) -> None:
         """Into the image's own environment if we may write there, and else over it."""
-        if self.order.requirements:
+        if self.request.requirements:
             overlay = None if os.access(sysconfig.get_path("purelib"), os.W_OK) else self._scratch / "packages"
             files = self._scratch / "node" / PACKAGE_FILES
-            self.python = packages.install(self.python, self.order.requirements, files, overlay, self._pip_env, self)
+            self.python = packages.install(self.python, self.request.requirements, files, overlay, self._pip_env, self)
 
     def place_input(self, name: str, source: str) -> str:
         """The path that the job is told. `work` is shared, so its link leads to a place of each node's own."""
@@ -104,7 +106,7 @@ class _Setup:
         own.parent.mkdir(parents=True, exist_ok=True)
         views = (
             Path(view, folder.relative_to(root))
-            for root, view in self.order.read_only.items()
+            for root, view in self.request.read_only.items()
             if folder.is_relative_to(root)
         )
         own.symlink_to(next(views, folder))
@@ -137,11 +139,11 @@ class _Setup:
         elif overlay.exists():
             python = str(overlay / "bin" / "python")
         elif subprocess.call([python, "-c", _HAS_MODULE, module]):
-            requirements = self.order.clients[module]
+            requirements = self.request.clients[module]
             python = packages.install(python, requirements, None, overlay, self._pip_env, self, f"inputs.{name}")
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
         env["HF_HUB_OFFLINE"] = "0"  # a job's own `offline` is about its training
-        return fetch.in_a_process(python, name, source, Path(self.order.cache, "inputs"), env, self)
+        return fetch.in_a_process(python, name, source, Path(self.request.cache, "inputs"), env, self)
 
     def _unpack(self, source: str) -> Path:
         for name in self._files.namelist():

@@ -1,6 +1,6 @@
 """The batch script. It starts the nodes that the watcher asks for, which restart their failed ranks themselves.
 
-After an interruption it does not need a watcher: it asks for the next allocation, or starts new nodes in this one.
+It stands in for an absent watcher when nodes must be replaced: in this allocation, or after its end in the next.
 """
 
 from __future__ import annotations
@@ -48,14 +48,16 @@ class Ending:
     lost: list[str] = field(default_factory=list)  # nodes whose workers are gone
     reported: set[str] = field(default_factory=set)  # nodes that wrote a last frame
 
-    @property
-    def is_interruption(self) -> bool:
-        """Whether something from outside has ended the nodes, as far as they tell. The watcher knows more."""
-        if {EXIT_CODES["timeout"], EXIT_CODES["setup"]} & set(self.codes.values()):
-            return False
-        has_failed = any(self.codes[node] not in EXIT_CODES.values() for node in self.reported)
+    def failure(self) -> tuple[str, int | None]:
+        """Give the kind of failure and its exit code, as far as the nodes' own tell. The watcher knows more."""
+        for kind in ("timeout", "setup"):
+            if EXIT_CODES[kind] in self.codes.values():
+                return kind, None
+        own = [code for node, code in self.codes.items() if node in self.reported and code not in EXIT_CODES.values()]
         was_cut_off = {EXIT_CODES["lost"], EXIT_CODES["stopped"]} & set(self.codes.values())
-        return bool(self.cause or (not has_failed and (was_cut_off or self.codes.keys() - self.reported)))
+        if self.cause or (not own and (was_cut_off or self.codes.keys() - self.reported)):
+            return "interrupted", None
+        return "error", next(iter(own), None)
 
 
 def has_advanced(before: str | None, after: str | None) -> bool:
@@ -67,13 +69,13 @@ def has_advanced(before: str | None, after: str | None) -> bool:
 
 
 class Driver:
-    def __init__(self, folder: JobFolder, order: AttemptRequest) -> None:
-        self._folder, self._order, self._grace_period = folder, order, order.spec.grace_period
+    def __init__(self, folder: JobFolder, request: AttemptRequest) -> None:
+        self._folder, self._request, self._grace_period = folder, request, request.spec.grace_period
         self._held_for = 0  # the attempt after which the watcher has said that it decides
         self._is_signalled = self._is_stopped = False
         self._commands_read, self._commands_due = len(folder.entries(COMMANDS)), 0.0
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_signalled", True))
-        self._workers = Workers(folder, order)
+        self._workers = Workers(folder, request)
         self._margin = self._grace_period + SLACK
         left = _own_state()[1]
         self._margin = min(self._margin, left / 2)
@@ -82,7 +84,7 @@ class Driver:
     def run(self) -> bool:
         """Whether the job has succeeded."""
         try:
-            self._collect("joined", list(self._order.argv))
+            self._collect("joined", list(self._request.argv))
             while True:
                 began, ending = time.monotonic(), self._run_attempt()
                 if has_succeeded := not any(ending.codes.values()):
@@ -90,17 +92,17 @@ class Driver:
                 if has_succeeded or not self._go_on(ending, time.monotonic() - began):
                     return has_succeeded
         finally:
-            self._folder.forget_secrets(self._order.attempt)
+            self._folder.forget_secrets(self._request.attempt)
             self._workers.dismiss()
 
     def _run_attempt(self) -> Ending:
-        order, nodes, workers, ending = self._order, list(self._order.argv), self._workers, Ending()
+        request, nodes, workers, ending = self._request, list(self._request.argv), self._workers, Ending()
         workers.ask(nodes[0], "listen", address=workers.address_of(nodes[0]))
         head = f"{workers.address_of(nodes[0])}:{self._collect('port', nodes[:1])[0]['port']}"
         for node in nodes:
-            workers.ask(node, "start", attempt=order.attempt, head=head, address=workers.address_of(node))
+            workers.ask(node, "start", attempt=request.attempt, head=head, address=workers.address_of(node))
         self._collect("started", nodes)
-        self._folder.forget_secrets(order.attempt)  # before anyone is told that it runs, and so reads the order
+        self._folder.forget_secrets(request.attempt)  # before anyone is told that it runs, and so reads the order
         self._note("started", hosts=workers.hosts)
         kill_at = give_up_at = math.inf
         while len(ending.codes) < len(nodes) and (now := time.monotonic()) < give_up_at:
@@ -146,12 +148,14 @@ class Driver:
     def _go_on(self, ending: Ending, took: float) -> bool:
         """Settle what follows nodes that have not succeeded. Return whether that is `_order`, in this allocation."""
         cause = ending.cause or _own_state()[0] or ("TIMEOUT" if time.monotonic() >= self._save_at else "")
-        ending.cause, last, retry, following = cause, self._folder.last_spec(self._order), None, None
-        if ending.is_interruption and cause != "CANCELLED" and not self._is_stopped:
-            advanced = has_advanced(self._order.checkpoint, ending.checkpoint)
-            failed = FailedAttempt("interrupted", is_free=cause == "TIMEOUT" and advanced, has_progressed=advanced)
+        ending.cause, last, retry, following = cause, self._folder.last_spec(self._request), None, None
+        if cause != "CANCELLED" and not self._is_stopped:
+            advanced, (kind, code) = has_advanced(self._request.checkpoint, ending.checkpoint), ending.failure()
+            failed = FailedAttempt(
+                kind, code, is_free=(kind, cause) == ("interrupted", "TIMEOUT") and advanced, has_progressed=advanced
+            )
             retry, state = last.policy.after(failed, last.retries)
-            following = retry and _next_request(self._order, last.attempt + 1, state, ending, took + retry.delay)
+            following = retry and _next_request(self._request, last.attempt + 1, state, ending, took + retry.delay)
         lost = sorted(self._workers.hosts[node] for node in ending.lost)
         facts = {"cause": cause, "lost": lost, "is_free": bool(retry and retry.budget == FREE)}
         if cause or lost:  # this allocation is done for
@@ -181,9 +185,9 @@ class Driver:
                 own = None
                 break
             if "start" in sent:
-                self._order = self._folder.order(sent["start"])
+                self._request = self._folder.request(sent["start"])
                 return True
-            if self._held_for == self._order.attempt and not is_held:
+            if self._held_for == self._request.attempt and not is_held:
                 self._note("follows", choice=HELD)
                 deadline, is_held = time.monotonic() + REQUEST_TIMEOUT, True
             time.sleep(0.05)
@@ -192,7 +196,7 @@ class Driver:
         elif own and not is_held and not self._is_stopped:
             self._folder.write_request(own)
             self._note("follows", choice=RETRIED, next=own.attempt, time_left=own.spec.time_left)
-            self._order = own
+            self._request = own
             return True
         self._note("follows", choice=LEFT)
         return False
@@ -227,15 +231,15 @@ class Driver:
         self._is_stopped |= any(each["word"] in ("stop", "cancel") for each in new)
         self._held_for = max([self._held_for, *(each["attempt"] for each in new if each["word"] == "hold")])
         # A kill may have been meant for nodes that have ended since.
-        return [each for each in new if each["word"] != "kill" or each["attempt"] >= self._order.attempt]
+        return [each for each in new if each["word"] != "kill" or each["attempt"] >= self._request.attempt]
 
     def _signal(self, number: int) -> None:
-        for node in self._order.argv:
+        for node in self._request.argv:
             self._workers.ask(node, "signal", number=number)
 
     def _note(self, event: str, **fields: object) -> None:
         with suppress(OSError):  # a full disk ends no job
-            self._folder.append(JOURNAL, event=event, attempt=self._order.attempt, **fields)
+            self._folder.append(JOURNAL, event=event, attempt=self._request.attempt, **fields)
 
 
 def _own_state() -> tuple[str, float]:
@@ -246,23 +250,23 @@ def _own_state() -> tuple[str, float]:
 
 
 def _next_request(
-    order: AttemptRequest, attempt: int, state: RetryState, ending: Ending, took: float
+    request: AttemptRequest, attempt: int, state: RetryState, ending: Ending, took: float
 ) -> AttemptRequest:
-    token, time_left = os.urandom(16).hex(), order.spec.time_left and max(order.spec.time_left - took, 0.001)
+    token, time_left = os.urandom(16).hex(), request.spec.time_left and max(request.spec.time_left - took, 0.001)
 
     def renewed(env: dict[str, str]) -> dict[str, str]:
         spec = replace(NodeSpec.parse(env[SPEC]), attempt=attempt, first_attempt=attempt, may_resume=True)
         return {**env, SPEC: replace(spec, token=token, retries=state, time_left=time_left).text()}
 
-    env = {node: renewed(each) for node, each in order.env.items()}
-    return replace(order, attempt=attempt, env=env, checkpoint=ending.checkpoint or order.checkpoint)
+    env = {node: renewed(each) for node, each in request.env.items()}
+    return replace(request, attempt=attempt, env=env, checkpoint=ending.checkpoint or request.checkpoint)
 
 
 def main(path: str, attempt: str) -> None:
     folder = JobFolder(Path(path))
     folder.append(JOURNAL, event="allocated", attempt=int(attempt))
     try:
-        sys.exit(not Driver(folder, folder.order(int(attempt))).run())
+        sys.exit(not Driver(folder, folder.request(int(attempt))).run())
     except SetupError as error:
         folder.forget_secrets(int(attempt))
         sys.exit(str(error))

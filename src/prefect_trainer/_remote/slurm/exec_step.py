@@ -14,12 +14,12 @@ from prefect_trainer._remote.slurm import commands
 from prefect_trainer._remote.slurm.folder import JobFolder
 
 
-def main(request: str) -> None:
-    folder, attempt, node, flags, arguments = json.loads(request)
-    order, env = JobFolder(Path(folder)).order(attempt), commands.clean_env()
-    step = next(step for step in order.steps if node in step.nodes)
+def main(text: str) -> None:
+    folder, attempt, node, flags, arguments = json.loads(text)
+    request, env = JobFolder(Path(folder)).request(attempt), commands.clean_env()
+    step = next(step for step in request.steps if node in step.nodes)
     for prefix in ("", "APPTAINERENV_", "SINGULARITYENV_"):
-        env |= {prefix + name: order.env[node][name] for name in (SPEC, ROLE_RANK)}
+        env |= {prefix + name: request.env[node][name] for name in (SPEC, ROLE_RANK)}
     flags += [flag for flag in step.flags if "container" in flag or flag.startswith("--het-group")]
     argv = ["srun", "--quiet", "--overlap", "--nodes=1", "--ntasks=1", "--cpu-bind=none", "--export=ALL", *flags]
     with subprocess.Popen([*argv, *step.python, *arguments], env=env, stderr=subprocess.PIPE) as srun:

@@ -74,22 +74,22 @@ class JobFolder:
     def node_files(self, attempt: int, node: str) -> Path:
         return self.path / str(attempt) / node
 
-    def write_request(self, order: AttemptRequest) -> None:
-        (self.path / str(order.attempt)).mkdir(exist_ok=True)
+    def write_request(self, request: AttemptRequest) -> None:
+        (self.path / str(request.attempt)).mkdir(exist_ok=True)
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-        with open(os.open(self.node_files(order.attempt, "order"), flags, 0o600), "w") as file:
-            json.dump(asdict(order), file)
+        with open(os.open(self.node_files(request.attempt, "order"), flags, 0o600), "w") as file:
+            json.dump(asdict(request), file)
 
-    def order(self, attempt: int) -> AttemptRequest:
+    def request(self, attempt: int) -> AttemptRequest:
         return AttemptRequest.parse(json.loads(_fresh(self.node_files(attempt, "order"))))
 
     def forget_secrets(self, attempt: int) -> None:
         """Leave of an order's variables only what `exec` needs."""
         with suppress(OSError, ValueError):
-            order = self.order(attempt)
-            env = {node: {name: given[name] for name in (SPEC, ROLE_RANK)} for node, given in order.env.items()}
-            if env != order.env:
-                self.write_request(replace(order, env=env))
+            request = self.request(attempt)
+            env = {node: {name: given[name] for name in (SPEC, ROLE_RANK)} for node, given in request.env.items()}
+            if env != request.env:
+                self.write_request(replace(request, env=env))
 
     def append(self, name: str, **fields: object) -> None:
         disks.refresh(self.path / name)

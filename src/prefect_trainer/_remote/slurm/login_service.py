@@ -40,9 +40,9 @@ class LoginService:
     def everyones(self) -> list[dict[str, str]]:
         return [vars(each) for each in commands.allocations(everyones=True) if each.state not in OVER]
 
-    def submit(self, order: dict[str, Any], may_stay: bool) -> str | None:
+    def submit(self, request: dict[str, Any], may_stay: bool) -> str | None:
         """In the allocation that waits for it, or else in a new one. Gives the cause if Slurm is away."""
-        wanted = AttemptRequest.parse(order)
+        wanted = AttemptRequest.parse(request)
         folder = self._folder(wanted.job)
         for name in (JOURNAL, COMMANDS):
             (folder.path / name).touch()
@@ -107,8 +107,8 @@ class LoginService:
             if not wait or waited > TIME_TO_GO:
                 break
             time.sleep(pause := min(pause * 1.5, 5))
-        for order in folder.path.glob("*/order") if wait else ():
-            order.unlink()
+        for request in folder.path.glob("*/order") if wait else ():
+            request.unlink()
 
     def _is_running(self, job: str) -> bool:
         return any(each.state == "RUNNING" for each in self._allocations(job, 5))

@@ -42,13 +42,13 @@ class Worker:
         self.tell(port=self._listener.getsockname()[1])
 
     def start(self, attempt: int, head: str, address: str) -> None:
-        order, base = self._folder.order(attempt), self._folder.node_files(attempt, self._node)
+        request, base = self._folder.request(attempt), self._folder.node_files(attempt, self._node)
         name = next((each["name"] for each in facts.interfaces() if each["address"].startswith(f"{address}/")), "lo")
         env = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
         env |= {name: value for name, value in os.environ.items() if not _MISLEADING.fullmatch(name)}
-        env |= order.env[self._node] | {HEAD: head, FILES: str(base)}
-        argv, spec = order.argv[self._node], NodeSpec.parse(env[SPEC])
-        if os.path.dirname(argv[0]) and "PATH" not in order.env[self._node]:
+        env |= request.env[self._node] | {HEAD: head, FILES: str(base)}
+        argv, spec = request.argv[self._node], NodeSpec.parse(env[SPEC])
+        if os.path.dirname(argv[0]) and "PATH" not in request.env[self._node]:
             env["PATH"] = f"{os.path.dirname(argv[0])}:{env.get('PATH', os.defpath)}"
         if next(group.has_gpus for group in spec.groups if group.role == spec.role):
             self._gpus = machine.allowed_gpus() if self._gpus is None else self._gpus
@@ -104,11 +104,11 @@ def _flush(base: Path) -> Path:
 def main(path: str, attempt: str, step: str, driver: str, port: str, task: str, host: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends the node one of its own, and we must tell its end
     folder = JobFolder(Path(path))
-    order = folder.order(int(attempt))
-    node = order.steps[int(step)].nodes[int(task)]
-    spec = NodeSpec.parse(order.env[node][SPEC])
+    request = folder.request(int(attempt))
+    node = request.steps[int(step)].nodes[int(task)]
+    spec = NodeSpec.parse(request.env[node][SPEC])
     if not disks.appear([spec.work], TIME_TO_SHOW):
-        sys.exit(f"output: {host} does not see {order.output}. It must be on a disk that all nodes share.")
+        sys.exit(f"output: {host} does not see {request.output}. It must be on a disk that all nodes share.")
     with gate.connect((driver, int(port)), spec.token, 60) as link:
         link.settimeout(None)
         worker = Worker(folder, node, link)
@@ -116,7 +116,7 @@ def main(path: str, attempt: str, step: str, driver: str, port: str, task: str, 
         try:
             with suppress(ConnectionError):
                 for line in link.makefile("rb"):
-                    request = json.loads(line)
-                    getattr(worker, request.pop("do"))(**request)
+                    command = json.loads(line)
+                    getattr(worker, command.pop("do"))(**command)
         finally:
             worker.close()

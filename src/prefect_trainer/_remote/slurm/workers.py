@@ -33,18 +33,18 @@ exec "$@" "$SLURM_PROCID" "$SLURMD_NODENAME"
 class Workers:
     """`news` has each worker's messages with its node. `gone` stands for a closed connection, or an ended step."""
 
-    def __init__(self, folder: JobFolder, order: AttemptRequest) -> None:
+    def __init__(self, folder: JobFolder, request: AttemptRequest) -> None:
         self.news: queue.SimpleQueue[tuple[str, Message]] = queue.SimpleQueue()
         self.hosts: dict[str, str] = {}
         self._links: dict[str, socket.socket] = {}
-        token, self._size = order.spec.token, len(order.argv)
+        token, self._size = request.spec.token, len(request.argv)
         # With no subnet, workers find us by our name, which may resolve to any of our addresses.
-        address = "127.0.0.1" if self._size == 1 else _own_address(order.subnet)
-        listener = socket.create_server((address if self._size == 1 or order.subnet else "", 0), backlog=1024)
+        address = "127.0.0.1" if self._size == 1 else _own_address(request.subnet)
+        listener = socket.create_server((address if self._size == 1 or request.subnet else "", 0), backlog=1024)
         port = listener.getsockname()[1]
         threading.Thread(target=self._accept, args=(Gate(listener, token),), daemon=True).start()
         self._steps = []
-        for number, step in enumerate(order.steps):
+        for number, step in enumerate(request.steps):
             argv = [
                 "srun",
                 *step.flags,
@@ -55,7 +55,7 @@ class Workers:
                 *step.python[:-1],
                 *python_argv(step.python[-1], _WORKER),
             ]
-            argv += [order.library, str(folder.path), str(order.attempt), str(number)]
+            argv += [request.library, str(folder.path), str(request.attempt), str(number)]
             argv += [address, str(port)]
             self._steps.append(subprocess.Popen(argv, stdin=subprocess.DEVNULL, cwd="/"))
             threading.Thread(target=self._await, args=(self._steps[-1], step.nodes), daemon=True).start()

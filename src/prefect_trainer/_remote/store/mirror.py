@@ -44,7 +44,7 @@ class Mirror:
         def upload_one(name: str) -> None:
             path = self._root / name
             try:
-                if is_last or file_formats.is_whole(path) is not False:
+                if is_last or file_formats.is_complete(path) is not False:
                     digest = workdir.digest_of(path.resolve()) if self._spec.has_peers else ""
                     self._store.put({written.key(self._node, name): path})
                     self._index[name], self._seen[name] = digest or "", _state(found[name])

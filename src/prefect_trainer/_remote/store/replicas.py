@@ -154,8 +154,8 @@ def make_equal(root: Path, source: str, token: str, timeout: float) -> None:
     stale = [name for name in ours if ours[name] != theirs.get(name)]
     FolderStore(root).remove(sorted(stale, key=lambda name: not name.endswith(checkpoints.COMPLETE)))
     wanted = [name for name in theirs if ours.get(name) != theirs[name] and files.is_plain(name)]
-    for are_marks in (False, True):
-        part = [name for name in wanted if name.endswith(checkpoints.COMPLETE) == are_marks]
+    for are_markers in (False, True):
+        part = [name for name in wanted if name.endswith(checkpoints.COMPLETE) == are_markers]
         store.get({name: root / name for name in part}, durably=True)
 
 

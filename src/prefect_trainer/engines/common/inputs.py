@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from prefect_trainer._remote.setup import fetch
-from prefect_trainer._remote.store.addresses import overlay
 from prefect_trainer.engines.base import Launch
 from prefect_trainer.engines.common import remote_inputs
 from prefect_trainer.local.home import home
 from prefect_trainer.local.waiting import Progress, in_parallel
+from prefect_trainer.outputs.logins import fetch_env
 from prefect_trainer.outputs.opening import needs_engine
 from prefect_trainer.planning.plan import Plan
 from prefect_trainer.spec.errors import InvalidJob, SetupError
-
-# The rest of a job's variables describe its nodes: HF_HUB_OFFLINE or a path in the image would break the fetch.
-_FOR_THE_FETCH = re.compile(r"HF_TOKEN|HF_ENDPOINT|AWS_(?!.*(_FILE|_BUNDLE)$).*")
 
 
 def check_inputs(plan: Plan) -> None:
@@ -29,11 +25,6 @@ def check_inputs(plan: Plan) -> None:
             remote_inputs.locate(name, source)
         elif "://" in source and (advice := fetch.malformed(source) or fetch.missing_extra(source)):
             raise InvalidJob(f"inputs.{name}: {advice}")
-
-
-def fetch_env(jobs_own: dict[str, str]) -> dict[str, str]:
-    given = {name: value for name, value in jobs_own.items() if _FOR_THE_FETCH.fullmatch(name)}
-    return overlay(dict(os.environ), given)
 
 
 def fetch_inputs(launch: Launch[Any], progress: Progress, but: Collection[str] = ()) -> dict[str, Path]:

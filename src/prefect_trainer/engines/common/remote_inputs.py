@@ -12,13 +12,12 @@ from prefect_trainer._remote.common import cache
 from prefect_trainer._remote.common.workdir import OUR_FOLDER
 from prefect_trainer._remote.store.base import FileStore, Listing
 from prefect_trainer.engines import registry
+from prefect_trainer.engines.common.hosts import staging
 from prefect_trainer.local.home import home
 from prefect_trainer.local.waiting import Progress, interruptibly
-from prefect_trainer.outputs import hosts
 from prefect_trainer.outputs.opening import Opener
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable, InvalidJob, SetupError
-from prefect_trainer.spec.ssh import SSHSettings
 from prefect_trainer.state import records
 
 
@@ -41,9 +40,11 @@ def locate(name: str, source: str) -> Source:
             path, image = source.removeprefix(record.place.output).strip("/"), record.plan.groups[0].image or ""
             return Source(registry.settings_of(record), record.place.output, path, image, record.id)
     if source.startswith("ssh://"):
-        host, folder = hosts.split_address(f"inputs.{name}", source)
+        host, folder = staging.split_address(f"inputs.{name}", source)
         parent, _, last = folder.rpartition("/")
-        return Source(SSHSettings(hosts=[host]), f"ssh://{host}{parent or '/'}", last)
+        return Source(
+            registry.of_kind("ssh").settings.model_validate({"hosts": [host]}), f"ssh://{host}{parent or '/'}", last
+        )
     raise InvalidJob(
         f"inputs.{name}: {source} is in the output of no job in `prefect-trainer list`, so its cluster is not known. "
         "Fetch it with `prefect-trainer cp`, and give that path."

@@ -1,7 +1,7 @@
 """Nodes as Docker or Podman containers."""
 
+from prefect_trainer.engines.container.settings import ContainerSettings
 from prefect_trainer.engines.registry import Registration
-from prefect_trainer.spec.backends import ContainerSettings
 
 ENGINE = Registration(
     ContainerSettings,

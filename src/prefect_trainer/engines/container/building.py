@@ -16,19 +16,19 @@ import requests
 from docker.utils.json_stream import json_stream
 
 from prefect_trainer.engines.container.images import get_image, local_image
+from prefect_trainer.engines.container.settings import ContainerSettings
+from prefect_trainer.engines.container.transport import logins
+from prefect_trainer.engines.container.transport.api import LONG, Api, Refused
+from prefect_trainer.engines.container.transport.detection import find_api
 from prefect_trainer.engines.container.unused_images import note_use
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.home import home, read_notes, write_notes
 from prefect_trainer.local.waiting import Progress, interruptibly
 from prefect_trainer.packaging.builds import DOCKERFILE, Build
 from prefect_trainer.planning.plan import Plan
-from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import EngineError, InvalidJob, SetupError
+from prefect_trainer.spec.images import Image
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.transports.containers import logins
-from prefect_trainer.transports.containers.api import LONG, Api, Refused
-from prefect_trainer.transports.containers.detection import find_api
-from prefect_trainer.transports.containers.specs import Image
 
 
 def image_for(api: Api, name: str, plan: Plan, settings: ContainerSettings, progress: Progress) -> Image:

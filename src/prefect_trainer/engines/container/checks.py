@@ -7,13 +7,13 @@ import re
 import sys
 from pathlib import PurePosixPath
 
-from prefect_trainer.outputs.mounted import WORK
+from prefect_trainer.engines.container.settings import ContainerSettings
+from prefect_trainer.engines.container.staging.mounted import WORK
+from prefect_trainer.engines.container.transport.api import Api
+from prefect_trainer.engines.container.transport.specs import BUILT_IN_NETWORKS
 from prefect_trainer.planning.plan import Group, Plan
-from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import InvalidJob, shown
 from prefect_trainer.spec.mounts import Mount
-from prefect_trainer.transports.containers.api import Api
-from prefect_trainer.transports.containers.specs import BUILT_IN_NETWORKS
 
 # These would break the gang or the way that we read its output, or have a field that is checked.
 _RESERVED_OPTIONS = frozenset(

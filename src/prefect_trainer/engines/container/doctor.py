@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from prefect_trainer.engines.base import Finding
-from prefect_trainer.transports.containers.api import Api
+from prefect_trainer.engines.container.transport.api import Api
 
 _TOOLKIT = {
     "docker": "run `sudo nvidia-ctk runtime configure --runtime=docker`, and restart Docker",

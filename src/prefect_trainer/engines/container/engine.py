@@ -29,22 +29,24 @@ from prefect_trainer.engines.container import (
 from prefect_trainer.engines.container.building import image_for
 from prefect_trainer.engines.container.images import local_image
 from prefect_trainer.engines.container.nodes import ContainerProvision, RoleSetup, container_spec, node_user
-from prefect_trainer.engines.container.store_login import create_node, login_variable
+from prefect_trainer.engines.container.settings import ContainerSettings
+from prefect_trainer.engines.container.staging.bind import for_containers
+from prefect_trainer.engines.container.staging.mounted import MountedWorkspace, Needs
+from prefect_trainer.engines.container.store_login import create_node
+from prefect_trainer.engines.container.transport import commands
+from prefect_trainer.engines.container.transport.api import Refused
+from prefect_trainer.engines.container.transport.detection import find_api
+from prefect_trainer.engines.container.transport.helpers import ownership
+from prefect_trainer.engines.container.transport.specs import Container, ContainerSpec
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.waiting import Progress, in_parallel, interruptibly
-from prefect_trainer.outputs.bind import for_containers
-from prefect_trainer.outputs.mounted import MountedWorkspace, Needs
+from prefect_trainer.outputs import logins
 from prefect_trainer.planning.plan import Group, Plan
-from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
+from prefect_trainer.spec.images import Image
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import anchored
 from prefect_trainer.state.records import Handle, Record
-from prefect_trainer.transports.containers import commands
-from prefect_trainer.transports.containers.api import Refused
-from prefect_trainer.transports.containers.detection import find_api
-from prefect_trainer.transports.containers.helpers import ownership
-from prefect_trainer.transports.containers.specs import Container, ContainerSpec, Image
 
 ContainerLaunch = Launch[MountedWorkspace]
 
@@ -99,9 +101,8 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
                     images[name] = packages.with_packages(self.api, bases[name], launch, env, network, progress)
             inputs = interruptibly(partial(launch.workspace.mountable, fetch_inputs(launch, progress)), progress)
             provision = self._provision(launch, images, inputs)
-            if (launch.workspace.store or "").startswith("s3://"):
-                nodes_own = self.settings.env | launch.env(plan.groups[0])
-                provision = replace(provision, login=login_variable(nodes_own, progress))
+            nodes_own = self.settings.env | launch.env(plan.groups[0])
+            provision = replace(provision, login=logins.for_nodes(launch.workspace.store, nodes_own, progress))
             if gpus.wants_gpus(plan):
                 found = reservations.inventory(self.api, provision.first_image, self.settings, launch.labels)
                 provision = replace(provision, names_gpus=found.by_uuid)
@@ -157,11 +158,11 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
 
     def mark_cancelled(self, job_id: str, person: str) -> None:
         """The mark is an empty volume, the one thing with labels that needs neither an image nor a subnet."""
-        self.api.create_volume(_mark_name(job_id), {Label.JOB: job_id, Label.PART: "stop", Label.USER: person})
+        self.api.create_volume(_marker_name(job_id), {Label.JOB: job_id, Label.PART: "stop", Label.USER: person})
 
     def cancelled_by(self, job_id: str) -> str | None:
-        mark = self.api.volume(_mark_name(job_id))
-        return mark["Labels"].get(Label.USER) if mark else None
+        marker = self.api.volume(_marker_name(job_id))
+        return marker["Labels"].get(Label.USER) if marker else None
 
     def ask_to_stop(self, job_id: str) -> None:
         self._signal(job_id, "SIGTERM")
@@ -185,7 +186,7 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
         in_parallel(self.api.remove, [item.id for item in found if Label.NODE not in item.labels])
         label = f"{Label.JOB}={job_id}"
         volumes = [
-            name for name in self.api.volumes(label) if name == _mark_name(job_id) or not (keep_nodes or keep_output)
+            name for name in self.api.volumes(label) if name == _marker_name(job_id) or not (keep_nodes or keep_output)
         ]
         in_parallel(self.api.delete, [f"/volumes/{name}" for name in volumes])
         if not keep_nodes:
@@ -277,7 +278,7 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
             raise
 
 
-def _mark_name(job_id: str) -> str:
+def _marker_name(job_id: str) -> str:
     return f"{job_id}-cancelled"
 
 

@@ -16,13 +16,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from prefect_trainer._remote.common import files
+from prefect_trainer.engines.container.staging.mounted import WORK
+from prefect_trainer.engines.container.transport.api import Api, Refused
+from prefect_trainer.engines.container.transport.helpers import helper_spec
 from prefect_trainer.local.debug import log_ignored
 from prefect_trainer.local.home import home, read_notes
 from prefect_trainer.local.waiting import Progress, in_background
-from prefect_trainer.outputs.mounted import WORK
-from prefect_trainer.transports.containers.api import Api, Refused
-from prefect_trainer.transports.containers.helpers import helper_spec
-from prefect_trainer.transports.containers.specs import Image
+from prefect_trainer.spec.images import Image
 
 ENTRYPOINT_TIMEOUT = 30
 _DOUBT = 24 * 3600  # an entry point that gave no answer may only have been slow, so it is asked again

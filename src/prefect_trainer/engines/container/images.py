@@ -15,13 +15,13 @@ import requests
 from docker.errors import DockerException
 from docker.utils.json_stream import json_stream
 
+from prefect_trainer.engines.container.settings import ContainerSettings
+from prefect_trainer.engines.container.transport import logins
+from prefect_trainer.engines.container.transport.api import Api, Refused
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.waiting import Progress, interruptibly
-from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
-from prefect_trainer.transports.containers import logins
-from prefect_trainer.transports.containers.api import Api, Refused
-from prefect_trainer.transports.containers.specs import Image
+from prefect_trainer.spec.images import Image
 
 PROGRESS_EVERY = 3
 _TRANSIENT = re.compile(r"timeout|timed out|reset by peer|\bEOF\b|toomanyrequests|\b(429|50[0234]) ", re.IGNORECASE)

@@ -11,14 +11,14 @@ from typing import Any
 
 from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_fixed
 
+from prefect_trainer.engines.container.settings import ContainerSettings
+from prefect_trainer.engines.container.transport.api import Api, Refused
+from prefect_trainer.engines.container.transport.specs import BUILT_IN_NETWORKS
 from prefect_trainer.local.home import home
 from prefect_trainer.local.locks import locked
 from prefect_trainer.planning.plan import Plan
-from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import NetworkInUse, SetupError
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.transports.containers.api import Api, Refused
-from prefect_trainer.transports.containers.specs import BUILT_IN_NETWORKS
 
 _SHARED_SIZE = 250  # addresses in a named network that we have to create
 _RESERVED = 4  # network, gateway, broadcast, and one for a helper

@@ -8,13 +8,14 @@ from typing import Any
 from prefect_trainer._remote.protocol.bundle_layout import START
 from prefect_trainer._remote.protocol.spec import HEAD
 from prefect_trainer.engines.base import Launch, Provision
-from prefect_trainer.outputs.mounted import MountedWorkspace
+from prefect_trainer.engines.container.settings import ContainerSettings
+from prefect_trainer.engines.container.staging.mounted import MountedWorkspace
+from prefect_trainer.engines.container.transport.specs import BUILT_IN_NETWORKS, ContainerSpec, Facts
 from prefect_trainer.planning.plan import Group
-from prefect_trainer.spec.backends import ContainerSettings
+from prefect_trainer.spec.images import Image
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import Mount, covers_shm
 from prefect_trainer.spec.units import size_in_bytes
-from prefect_trainer.transports.containers.specs import BUILT_IN_NETWORKS, ContainerSpec, Facts, Image
 
 IMAGE = "prefect-trainer.image"
 _ROOT = ("", "0", "root")

@@ -13,17 +13,18 @@ from typing import Any
 from prefect_trainer._remote.common.programs import LAST_LINES
 from prefect_trainer._remote.setup import installer, packages
 from prefect_trainer.engines.base import Launch
+from prefect_trainer.engines.container.transport.api import LONG, Api, Refused
+from prefect_trainer.engines.container.transport.helpers import helper_spec, owner_lives
+from prefect_trainer.engines.container.transport.specs import Container
 from prefect_trainer.engines.container.unused_images import note_use
 from prefect_trainer.local import owners
 from prefect_trainer.local.waiting import Progress, interruptibly
 from prefect_trainer.packaging.builds import REPOSITORY
 from prefect_trainer.planning.plan import Plan
+from prefect_trainer.spec.images import Image
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.transports.containers.api import LONG, Api, Refused
-from prefect_trainer.transports.containers.helpers import helper_spec, owner_lives
-from prefect_trainer.transports.containers.specs import Container, Image
 
-_ORDER = "install.json"  # variables come in this file, as a container's own would be saved in the image
+_REQUEST = "install.json"  # variables come in this file, as a container's own would be saved in the image
 _FILES = "prefect-trainer-packages"
 
 
@@ -38,7 +39,7 @@ def with_packages(
     tag = launch.plan.packages_key(base.id)
     note_use(tag)
     labels = {Label.JOB: launch.plan.id}  # no others: the image keeps them, and would hand them to later jobs' nodes
-    argv = [*base.python, "-c", inspect.getsource(installer), f"/{_ORDER}"]
+    argv = [*base.python, "-c", inspect.getsource(installer), f"/{_REQUEST}"]
     spec = helper_spec(base.id, argv, labels, f"prefect-trainer-install-{tag}")
     spec.network, spec.env = network, base.env
     while not (built := api.image(f"{REPOSITORY}:{tag}")):
@@ -75,11 +76,11 @@ def _is_abandoned(container: Container) -> bool:
 
 def _install(api: Api, container: str, launch: Launch[Any], env: dict[str, str], progress: Progress) -> None:
     progress.note("Installing packages, once for this image and list")
-    order = packages.order(launch.plan.requirements, Path("/", _FILES), None, {"PIP_NO_CACHE_DIR": "1"} | env)
-    archive, entry = io.BytesIO(), tarfile.TarInfo(_ORDER)
-    entry.size = len(order)
+    request = packages.request(launch.plan.requirements, Path("/", _FILES), None, {"PIP_NO_CACHE_DIR": "1"} | env)
+    archive, entry = io.BytesIO(), tarfile.TarInfo(_REQUEST)
+    entry.size = len(request)
     with tarfile.open(fileobj=archive, mode="w") as tar:
-        tar.addfile(entry, io.BytesIO(order))
+        tar.addfile(entry, io.BytesIO(request))
         if launch.workspace.package_files.exists():
             tar.add(launch.workspace.package_files, _FILES, filter=_as_root)
     api.upload(container, "/", archive, tar.offset)

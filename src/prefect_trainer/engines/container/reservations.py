@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 from prefect_trainer._remote.common import gpu_use, machine
 from prefect_trainer.engines.base import Gpus, Launch, Waiting
 from prefect_trainer.engines.common import gpus
+from prefect_trainer.engines.container.settings import ContainerSettings
 from prefect_trainer.engines.container.tickets import Tickets
+from prefect_trainer.engines.container.transport.api import Api, Refused
+from prefect_trainer.engines.container.transport.helpers import helper_spec, owner_lives, run_once
+from prefect_trainer.engines.container.transport.specs import Container
 from prefect_trainer.local.home import home, read_notes, write_notes
 from prefect_trainer.local.waiting import in_parallel
-from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import SetupError
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.transports.containers.api import Api, Refused
-from prefect_trainer.transports.containers.helpers import helper_spec, owner_lives, run_once
-from prefect_trainer.transports.containers.specs import Container
 
 INVENTORY_LIFE = 600
 ROUNDS = 40
@@ -94,9 +94,9 @@ def reserve(api: Api, launch: Launch[Any], image: str, settings: ContainerSettin
     filled: dict[str, str] | None = None
     while True:
         containers = _with_gpus(api)
-        (holders, claims), tickets = _survey(api, job, containers), Tickets(api, job, containers)
+        (holders, reserved), tickets = _snapshot(api, job, containers), Tickets(api, job, containers)
         ticket, earlier = gpus.place_in_queue(launch.plan, [present], tickets.waiting)
-        mine = [gpu for gpu in present if gpu in claims and gpu not in holders]
+        mine = [gpu for gpu in present if gpu in reserved and gpu not in holders]
         if filled is None and not mine and set(present) - holders.keys():
             filled = _filled_by_others(api, launch, image, settings, present)
             continue  # that took a while
@@ -107,7 +107,7 @@ def reserve(api: Api, launch: Launch[Any], image: str, settings: ContainerSettin
         assigned = gpus.assign(launch.plan, present, usable) if lost < ROUNDS else None
         chosen = sorted({gpu for node in (assigned or {}).values() for gpu in node})
         for gpu in set(mine) - set(chosen):
-            api.remove(claims[gpu].id)
+            api.remove(reserved[gpu].id)
         if not assigned:
             tickets.keep(ticket, image, launch.labels)
             return gpus.waiting_because(gpus.held_by(holders, present), earlier)
@@ -124,8 +124,8 @@ def reserve(api: Api, launch: Launch[Any], image: str, settings: ContainerSettin
 
 def verify(api: Api, launch: Launch[Any]) -> None:
     """Call once the nodes exist and before they start."""
-    holders, claims = _survey(api, launch.plan.id, _with_gpus(api))
-    if any(gpu in holders or gpu not in claims for node in launch.gpus.values() for gpu in node):
+    holders, reserved = _snapshot(api, launch.plan.id, _with_gpus(api))
+    if any(gpu in holders or gpu not in reserved for node in launch.gpus.values() for gpu in node):
         raise SetupError("resources.gpus: the job's claim on its GPUs was removed", transient=True)
 
 
@@ -133,25 +133,25 @@ def _with_gpus(api: Api) -> list[Container]:
     return [item for item in api.containers(Label.GPUS) if item.labels.get(Label.GPUS)]
 
 
-def _survey(api: Api, job: str, containers: list[Container]) -> tuple[dict[str, str], dict[str, Container]]:
+def _snapshot(api: Api, job: str, containers: list[Container]) -> tuple[dict[str, str], dict[str, Container]]:
     """The GPUs that other jobs hold, and this job's own claims. Claims that no longer count are removed."""
     nodes = [item for item in containers if item.labels[Label.PART] == "node"]
     live = [node for node in nodes if node.state in ACTIVE or (node.state != "exited" and owner_lives(node))]
     live_jobs = {node.labels[Label.JOB] for node in live}
-    claims: list[Container] = []
+    reserved: list[Container] = []
     stale: list[Container] = []
     for item in containers:
         if item.labels[Label.PART] == "gpu":
             counts = item.labels[Label.JOB] in live_jobs or owner_lives(item)
-            (claims if counts else stale).append(item)
+            (reserved if counts else stale).append(item)
     in_parallel(api.remove, [item.id for item in stale])
     holders = {
         gpu: item.labels[Label.JOB]
-        for item in (*claims, *live)
+        for item in (*reserved, *live)
         for gpu in item.labels[Label.GPUS].split(",")
         if item.labels[Label.JOB] != job
     }
-    return holders, {item.labels[Label.GPUS]: item for item in claims if item.labels[Label.JOB] == job}
+    return holders, {item.labels[Label.GPUS]: item for item in reserved if item.labels[Label.JOB] == job}
 
 
 def _take(api: Api, gpu: str, image: str, labels: dict[str, str]) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 
 from prefect_trainer.engines.common.gpus import Ticket
+from prefect_trainer.engines.container.transport.api import Api
+from prefect_trainer.engines.container.transport.helpers import LEASE, SINCE, helper_spec, owner_lives
+from prefect_trainer.engines.container.transport.specs import Container
 from prefect_trainer.local import owners
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.transports.containers.api import Api
-from prefect_trainer.transports.containers.helpers import LEASE, SINCE, helper_spec, owner_lives
-from prefect_trainer.transports.containers.specs import Container
 
 NUMBER = "prefect-trainer.ticket"
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
+from prefect_trainer.engines.container.transport.api import Api, Refused
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.home import home
 from prefect_trainer.packaging.builds import REPOSITORY
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.transports.containers.api import Api, Refused
 
 
 def note_use(tag: str) -> None:

@@ -1,7 +1,7 @@
 """Nodes as the pods of Indexed Jobs, with no operator."""
 
+from prefect_trainer.engines.kubernetes.settings import KubernetesSettings
 from prefect_trainer.engines.registry import Registration
-from prefect_trainer.spec.kubernetes import KubernetesSettings
 
 ENGINE = Registration(
     KubernetesSettings,

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from pathlib import PurePosixPath
 
-from prefect_trainer.outputs.mounted import WORK
+from prefect_trainer.engines.container.staging.mounted import WORK
+from prefect_trainer.engines.kubernetes.settings import OBJECT_NAME, KubernetesSettings, label_fault
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.kubernetes import OBJECT_NAME, KubernetesSettings, label_fault
 from prefect_trainer.spec.mounts import Mount
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from prefect_trainer._remote.store.addresses import is_store
 from prefect_trainer.engines.base import Finding
-from prefect_trainer.spec.kubernetes import KubernetesSettings
-from prefect_trainer.transports.kubernetes import Api, Refused
+from prefect_trainer.engines.kubernetes.api import Api, Refused
+from prefect_trainer.engines.kubernetes.settings import KubernetesSettings
 
 _CHECK = "storage_claim"
 

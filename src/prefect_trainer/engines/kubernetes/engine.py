@@ -19,25 +19,25 @@ from prefect_trainer.engines.common import remote_inputs
 from prefect_trainer.engines.common.exec_commands import exec_client_argv
 from prefect_trainer.engines.container import building
 from prefect_trainer.engines.kubernetes import checks, doctor, in_pods, manifests, output_conflicts, records, states
+from prefect_trainer.engines.kubernetes.api import Object, Refused, log_in
 from prefect_trainer.engines.kubernetes.helper_pod import helper_pod
 from prefect_trainer.engines.kubernetes.manifests import PodLaunch, PodProvision
+from prefect_trainer.engines.kubernetes.settings import KubernetesSettings
+from prefect_trainer.engines.kubernetes.staging import pvc
+from prefect_trainer.engines.kubernetes.staging.pvc import ClaimWorkspace
 from prefect_trainer.engines.kubernetes.view import Node, View, selector
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.debug import ignoring, log_ignored
 from prefect_trainer.local.waiting import Progress, in_parallel, interruptibly
-from prefect_trainer.outputs import pvc
 from prefect_trainer.outputs.local_inputs import upload_once
 from prefect_trainer.outputs.opening import FileAccess, Opener
-from prefect_trainer.outputs.pvc import ClaimWorkspace
 from prefect_trainer.outputs.remote_store import RunPython
 from prefect_trainer.spec.errors import EngineError, InvalidJob, SetupError
-from prefect_trainer.spec.kubernetes import KubernetesSettings
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import anchored
 from prefect_trainer.spec.units import seconds
 from prefect_trainer.state.places import Place
 from prefect_trainer.state.records import Handle, Record
-from prefect_trainer.transports.kubernetes import Object, Refused, log_in
 
 TIME_TO_PLACE = 90  # on other machines than the avoided ones
 TIME_TO_GO = 60  # for killed pods, before their machine is taken to be lost

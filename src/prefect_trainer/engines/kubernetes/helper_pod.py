@@ -8,15 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from prefect_trainer._remote.protocol.bundle_layout import CLAIMS
-from prefect_trainer.engines.kubernetes import manifests
+from prefect_trainer.engines.kubernetes import manifests, pod_commands
+from prefect_trainer.engines.kubernetes.api import Api, Object
+from prefect_trainer.engines.kubernetes.settings import KubernetesSettings
 from prefect_trainer.engines.kubernetes.view import View
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.outputs.remote_store import RunPython
 from prefect_trainer.spec.errors import EngineError
-from prefect_trainer.spec.kubernetes import KubernetesSettings
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.transports import pod_commands
-from prefect_trainer.transports.kubernetes import Api, Object
 
 PART = "helper"
 TIME_TO_START = 600  # its image may have to be pulled

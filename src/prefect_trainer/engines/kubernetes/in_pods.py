@@ -5,13 +5,12 @@ from __future__ import annotations
 import io
 
 from prefect_trainer.engines.common.exec_commands import exec_client_argv, python_in_node
-from prefect_trainer.engines.kubernetes import manifests
+from prefect_trainer.engines.kubernetes import manifests, pod_commands
+from prefect_trainer.engines.kubernetes.api import Api, Object, Refused
 from prefect_trainer.engines.kubernetes.view import Node
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.spec.errors import EngineError
-from prefect_trainer.transports import pod_commands
-from prefect_trainer.transports.kubernetes import Api, Object, Refused
 
 
 def run_python(api: Api, pod: Object, arguments: list[str], console: Console) -> int:

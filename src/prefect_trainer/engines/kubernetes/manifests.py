@@ -12,15 +12,15 @@ from typing import Any
 from prefect_trainer._remote.common import secret_names
 from prefect_trainer._remote.protocol.spec import HEAD, LINK_PORT, ROLE_RANK, SPEC
 from prefect_trainer.engines.base import Launch, Provision
+from prefect_trainer.engines.kubernetes.api import Object
 from prefect_trainer.engines.kubernetes.placement import avoiding, placement
+from prefect_trainer.engines.kubernetes.settings import KubernetesSettings, label_fault
+from prefect_trainer.engines.kubernetes.staging.pvc import SCRATCH, ClaimWorkspace
 from prefect_trainer.engines.kubernetes.volumes import SHIPPED, volumes
-from prefect_trainer.outputs.pvc import SCRATCH, ClaimWorkspace
 from prefect_trainer.planning.plan import Group
-from prefect_trainer.spec.kubernetes import KubernetesSettings, label_fault
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.mounts import covers_shm
 from prefect_trainer.spec.units import seconds
-from prefect_trainer.transports.kubernetes import Object
 
 CONTAINER = "node"
 ROLE = "prefect-trainer.role"

@@ -6,11 +6,11 @@ import time
 
 from prefect_trainer._remote.store import lease
 from prefect_trainer.engines.kubernetes import manifests, records, states
+from prefect_trainer.engines.kubernetes.api import Api, Object
 from prefect_trainer.engines.kubernetes.manifests import PodLaunch
+from prefect_trainer.engines.kubernetes.staging import pvc
 from prefect_trainer.engines.kubernetes.view import View
-from prefect_trainer.outputs import pvc
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.transports.kubernetes import Api, Object
 
 TIME_TO_SUBMIT = 60
 

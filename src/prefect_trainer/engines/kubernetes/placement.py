@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from prefect_trainer.engines.kubernetes.api import Object
+from prefect_trainer.engines.kubernetes.settings import KubernetesSettings
 from prefect_trainer.planning.plan import Group
-from prefect_trainer.spec.kubernetes import KubernetesSettings
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.transports.kubernetes import Object
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 

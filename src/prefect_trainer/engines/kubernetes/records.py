@@ -8,15 +8,15 @@ import base64
 import gzip
 import zlib
 
+from prefect_trainer.engines.kubernetes.api import Api, Object
 from prefect_trainer.engines.kubernetes.manifests import OUTPUT_ID, merged, output_id, owned_by
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.spec.errors import DamagedRecord
 from prefect_trainer.spec.labels import Label
 from prefect_trainer.state.records import Record, parse
-from prefect_trainer.transports.kubernetes import Api, Object
 
 PART = "record"
-ROOM = 1_000_000
+LARGEST = 1_000_000
 _KEY = "record.json.gz"
 _CANCELLED_BY = "prefect-trainer.cancelled-by"
 
@@ -24,7 +24,7 @@ _CANCELLED_BY = "prefect-trainer.cancelled-by"
 def store(api: Api, record: Record) -> str | None:
     """Returns a warning if it does not fit whole."""
     data, warning = gzip.compress(record.shared_text().encode()), None
-    if len(data) > ROOM:
+    if len(data) > LARGEST:
         warning = (
             "The job's record is over the 1 MiB that a Secret holds, so its copy in the cluster lacks return values, "
             "metrics and tracebacks. Only this machine has them."

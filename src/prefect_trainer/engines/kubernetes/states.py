@@ -7,8 +7,8 @@ from dataclasses import replace
 from datetime import datetime
 
 from prefect_trainer.engines.base import NodeState
+from prefect_trainer.engines.kubernetes.api import Object
 from prefect_trainer.engines.kubernetes.manifests import CONTAINER, QUEUE
-from prefect_trainer.transports.kubernetes import Object
 
 OVERDUE = 60  # past the time when a deleted pod had to be gone
 _PULL_FAILED = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from prefect_trainer.engines.base import NodeState
 from prefect_trainer.engines.kubernetes import states
+from prefect_trainer.engines.kubernetes.api import Api, Object
 from prefect_trainer.engines.kubernetes.manifests import INDEX, ROLE
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.transports.kubernetes import Api, Object
 
 EVENTS_FRESH_FOR = 2
 

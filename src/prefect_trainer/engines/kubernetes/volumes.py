@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from prefect_trainer.outputs.pvc import ClaimWorkspace
+from prefect_trainer.engines.kubernetes.api import Object
+from prefect_trainer.engines.kubernetes.staging.pvc import ClaimWorkspace
 from prefect_trainer.planning.plan import Group
 from prefect_trainer.spec.mounts import Mount
-from prefect_trainer.transports.kubernetes import Object
 
 SHIPPED = "/trainer/shipped"
 

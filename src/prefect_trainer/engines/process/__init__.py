@@ -1,7 +1,7 @@
 """Nodes as local processes."""
 
+from prefect_trainer.engines.process.settings import ProcessSettings
 from prefect_trainer.engines.registry import Registration
-from prefect_trainer.spec.backends import ProcessSettings
 
 ENGINE = Registration(
     ProcessSettings,

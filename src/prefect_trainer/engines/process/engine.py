@@ -23,12 +23,12 @@ from prefect_trainer.engines.common import gpus
 from prefect_trainer.engines.common.inputs import check_inputs, fetch_inputs
 from prefect_trainer.engines.process import exec_here, reservations
 from prefect_trainer.engines.process.runtime import LocalProcesses, Runtime
+from prefect_trainer.engines.process.settings import ProcessSettings
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.debug import log_ignored
 from prefect_trainer.local.home import home
 from prefect_trainer.local.waiting import Progress
 from prefect_trainer.outputs.workspace import Workspace
-from prefect_trainer.spec.backends import ProcessSettings
 from prefect_trainer.spec.errors import EngineError, InvalidJob
 from prefect_trainer.state.records import Handle
 

@@ -1,7 +1,7 @@
 """Nodes as the tasks of a Slurm allocation."""
 
 from prefect_trainer.engines.registry import Registration
-from prefect_trainer.spec.slurm import SlurmSettings
+from prefect_trainer.engines.slurm.settings import SlurmSettings
 
 ENGINE = Registration(
     SlurmSettings,

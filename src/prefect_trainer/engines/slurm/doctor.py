@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from prefect_trainer._remote.host.facts import Facts
 from prefect_trainer._remote.slurm.login_service import LoginService
 from prefect_trainer.engines.base import Finding
+from prefect_trainer.engines.common.hosts.connection import Host
+from prefect_trainer.engines.slurm.settings import SlurmSettings
 from prefect_trainer.engines.slurm.staging import runner_of
 from prefect_trainer.local.debug import log_ignored
 from prefect_trainer.spec.errors import SetupError
-from prefect_trainer.spec.slurm import SlurmSettings
-from prefect_trainer.transports.hosts import Host
 
 _ONE_MACHINES = ("ext2/ext3", "xfs", "btrfs", "overlayfs", "tmpfs")
 

@@ -36,27 +36,26 @@ from prefect_trainer.engines.capabilities import (
     SchedulerVerdict,
 )
 from prefect_trainer.engines.common.exec_commands import exec_client_argv
+from prefect_trainer.engines.common.hosts.connection import Host
+from prefect_trainer.engines.common.hosts.login import Login
+from prefect_trainer.engines.common.hosts.staging import ClusterWorkspace, job_folder, on_disk, split_address
 from prefect_trainer.engines.common.inputs import check_inputs
 from prefect_trainer.engines.container import building
 from prefect_trainer.engines.slurm import doctor, job_requests, staging
 from prefect_trainer.engines.slurm.history import History
 from prefect_trainer.engines.slurm.job_requests import ClusterLaunch, ClusterProvision
+from prefect_trainer.engines.slurm.settings import SlurmSettings
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.waiting import Progress
-from prefect_trainer.outputs import hosts
-from prefect_trainer.outputs.hosts import ClusterWorkspace, job_folder
 from prefect_trainer.outputs.opening import FileAccess, Opener
 from prefect_trainer.outputs.remote_store import RemoteStore
 from prefect_trainer.spec.errors import DamagedRecord, EngineError, EngineUnavailable, InvalidJob, SetupError
 from prefect_trainer.spec.job_paths import is_address
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.spec.slurm import SlurmSettings
 from prefect_trainer.state import records
 from prefect_trainer.state.places import Place, local_place
 from prefect_trainer.state.records import Handle, Record
-from prefect_trainer.transports.host_login import Login
-from prefect_trainer.transports.hosts import Host
 
 SLURM_TIMEOUT = 60  # for the allocation to tell how an attempt has ended, and with a submission whose answer is lost
 HOLD_TIMEOUT = 15  # for the driver to answer that it waits for us
@@ -96,13 +95,13 @@ class SlurmEngine(
         """A path is one of the cluster. Over SSH, a relative one starts from `output_root`."""
         login, root = self.settings.login, self.settings.output_root
         if login and output and output.startswith("ssh://"):
-            host, output = hosts.split_address("output", output)
+            host, output = split_address("output", output)
             if host != login:
                 raise InvalidJob(f"output: {host} is not the backend's login node, {login}")
         if not login or is_address(output or root or ""):
             return local_place(root, output, default)
         root = root if root and not is_store(root) else f"{posixpath.dirname(self._host.facts.root)}/runs"
-        return hosts.on_disk(login, posixpath.normpath(posixpath.join(root, output or default)), [login])
+        return on_disk(login, posixpath.normpath(posixpath.join(root, output or default)), [login])
 
     def workspace(self, record: Record) -> ClusterWorkspace:
         return ClusterWorkspace(record, self.settings, self._host)
@@ -120,10 +119,12 @@ class SlurmEngine(
         return []
 
     def preview(self, launch: ClusterLaunch) -> list[dict[str, Any]]:
-        order = self._expect(launch)
-        argv, script = order.submission
-        steps = [{"step": shlex.join(["srun", *step.flags, *step.python]), "nodes": step.nodes} for step in order.steps]
-        nodes = [{"node": node, "argv": order.argv[node], "env": order.env[node]} for node in order.argv]
+        request = self._expect(launch)
+        argv, script = request.submission
+        steps = [
+            {"step": shlex.join(["srun", *step.flags, *step.python]), "nodes": step.nodes} for step in request.steps
+        ]
+        nodes = [{"node": node, "argv": request.argv[node], "env": request.env[node]} for node in request.argv]
         return [{"command": shlex.join(argv), "script": script}, *steps, *nodes]
 
     def provision(self, launch: ClusterLaunch, progress: Progress) -> ClusterProvision:
@@ -157,7 +158,7 @@ class SlurmEngine(
         for attempt in Retrying(retry=again, stop=stop_after_delay(SLURM_TIMEOUT), wait=wait_fixed(2), reraise=True):
             with attempt:
                 progress.check()
-                if cause := self._host.call(LoginService.submit, order=asdict(requests[0]), may_stay=may_stay):
+                if cause := self._host.call(LoginService.submit, request=asdict(requests[0]), may_stay=may_stay):
                     raise EngineUnavailable(f"Slurm does not answer: {cause}")
         return Handle(job=launch.plan.id, attempt=launch.attempt, ids=dict.fromkeys(launch.plan.node_names(), ""))
 
@@ -252,8 +253,10 @@ class SlurmEngine(
             f"--nodelist={started.hosts[node]}",
             *(["--pty"] if console.is_terminal else []),
         ]
-        order = json.dumps([job_folder(self._host, handle.job), attempt, node, flags, exec_client_argv(arguments)[1:]])
-        return self._host.run_python([*python_argv("", _VISIT)[1:], self._host.facts.library, order], console)
+        request = json.dumps(
+            [job_folder(self._host, handle.job), attempt, node, flags, exec_client_argv(arguments)[1:]]
+        )
+        return self._host.run_python([*python_argv("", _VISIT)[1:], self._host.facts.library, request], console)
 
     def open_files(self, address: str, image: str, opener: Opener) -> RemoteStore:
         return RemoteStore.on_host(address, self._host.run_python)
@@ -318,8 +321,8 @@ class SlurmEngine(
             host: state for host, state, name in rows if name.rstrip("*") in named or (name[-1], named) == ("*", [""])
         }
 
-    def _refusal(self, order: AttemptRequest) -> str | None:
-        (_, *flags), script = order.submission
+    def _refusal(self, request: AttemptRequest) -> str | None:
+        (_, *flags), script = request.submission
         answer = self._host.call(LoginService.run, argv=["sbatch", "--test-only", *flags], script=script)
         if answer.get("is_away"):
             raise EngineUnavailable(f"Slurm does not answer: {answer['refusal']}")

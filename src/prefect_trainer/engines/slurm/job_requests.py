@@ -12,14 +12,14 @@ from prefect_trainer._remote.common.programs import python_argv
 from prefect_trainer._remote.protocol.bundle_layout import START
 from prefect_trainer._remote.slurm.folder import AttemptRequest, Step
 from prefect_trainer.engines.base import Launch, Provision
-from prefect_trainer.outputs.hosts import ClusterWorkspace, inputs_at
-from prefect_trainer.outputs.mounted import OUTPUT, WORK
+from prefect_trainer.engines.common.hosts.connection import HostFacts
+from prefect_trainer.engines.common.hosts.staging import ClusterWorkspace, inputs_at
+from prefect_trainer.engines.container.staging.mounted import OUTPUT, WORK
+from prefect_trainer.engines.slurm.settings import GPUS, SlurmSettings
 from prefect_trainer.planning.plan import Group, Plan
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.labels import Label
-from prefect_trainer.spec.slurm import GPUS, SlurmSettings
 from prefect_trainer.spec.units import size_in_bytes
-from prefect_trainer.transports.hosts import HostFacts
 
 COMMENT = "prefect-trainer "  # and JSON, for colleagues
 _DRIVER = "sys.path.insert(0, sys.argv[1]); from prefect_trainer._remote.slurm.driver import main; main(*sys.argv[2:])"

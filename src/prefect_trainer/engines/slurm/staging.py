@@ -14,16 +14,16 @@ from prefect_trainer._remote.host.jobs import Jobs
 from prefect_trainer._remote.host.outputs import Outputs
 from prefect_trainer._remote.protocol.bundle_layout import PACKAGE_FILES
 from prefect_trainer._remote.slurm.login_service import LoginService
+from prefect_trainer.engines.common.hosts import sending
+from prefect_trainer.engines.common.hosts.connection import Host
+from prefect_trainer.engines.common.hosts.staging import job_folder, split_address
 from prefect_trainer.engines.common.inputs import fetch_inputs
-from prefect_trainer.engines.container.store_login import login_variable
 from prefect_trainer.engines.slurm import job_requests
 from prefect_trainer.engines.slurm.job_requests import ClusterLaunch, ClusterProvision
+from prefect_trainer.engines.slurm.settings import SlurmSettings
 from prefect_trainer.local.waiting import Progress
-from prefect_trainer.outputs import host_cache
-from prefect_trainer.outputs.hosts import job_folder, split_address
+from prefect_trainer.outputs import logins
 from prefect_trainer.spec.errors import SetupError
-from prefect_trainer.spec.slurm import SlurmSettings
-from prefect_trainer.transports.hosts import Host
 
 _IS_A_FILE = re.compile(r"/.*\.(sif|sqsh)")
 _HAS_A_SOURCE = re.compile(r"\w+://|(docker|oci)-(archive|daemon):")
@@ -70,7 +70,7 @@ def stage(host: Host, settings: SlurmSettings, launch: ClusterLaunch, progress: 
     workspace.bundle_files.make_bundle(host, ready.folder, progress)
     for name, path in ready.images.items():
         if path != name:
-            host_cache.follow(host, Caches.make_image, progress, path=path, argv=_conversion(name, ready.runner))
+            sending.follow(host, Caches.make_image, progress, path=path, argv=_conversion(name, ready.runner))
     for group in plan.groups if plan.requirements else ():
         python = [host.facts.python]
         if ready.runner:
@@ -80,7 +80,7 @@ def stage(host: Host, settings: SlurmSettings, launch: ClusterLaunch, progress: 
                 "python3",
             ]
         folder, local = ready.environments[group.role], f"{ready.bundle}/{PACKAGE_FILES}"
-        host_cache.follow(host, Caches.install, progress, folder, plan.requirements, local, launch.env(group), python)
+        sending.follow(host, Caches.install, progress, folder, plan.requirements, local, launch.env(group), python)
     inputs = _stage_inputs(host, settings, launch, progress)
     kinds = host.call(Outputs.look_for, paths=list(inputs.values()), timeout=0)
     for name in (name for name, kind in zip(inputs, kinds, strict=True) if not kind):
@@ -90,12 +90,11 @@ def stage(host: Host, settings: SlurmSettings, launch: ClusterLaunch, progress: 
     code = workspace.code_files.send(host, progress)
     for warning in host.call(Outputs.fill, output=ready.output, code=code, links=inputs, folders=[], afresh=False):
         progress.warn(warning)
-    is_s3 = (workspace.store or "").startswith("s3://")
     return replace(
         ready,
         inputs=inputs,
         file_inputs={name for name, kind in zip(inputs, kinds, strict=True) if kind == "file"},
-        login=login_variable(launch.env(plan.groups[0]), progress) if is_s3 else {},
+        login=logins.for_nodes(workspace.store, launch.env(plan.groups[0]), progress),
     )
 
 
@@ -115,7 +114,7 @@ def _stage_inputs(host: Host, settings: SlurmSettings, launch: ClusterLaunch, pr
     if places and has_image:
         host.call(Outputs.refuse_outside_links, inputs=places)
     for name, path in fetch_inputs(launch, progress, but=places).items():
-        places[name] = host_cache.Input(name, path).send(host, f"{host.facts.root}/inputs", progress)
+        places[name] = sending.Input(name, path).send(host, f"{host.facts.root}/inputs", progress)
     return places
 
 

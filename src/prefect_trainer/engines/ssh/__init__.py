@@ -1,7 +1,7 @@
 """Nodes on plain machines, which are reached by SSH."""
 
 from prefect_trainer.engines.registry import Registration
-from prefect_trainer.spec.ssh import SSHSettings
+from prefect_trainer.engines.ssh.settings import SSHSettings
 
 ENGINE = Registration(
     SSHSettings,

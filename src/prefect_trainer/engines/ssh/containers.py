@@ -6,16 +6,16 @@ from functools import partial
 from typing import Any
 
 from prefect_trainer.engines.base import Launch
+from prefect_trainer.engines.common.hosts.connection import Host
 from prefect_trainer.engines.container import checks, entrypoints, packages
 from prefect_trainer.engines.container.building import image_for
 from prefect_trainer.engines.container.images import local_image
+from prefect_trainer.engines.container.settings import ContainerSettings
+from prefect_trainer.engines.container.transport.api import Api
+from prefect_trainer.engines.container.transport.docker_api import DockerApi
 from prefect_trainer.local.waiting import Progress
-from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.errors import InvalidJob, SetupError
-from prefect_trainer.transports.containers.api import Api
-from prefect_trainer.transports.containers.docker_api import DockerApi
-from prefect_trainer.transports.containers.specs import Image
-from prefect_trainer.transports.hosts import Host
+from prefect_trainer.spec.images import Image
 
 
 def find_socket(host: Host, settings: ContainerSettings) -> str | None:
@@ -34,7 +34,9 @@ def api_of(host: Host, settings: ContainerSettings) -> Api:
     if address not in cache:
         api: Api = DockerApi(address, dial=dial)
         if isinstance(api, DockerApi) and api.is_podman:
-            from prefect_trainer.transports.containers.podman_api import PodmanApi  # Docker's users need not import it
+            from prefect_trainer.engines.container.transport.podman_api import (
+                PodmanApi,  # Docker's users need not import it
+            )
 
             api = PodmanApi(address, dial=dial)
         cache[address] = api

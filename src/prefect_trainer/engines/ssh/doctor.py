@@ -9,14 +9,14 @@ from prefect_trainer._remote.host.caches import Caches
 from prefect_trainer._remote.host.facts import Facts
 from prefect_trainer._remote.host.outputs import Outputs
 from prefect_trainer.engines.base import Finding
+from prefect_trainer.engines.common.hosts.connection import Host
 from prefect_trainer.engines.ssh import containers, network, provisioning
 from prefect_trainer.engines.ssh.fleet import Fleet
+from prefect_trainer.engines.ssh.settings import SSHSettings
 from prefect_trainer.engines.ssh.staging import TIME_TO_SHOW, HostSetup, differences
 from prefect_trainer.spec.errors import TrainerError
-from prefect_trainer.spec.ssh import SSHSettings
-from prefect_trainer.transports.hosts import Host
 
-LITTLE_ROOM = 5 << 30
+LITTLE_SPACE = 5 << 30
 
 
 def examine(fleet: Fleet, settings: SSHSettings) -> Iterator[Finding]:
@@ -48,7 +48,7 @@ def _host(host: Host, settings: SSHSettings) -> Finding:
     if not facts.torch_version:
         image = ", name an `image`" if has_engine else ""
         remedies.append(f"For PyTorch jobs, activate an environment in `setup`{image}, or put torch in `packages`.")
-    if health["free"] < LITTLE_ROOM:
+    if health["free"] < LITTLE_SPACE:
         remedies.append("Set PREFECT_TRAINER_HOME to a roomy folder, in `setup`.")
     if health["logout_kills"]:
         remedies.append("systemd kills a user's processes at logout, so a job there ends when its connection drops.")

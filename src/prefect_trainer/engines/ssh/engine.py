@@ -18,29 +18,29 @@ from prefect_trainer._remote.store.addresses import LOGIN
 from prefect_trainer.engines.base import Engine, Finding, Gpus, NodeState, Waiting
 from prefect_trainer.engines.capabilities import DryRun, Exec, ImageCache, Machines, RecordKeeper
 from prefect_trainer.engines.common.exec_commands import exec_client_argv
+from prefect_trainer.engines.common.hosts import staging
+from prefect_trainer.engines.common.hosts.connection import QUIET, Host
+from prefect_trainer.engines.common.hosts.login import HostDown
+from prefect_trainer.engines.common.hosts.staging import HostWorkspace
 from prefect_trainer.engines.common.inputs import check_inputs
 from prefect_trainer.engines.container import unused_images
 from prefect_trainer.engines.container.store_login import create_node
+from prefect_trainer.engines.container.transport import commands
+from prefect_trainer.engines.container.transport.api import Api
 from prefect_trainer.engines.ssh import containers, doctor, nodes, provisioning, states
 from prefect_trainer.engines.ssh.fleet import Fleet
 from prefect_trainer.engines.ssh.nodes import HostProvision, NodeRequest, ReplicaRequest
 from prefect_trainer.engines.ssh.provisioning import HostLaunch
+from prefect_trainer.engines.ssh.settings import SSHSettings
 from prefect_trainer.local.console import Console
 from prefect_trainer.local.debug import ignoring, log_ignored
 from prefect_trainer.local.waiting import Progress, in_parallel, interruptibly
-from prefect_trainer.outputs import hosts
-from prefect_trainer.outputs.hosts import HostWorkspace
 from prefect_trainer.outputs.opening import FileAccess, Opener
 from prefect_trainer.outputs.remote_store import RemoteStore
 from prefect_trainer.spec.errors import DamagedRecord, InvalidJob, SetupError
-from prefect_trainer.spec.ssh import SSHSettings
 from prefect_trainer.state import records
 from prefect_trainer.state.places import Place
 from prefect_trainer.state.records import Handle, Record
-from prefect_trainer.transports.containers import commands
-from prefect_trainer.transports.containers.api import Api
-from prefect_trainer.transports.host_login import HostDown
-from prefect_trainer.transports.hosts import QUIET, Host
 
 Request = NodeRequest | ReplicaRequest
 ALL_ATTEMPTS = 10**9
@@ -59,7 +59,7 @@ class SSHEngine(
     def place(self, output: str | None, default: str) -> Place:
         for host in self._fleet.hosts:  # while the code is gathered
             host.log_in()
-        return hosts.place(self.settings, output, default)
+        return staging.place(self.settings, self.settings.hosts, output, default)
 
     def workspace(self, record: Record) -> HostWorkspace:
         return HostWorkspace(record, self.settings, self._fleet.host)
@@ -100,7 +100,7 @@ class SSHEngine(
         return provisioning.capacity(self._fleet, launch)
 
     def claim_gpus(self, launch: HostLaunch, provision: HostProvision) -> Gpus | Waiting:
-        return provisioning.claim(self._fleet, launch, provision)
+        return provisioning.reserve(self._fleet, launch, provision)
 
     def render(self, launch: HostLaunch, provision: HostProvision) -> list[Request]:
         return [

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, Concatenate
 
 from prefect_trainer._remote.host.facts import Facts
+from prefect_trainer.engines.common.hosts.connection import Host, P, Request, T, request_for
+from prefect_trainer.engines.common.hosts.login import HostDown, Login
+from prefect_trainer.engines.ssh.settings import SSHSettings
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.home import home, read_notes, write_notes
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.errors import EngineError, EngineUnavailable
-from prefect_trainer.spec.ssh import SSHSettings
-from prefect_trainer.transports.host_login import HostDown, Login
-from prefect_trainer.transports.hosts import Host, P, Request, T, request_for
 
 STRAGGLERS = 5  # how long the rest are waited for, once enough hosts have let us in
 
@@ -88,20 +88,20 @@ class Fleet:
         answered = self._ask(hosts, request, hurry=False)
         call = request.pop("call")
         for host in (host for host in hosts if host not in answered):
-            _orders(host).mkdir(exist_ok=True)
-            write_notes(_orders(host) / f"{request['job']}.json", {"call": call, "order": request})
+            _pending_calls(host).mkdir(exist_ok=True)
+            write_notes(_pending_calls(host) / f"{request['job']}.json", {"call": call, "order": request})
 
     def tidy(self) -> None:
         """For while a job is watched. It waits for no one."""
         for host in self.hosts:
-            if any(_orders(host).glob("*.json")) and host.log_in().done():
+            if any(_pending_calls(host).glob("*.json")) and host.log_in().done():
                 self._greet(host)
 
     def _greet(self, host: Host) -> str:
         """Why it cannot be used, if so."""
         try:
             host.call(Facts.reach, targets=[], timeout=0)
-            for path in sorted(_orders(host).glob("*.json")):
+            for path in sorted(_pending_calls(host).glob("*.json")):
                 if notes := read_notes(path):
                     host.send({"call": notes["call"], **notes["order"]})
                 path.unlink(missing_ok=True)
@@ -110,5 +110,5 @@ class Fleet:
         return ""
 
 
-def _orders(host: Host) -> Path:
+def _pending_calls(host: Host) -> Path:
     return home("hosts", "orders") / hashlib.sha256(host.name.encode()).hexdigest()[:16]

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from ipaddress import IPv4Interface, IPv4Network
 
 from prefect_trainer._remote.host.facts import Facts
+from prefect_trainer.engines.common.hosts.connection import Host, Interface
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.errors import SetupError
-from prefect_trainer.transports.hosts import Host, Interface
 
 CONNECT_TIMEOUT = 4
 LOOPBACK = Interface(name="lo", address=IPv4Interface("127.0.0.1/8"), speed=0, is_default=False)

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 from prefect_trainer._remote.protocol.bundle_layout import START
 from prefect_trainer._remote.protocol.spec import HEAD
 from prefect_trainer.engines.base import Launch, Provision
+from prefect_trainer.engines.common.hosts.staging import HostWorkspace, inputs_at
 from prefect_trainer.engines.container.nodes import ContainerProvision, RoleSetup, container_spec
+from prefect_trainer.engines.container.settings import ContainerSettings
+from prefect_trainer.engines.container.staging.mounted import OUTPUT, WORK
+from prefect_trainer.engines.container.transport.specs import ContainerSpec
 from prefect_trainer.engines.ssh.network import Network
 from prefect_trainer.engines.ssh.staging import HostSetup
-from prefect_trainer.outputs.hosts import HostWorkspace, inputs_at
-from prefect_trainer.outputs.mounted import OUTPUT, WORK
 from prefect_trainer.planning.plan import Group
-from prefect_trainer.spec.backends import ContainerSettings
 from prefect_trainer.spec.mounts import Mount
-from prefect_trainer.transports.containers.specs import ContainerSpec
 
 BUNDLE = "/trainer/node"
 

@@ -11,19 +11,19 @@ from prefect_trainer._remote.host.jobs import Jobs
 from prefect_trainer._remote.host.outputs import Outputs
 from prefect_trainer.engines.base import Gpus, Launch, ProvisionAgain, Waiting
 from prefect_trainer.engines.common import gpus, placement
+from prefect_trainer.engines.common.hosts.connection import Host
+from prefect_trainer.engines.common.hosts.staging import HostWorkspace
 from prefect_trainer.engines.common.placement import Offer, Placements
 from prefect_trainer.engines.common.reservations import GpuSnapshot
-from prefect_trainer.engines.container.store_login import login_variable
 from prefect_trainer.engines.ssh import network
 from prefect_trainer.engines.ssh.fleet import Fleet
 from prefect_trainer.engines.ssh.nodes import HostProvision
+from prefect_trainer.engines.ssh.settings import SSHSettings
 from prefect_trainer.engines.ssh.staging import Preparation, differences, expected_setup
 from prefect_trainer.local.waiting import Progress, in_parallel, interruptibly
-from prefect_trainer.outputs.hosts import HostWorkspace
+from prefect_trainer.outputs import logins
 from prefect_trainer.spec.errors import SetupError
-from prefect_trainer.spec.ssh import SSHSettings
-from prefect_trainer.transports.containers.specs import Image
-from prefect_trainer.transports.hosts import Host
+from prefect_trainer.spec.images import Image
 
 HostLaunch = Launch[HostWorkspace]
 
@@ -92,7 +92,7 @@ def provision(fleet: Fleet, settings: SSHSettings, launch: HostLaunch, progress:
         setups=setups,
         network=addresses,
         replicas=[host.name for host in replica_hosts],
-        login=login_variable(own, progress) if (workspace.store or "").startswith("s3://") else {},
+        login=logins.for_nodes(workspace.store, own, progress),
         image_digests={name: image.digest for name, image in images.items()},
         image_ids={name: image.id for name, image in images.items()},
     )
@@ -109,7 +109,7 @@ def capacity(fleet: Fleet, launch: HostLaunch) -> int:
     return next((plan.groups[0].nodes for plan in sizes if placement.place(plan, healthy)), 0)
 
 
-def claim(fleet: Fleet, launch: HostLaunch, ready: HostProvision) -> Gpus | Waiting:
+def reserve(fleet: Fleet, launch: HostLaunch, ready: HostProvision) -> Gpus | Waiting:
     wants_gpus = gpus.wants_gpus(launch.plan)
     if ready.hosts and not wants_gpus:
         return {}

@@ -12,18 +12,19 @@ from prefect_trainer._remote.host.jobs import Jobs
 from prefect_trainer._remote.host.outputs import Outputs
 from prefect_trainer._remote.protocol.bundle_layout import PACKAGE_FILES
 from prefect_trainer.engines.base import Launch
+from prefect_trainer.engines.common.hosts import sending
+from prefect_trainer.engines.common.hosts.connection import Host, HostFacts
+from prefect_trainer.engines.common.hosts.sending import Input
+from prefect_trainer.engines.common.hosts.staging import HostWorkspace, job_folder, split_address
 from prefect_trainer.engines.common.inputs import fetch_inputs
+from prefect_trainer.engines.container.staging.mounted import WORK
+from prefect_trainer.engines.container.transport.specs import Facts
 from prefect_trainer.engines.ssh import containers
+from prefect_trainer.engines.ssh.settings import SSHSettings
 from prefect_trainer.local.waiting import Progress, in_parallel
-from prefect_trainer.outputs import host_cache
-from prefect_trainer.outputs.host_cache import Input
-from prefect_trainer.outputs.hosts import HostWorkspace, job_folder, split_address
-from prefect_trainer.outputs.mounted import WORK
 from prefect_trainer.packaging.builds import REPOSITORY
 from prefect_trainer.spec.errors import SetupError
-from prefect_trainer.spec.ssh import SSHSettings
-from prefect_trainer.transports.containers.specs import Facts, Image
-from prefect_trainer.transports.hosts import Host, HostFacts
+from prefect_trainer.spec.images import Image
 
 TIME_TO_SHOW = 15  # for a network disk to show what another host has written
 
@@ -108,8 +109,8 @@ class Preparation:
         links = {name: path for name, (path, _) in self._in_place.items()}
         self._fill(first, folder, links)
         paths = [sign, f"{folder}/work", *links.values()]
-        for host, (mark, *_) in self._look_for(paths, [each for each in everyone if each != first]).items():
-            if not mark:
+        for host, (marker, *_) in self._look_for(paths, [each for each in everyone if each != first]).items():
+            if not marker:
                 raise SetupError(
                     f"output: {host.name} does not see what {first.name} writes to {folder}. `output_root` must be a "
                     "disk that all hosts share. With none, files are copied between them."
@@ -152,7 +153,7 @@ class Preparation:
     def _install(self, host: Host, setup: HostSetup, progress: Progress) -> None:
         requirements, local = self._plan.requirements, f"{setup.bundle}/{PACKAGE_FILES}"
         folder, env = posixpath.dirname(posixpath.dirname(setup.python)), self._launch.env(self._plan.groups[0])
-        host_cache.follow(host, Caches.install, progress, folder, requirements, local, env, [host.facts.python])
+        sending.follow(host, Caches.install, progress, folder, requirements, local, env, [host.facts.python])
 
     def _look_for(
         self, paths: list[str], hosts: list[Host], timeout: float = TIME_TO_SHOW

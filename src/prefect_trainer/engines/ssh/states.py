@@ -7,10 +7,10 @@ from typing import Any
 from prefect_trainer._remote.host.facts import Facts
 from prefect_trainer._remote.host.nodes import Nodes
 from prefect_trainer.engines.base import NodeState
+from prefect_trainer.engines.common.hosts.connection import Host
 from prefect_trainer.engines.ssh.fleet import Fleet
 from prefect_trainer.engines.ssh.nodes import NodeRequest
 from prefect_trainer.state.records import Handle
-from prefect_trainer.transports.hosts import Host
 
 TIME_TO_KNOCK = 1.5
 _SSH_PORT = 22  # any will do: a refusal too shows that the machine lives

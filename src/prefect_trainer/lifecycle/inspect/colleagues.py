@@ -102,8 +102,8 @@ class ForeignJob:
         result.checkpoint = f"{result.output}/checkpoints/{seen.checkpoint}" if seen.checkpoint else result.checkpoint
         result.status = self._status(states)
         if result.status == "failed":
-            is_whole = record and seen.nodes.keys() == set(record.plan.node_names())
-            cause = conclude(record.plan, seen, False, result.output).failure if record and is_whole else None
+            is_complete = record and seen.nodes.keys() == set(record.plan.node_names())
+            cause = conclude(record.plan, seen, False, result.output).failure if record and is_complete else None
             result.failure = cause or Failure(kind="error", message="its nodes have ended, and not all succeeded")
             if all(node.end and node.end.outcome == "succeeded" for node in seen.nodes.values()):
                 is_complete = not record or record.place.is_complete

@@ -189,11 +189,11 @@ def _launch(session: Session, variables: Variables, progress: _Progress) -> None
 
 def _wait_for_gpus(session: Session, launch: Launch[Any], provision: Provision, progress: _Progress) -> Gpus:
     last, since = None, time.time()
-    while isinstance(claim := session.engine.claim_gpus(launch, provision), Waiting):
-        if claim != last:
-            session.record.status, session.record.retry_at, session.record.queue_place = "queued", None, claim.place
+    while isinstance(answer := session.engine.claim_gpus(launch, provision), Waiting):
+        if answer != last:
+            session.record.status, session.record.retry_at, session.record.queue_place = "queued", None, answer.place
             session.commit()
-            progress.note(claim.reason) if last else session.announce("queued", claim.reason)
+            progress.note(answer.reason) if last else session.announce("queued", answer.reason)
         progress.rest(0.3 + random.SystemRandom().random() / 2, since=since, counts=False)
-        last, since = claim, time.time()
-    return claim
+        last, since = answer, time.time()
+    return answer

@@ -17,9 +17,9 @@ CLEANUP_TIMEOUT = 24 * 3600  # no one waits for it, and the job holds its GPUs u
 
 
 def main(what: str, job_id: str) -> None:
-    record, order = records.load(job_id), json.load(sys.stdin)
-    backend = registry.of_kind(record.backend_kind).settings.restored(record.backend, order["backend"])
-    context = Context(backend, secrets=lambda _: order["secrets"], adopted=order["adopted"])
+    record, request = records.load(job_id), json.load(sys.stdin)
+    backend = registry.of_kind(record.backend_kind).settings.restored(record.backend, request["backend"])
+    context = Context(backend, secrets=lambda _: request["secrets"], adopted=request["adopted"])
     if what == "drive":
         with exiting_on_sigterm():
             drive(job_id, plain_steps(job_id, context))

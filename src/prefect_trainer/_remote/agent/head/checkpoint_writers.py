@@ -18,7 +18,7 @@ class Save:
     began: float
     entered: set[int] = field(default_factory=set)
     left: set[int] = field(default_factory=set)
-    is_whole: bool = False
+    is_complete: bool = False
 
 
 class CheckpointWriters:
@@ -45,11 +45,11 @@ class CheckpointWriters:
     def leave(self, rank: int, name: str) -> Save | None:
         """The save, if this writer has made it whole."""
         save = self._by_name.get(name)
-        if save is None or save.is_whole:
+        if save is None or save.is_complete:
             return None
         save.left.add(rank)
-        save.is_whole = len(save.left) >= save.writers and save.left == save.entered
-        return save if save.is_whole else None
+        save.is_complete = len(save.left) >= save.writers and save.left == save.entered
+        return save if save.is_complete else None
 
     def next_overdue(self) -> float | None:
         return None if self._has_warned else next((save.began + TIME_TO_ENTER for save in self._short.values()), None)

@@ -129,8 +129,8 @@ class Head:
             save = self._writers.enter(message.rank, message.step, message.writers, now)
             return [Tell(sender, gang.Answer(message.request, save.name))]
         if isinstance(message, gang.Leave):
-            if whole := self._writers.leave(message.rank, message.name):
-                return [Commit(whole.name, whole.step, sender, message.request)]
+            if complete := self._writers.leave(message.rank, message.name):
+                return [Commit(complete.name, complete.step, sender, message.request)]
             return [Tell(sender, gang.Answer(message.request, message.name))]
         if isinstance(message, (gang.Stop, gang.Abort)):
             return self._close(message)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from prefect_trainer._remote.agent import messages as gang
 from prefect_trainer._remote.agent.head import head
-from prefect_trainer._remote.agent.head.upload_queue import Action, Mark, Pending, UploadQueue
+from prefect_trainer._remote.agent.head.upload_queue import Action, Pending, UploadQueue, WriteManifest
 from prefect_trainer._remote.agent.uploader import Uploader
 from prefect_trainer._remote.common import checkpoints
 from prefect_trainer._remote.protocol.frames import Notice, Saved
@@ -70,8 +70,8 @@ class StoreCommitter:
 
     def _carry_out(self, actions: list[Action]) -> None:
         for action in actions:
-            if isinstance(action, Mark):
-                self._uploader.run(partial(self._mark, action.checkpoint), self._marked)
+            if isinstance(action, WriteManifest):
+                self._uploader.run(partial(self._write_manifest, action.checkpoint), self._committed)
             elif isinstance(action, head.Tell) and isinstance(action.message, gang.Drained):
                 self._after_pruning(action)
             else:
@@ -80,7 +80,7 @@ class StoreCommitter:
     def _after_pruning(self, action: head.Tell) -> None:
         self._uploader.run(lambda: None, lambda _: self._perform(action))
 
-    def _mark(self, checkpoint: Pending) -> None:
+    def _write_manifest(self, checkpoint: Pending) -> None:
         manifest = Manifest(checkpoint.name, own=checkpoint.own, is_file=checkpoint.name in self._own_files)
         writers = Counter(file for files in checkpoint.files.values() for file in files)
         if clashes := [file for file, count in writers.items() if count > 1]:
@@ -95,7 +95,7 @@ class StoreCommitter:
         self._uploader.require_lease()
         self._stored.commit(manifest, writers)
 
-    def _marked(self, error: str) -> None:
+    def _committed(self, error: str) -> None:
         if keep := self._spec.keep_checkpoints:
             removed: list[str] = []
             prune = partial(
@@ -104,4 +104,4 @@ class StoreCommitter:
             self._uploader.run(
                 lambda: removed.extend(prune()), lambda _: self._perform(head.Tell(None, gang.Discard(removed)))
             )
-        self._carry_out(self.uploads.marked(error))
+        self._carry_out(self.uploads.committed(error))

@@ -31,13 +31,13 @@ class Pending:
 
 
 @data
-class Mark:
+class WriteManifest:
     """An action: mark it as complete, and come back to `marked`."""
 
     checkpoint: Pending
 
 
-Action = Union[Tell, Mark, Saved, Notice]
+Action = Union[Tell, WriteManifest, Saved, Notice]
 
 
 class UploadQueue:
@@ -84,9 +84,9 @@ class UploadQueue:
         self._current.files[node], self._current.error = answer.files, self._current.error or answer.error
         if self._awaited:
             return []
-        return self.marked(self._current.error) if self._current.error else [Mark(self._current)]
+        return self.committed(self._current.error) if self._current.error else [WriteManifest(self._current)]
 
-    def marked(self, error: str) -> list[Action]:
+    def committed(self, error: str) -> list[Action]:
         done, self._current = self._current, None
         assert done
         actions: list[Action] = self._leave_out([self._failed.name]) if self._failed else []
@@ -123,7 +123,7 @@ class UploadQueue:
         released = self._release() if len(self._waiting) <= self._limit else []
         if not self._current.holders <= self._present:
             self._awaited = set()
-            return released + self.marked("a node that holds part of it was lost")
+            return released + self.committed("a node that holds part of it was lost")
         return [*released, Tell(None, gang.Upload(self._current.name))]
 
     def _skip(self) -> list[Action]:

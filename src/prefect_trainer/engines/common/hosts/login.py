@@ -1,0 +1,106 @@
+"""Starting our helper on a host."""
+
+from __future__ import annotations
+
+import io
+import re
+import shlex
+import subprocess
+import zipfile
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+from prefect_trainer._remote.common.programs import python_argv
+from prefect_trainer._remote.host import boot
+from prefect_trainer._remote.store import addresses
+from prefect_trainer.engines.common import ssh
+from prefect_trainer.engines.common.hosts.settings import FIXED_OPTIONS, LoginSettings
+from prefect_trainer.local import library
+from prefect_trainer.spec.errors import EngineUnavailable
+
+LOGIN_TIMEOUT = 90  # `setup` may be slow
+# The user's shell may be csh or fish. The script comes as input, so that it is in no command line.
+_READ_SCRIPT = 'read -r s; eval "$(printf %b "$s")"'
+_CHOOSE_SHELL = "case $SHELL in */bash|*/zsh) s=$SHELL;; *) s=$(command -v bash || echo sh);; esac"
+_COMMAND = shlex.join(["exec", "sh", "-c", f'{_CHOOSE_SHELL}; exec "$s" -l -c "$0"', _READ_SCRIPT])
+# `conda init` writes where only interactive shells look.
+_FIND_CONDA = (
+    """eval "$(sed -n '/>>> conda initialize >>>/,/<<< conda initialize <<</p' ~/.bashrc ~/.zshrc 2>/dev/null)" """
+)
+_ADVICE = {
+    "Host key verification failed": "Check its key by running `ssh {host}` once.",
+    "Permission denied (": "It must let `ssh {host}` in with no prompt: by a key, your agent or an open ControlMaster.",
+    "exec: ": "Set the backend's `python`, or put one on the PATH in `setup`.",
+}
+
+
+@dataclass(frozen=True)
+class Login:
+    host: str | None  # None: this machine, with no `ssh`
+    ssh_options: tuple[str, ...]
+    python: str
+    setup: tuple[str, ...]
+    shared: str | None = None  # our folder there is below this one, or with "" in the home, and is not one host's own
+
+    @classmethod
+    def to(cls, host: str | None, settings: LoginSettings, shared: str | None = None) -> Login:
+        return cls(host, tuple(settings.ssh_options), settings.python, tuple(settings.setup), shared)
+
+    @property
+    def name(self) -> str:
+        return self.host or "this machine"
+
+
+class HostDown(EngineUnavailable):
+    def __init__(self, host: str, cause: str) -> None:
+        super().__init__(f"{host}: {cause}")
+
+
+def log_in(login: Login) -> subprocess.Popen[bytes]:
+    """Start the helper, whose input and output are those of the process that is returned."""
+    options = [*(f"-o{name}={value}" for name, value in FIXED_OPTIONS.items()), *login.ssh_options]
+    argv = ssh.command_line(login.name, [*options, "-oConnectTimeout=10"], _COMMAND)
+    greet = partial(_greet, _script(login))
+    try:
+        if login.host:
+            return ssh.log_in(argv, greet, LOGIN_TIMEOUT)
+        # sbatch would hand a store's key to Slurm's controller. Nodes get it in a private file.
+        return ssh.log_in(["sh", "-c", _COMMAND], greet, LOGIN_TIMEOUT, without=addresses.KEY)
+    except ssh.LoginFailed as error:
+        advice = next((advice for sign, advice in _ADVICE.items() if sign in str(error)), "")
+        raise HostDown(login.name, f"{str(error).rstrip('.')}. {advice.format(host=login.name)}".strip()) from None
+
+
+def _greet(script: str, process: ssh.Process) -> bool:
+    sink, source = process.stdin, process.stdout
+    assert sink and source
+    sink.write(script.replace("\\", "\\\\").replace("\n", "\\n").encode() + b"\n")
+    sink.flush()
+    greeting = next((line for line in source if line.startswith(boot.GREETING.lstrip())), b"")
+    if greeting.endswith(b"lacks\n"):
+        archive = io.BytesIO()
+        with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as files:
+            for name, content in _library()[1].items():
+                files.writestr(name, content)
+        sink.write(b"%d\n" % archive.tell() + archive.getvalue())
+        sink.flush()
+    return bool(greeting)
+
+
+def _script(login: Login) -> str:
+    lines = [_FIND_CONDA] if any(re.search(r"\b(conda|mamba) activate", line) for line in login.setup) else []
+    for number, line in enumerate(login.setup, start=1):
+        failure = f'echo "setup: line {number} ended with status $?" >&2; exit 1'
+        lines.append(f"eval {shlex.quote(line)} </dev/null >&2 || {{ {failure}; }}")
+    python, *arguments = python_argv(login.python, Path(boot.__file__).read_text())
+    python = f"~/{shlex.quote(python[2:])}" if python.startswith("~/") else shlex.quote(python)
+    arguments += [_library()[0], *([] if login.shared is None else [login.shared])]
+    return "\n".join([*lines, f"exec {python} {shlex.join(arguments)}"])
+
+
+@cache
+def _library() -> tuple[str, dict[str, bytes]]:
+    """What nodes need of ours, with its digest."""
+    files = library.files()
+    return boot.digest_of(files), files

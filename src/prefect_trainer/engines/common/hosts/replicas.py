@@ -1,0 +1,190 @@
+"""The launching side's part in a job's replicas: starting them from its output folder, and bringing them home."""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+from collections.abc import Callable
+from dataclasses import replace
+
+from pydantic import BaseModel
+
+from prefect_trainer._remote.agent.script_checkpoints import ScriptCheckpoints
+from prefect_trainer._remote.common import checkpoints, files, workdir
+from prefect_trainer._remote.host.nodes import REPLICA, Nodes
+from prefect_trainer._remote.host.outputs import Outputs
+from prefect_trainer._remote.protocol.spec import NodeSpec
+from prefect_trainer._remote.store import written
+from prefect_trainer._remote.store.checkpoints import Checkpoints, Manifest
+from prefect_trainer._remote.store.folder import FolderStore
+from prefect_trainer.engines.common.hosts.connection import Host
+from prefect_trainer.engines.common.hosts.login import HostDown
+from prefect_trainer.local.debug import ignoring
+from prefect_trainer.local.waiting import in_parallel
+from prefect_trainer.outputs import seeding
+from prefect_trainer.outputs.remote_store import RemoteStore
+from prefect_trainer.spec.errors import EngineUnavailable, FilesLost
+from prefect_trainer.spec.units import seconds
+from prefect_trainer.state.records import Record
+
+FROM_HOME = "from-home"  # in place of a digest: this machine has the file
+IDLE_TIMEOUT = 60  # a server ends when no node has asked for this long, beyond `node_timeout`
+
+
+class _State(BaseModel):
+    sequence: int  # of its newest complete checkpoint
+    names: list[str]
+    finished: list[str]
+
+
+class Replicas:
+    def __init__(self, record: Record, find_host: Callable[[str], Host]) -> None:
+        self._record, self._find_host, self._root = record, find_host, record.place.root
+
+    @property
+    def hosts(self) -> list[str]:
+        return self._record.place.sharing.replicas
+
+    def best(self) -> list[Host]:
+        """Those that answer, the most complete first."""
+        return [host for host, _ in self._examine()]
+
+    def seed(self, host: Host, spec: NodeSpec) -> list[str]:
+        """Give the first replica what a job that resumes needs of the output folder. Returns warnings."""
+        if spec.attempt > 1:
+            host.call(Outputs.remove, folder=self._folder(host))
+        if not spec.may_resume:
+            return []
+        source, target, warnings = FolderStore(self._root), self._open(host), list[str]()
+        found = Checkpoints(source)
+        chosen, matches = found.to_copy(found.newest(spec.retries.skipped, spec.only_checkpoints_of)), set[str]()
+        if spec.checkpoint_glob:
+            choice = ScriptCheckpoints(replace(spec, output=str(self._root), work=str(self._root / "work"))).choose()
+            path, warnings = choice.checkpoint and checkpoints.relative_path(choice.checkpoint), choice.warnings
+            chosen = seeding.scripts_own(source, checkpoints.FROM_HOME, path) if path else []
+            matches = {str(each.relative_to(self._root)) for each in self._root.glob(spec.checkpoint_glob)}
+        for manifest in chosen:
+            folder = self._root / manifest.folder_on_disk
+            target.put({f"{manifest.folder}/{file}": folder / file for file in manifest.files})
+            target.write(manifest.marker, manifest.content())
+        code = {f"work/{name}" for name in workdir.shipped(self._root)}
+        others = files.walk(self._root, leave_out=lambda name: written.is_apart(name) or name in matches | code)[0]
+        if others:
+            target.put({name: self._root / name for name in others})
+            target.write(*written.index_file(written.MERGED, dict.fromkeys(others, FROM_HOME)))
+        return warnings
+
+    def serve(self, addresses: dict[str, str], spec: NodeSpec) -> str:
+        """Start a server on each of these hosts, the second as a copy of the first. Gives what nodes need to know."""
+        timeout = spec.node_timeout + IDLE_TIMEOUT
+        timeouts = [seconds(self._record.plan.job.start_timeout) + timeout, timeout]
+
+        def start(name: str) -> str:
+            port = self._find_host(name).call(
+                Nodes.serve_replica, spec.job, spec.attempt, addresses[name], spec.token, timeouts
+            )
+            return f"{addresses[name]}:{port}"
+
+        servers = dict(zip(addresses, in_parallel(start, addresses), strict=True))
+        first, *others = map(self._find_host, addresses)
+        for host in others if spec.may_resume or spec.attempt > 1 else ():
+            source = servers[first.name]
+            host.call(Outputs.copy_replica, folder=self._folder(host), source=source, token=spec.token, timeout=20)
+        self._record.place.sharing.replicas = list(addresses)
+        self._record.save()
+        return json.dumps({"servers": servers, "token": spec.token})
+
+    def bring_home(self) -> list[str]:
+        """Returns warnings. Raises `EngineUnavailable` if no host that has the files answers."""
+        if not self.hosts:
+            return []
+        host, lacking, warnings = self._choose()
+        index, clashes = host.call(Outputs.merge_replica, folder=self._folder(host))
+        source = self._open(host)
+        states = source.listing().states
+        complete = Checkpoints(source).complete
+        places = {name: name for name in states if not _is_internal(name) and index.get(name) != FROM_HOME}
+        for manifest in complete:
+            places |= self._places_of(manifest)
+        outside = [name for name, place in places.items() if not self._is_inside(place)]
+        warnings += [f"{name} is left out: its folder links out of the output." for name in outside[:5]]
+        for name in outside:
+            del places[name]
+        for are_markers in (False, True):
+            newest = {to: name for name, to in places.items() if name.endswith(checkpoints.COMPLETE) == are_markers}
+            source.get({name: self._root / to for to, name in newest.items()})
+            for to, name in newest.items():
+                os.utime(self._root / to, ns=(states[name][1],) * 2)  # a script's own checkpoints are ordered by it
+                files.sync(self._root / to)
+        self._rename_checkpoints(complete)
+        self._record.place.sharing.replicas = []
+        if lacking:
+            raise FilesLost(f"The last files of node {lacking[0]} are missing from the copy on {host.name}.")
+        return warnings + written.clash_warnings(clashes)
+
+    def _choose(self) -> tuple[Host, list[int], list[str]]:
+        """The best host, the nodes whose last files it lacks, and warnings."""
+        record, found = self._record, self._examine()
+        is_enough = found and (record.status != "succeeded" or not self._unfinished(found[0][1]))
+        if not is_enough and len(found) < len(self.hosts) and (absent := self._absent(found)):
+            raise EngineUnavailable(f"The files of job {record.id} are on {' and '.join(absent)}, which is away")
+        if not found:
+            names, record.place.sharing.replicas = self.hosts, []
+            raise FilesLost(f"The files of job {record.id} were removed from {' and '.join(names)}.")
+        (host, state), newest = found[0], record.watch.checkpoint
+        warnings = []
+        if newest and newest not in state.names:
+            warnings.append(f"The checkpoint {newest} is lost: {host.name}, which has the job's files, lacks it.")
+        return host, [] if is_enough else self._unfinished(state), warnings
+
+    def _absent(self, found: list[tuple[Host, _State]]) -> list[str]:
+        answered = {host.name for host, _ in found}
+        return [name for name in self.hosts if name not in answered and self._find_host(name).is_doubted]
+
+    def _examine(self) -> list[tuple[Host, _State]]:
+        def ask(host: Host) -> tuple[Host, _State] | None:
+            with ignoring(HostDown):
+                state = host.call(Outputs.examine_replica, folder=self._folder(host))
+                return (host, _State(**state)) if state else None
+            host.is_doubted = True
+            return None
+
+        found = filter(None, in_parallel(ask, map(self._find_host, self.hosts)))
+        return sorted(found, key=lambda each: (-each[1].sequence, len(self._unfinished(each[1]))))
+
+    def _unfinished(self, state: _State) -> list[int]:
+        workers = range(sum(group.nodes for group in self._record.plan.groups if not group.service))
+        return [node for node in workers if f"{len(self._record.attempts)}-{node}" not in state.finished]
+
+    def _places_of(self, manifest: Manifest) -> dict[str, str]:
+        """A script's own checkpoint goes where the script wrote it. After a success it is there already."""
+        names = [f"{manifest.folder}/{file}" for file in manifest.files]
+        if not manifest.own:
+            return {} if (self._root / manifest.marker).exists() else {name: name for name in (*names, manifest.marker)}
+        if self._record.status == "succeeded" or checkpoints.job_of(manifest.name) == checkpoints.FROM_HOME:
+            return {}
+        places = (posixpath.join(manifest.folder_on_disk, file) for file in manifest.files)
+        return {name: place for name, place in zip(names, places, strict=True) if not _is_internal(place)}
+
+    def _rename_checkpoints(self, complete: list[Manifest]) -> None:
+        record, own = self._record, {each.name: f"{each.own}#0" for each in complete if each.own}
+        record.watch.checkpoint = own.get(record.watch.checkpoint or "", record.watch.checkpoint)
+        paths = {record.place.checkpoint(name): record.place.checkpoint(new) for name, new in own.items()}
+        for attempt in record.attempts:
+            attempt.resumed_from = paths.get(attempt.resumed_from, attempt.resumed_from)
+
+    def _is_inside(self, name: str) -> bool:
+        return (self._root / name).parent.resolve().is_relative_to(self._root.resolve())
+
+    def _folder(self, host: Host) -> str:
+        return f"{host.facts.root}/jobs/{self._record.id}/{REPLICA}"
+
+    def _open(self, host: Host) -> RemoteStore:
+        return RemoteStore.on_host(f"ssh://{host.name}{self._folder(host)}", host.run_python)
+
+
+def _is_internal(name: str) -> bool:
+    """Our folder, the checkpoints, which come only as complete ones, and what a killed upload has left."""
+    top = name.split("/")[:2]
+    return top[0].casefold() == workdir.OUR_FOLDER or written.is_apart("/".join(top)) or files.PARTIAL in name

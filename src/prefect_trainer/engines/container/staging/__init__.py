@@ -1,0 +1,1 @@
+"""How containers get a job's files: by a bind mount, or in volumes."""

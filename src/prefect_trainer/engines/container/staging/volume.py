@@ -1,0 +1,140 @@
+"""The output folder in volumes, for an engine that cannot see our files: copied there first, and back at the end."""
+
+from __future__ import annotations
+
+import tarfile
+import tempfile
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from prefect_trainer._remote.common.workdir import OUR_FOLDER
+from prefect_trainer.engines.container.staging.mounted import OUTPUT, WORK, MountedWorkspace, Needs
+from prefect_trainer.engines.container.staging.unpacking import Unpacker
+from prefect_trainer.engines.container.transport.api import Api
+from prefect_trainer.engines.container.transport.helpers import created, helper_spec, python_helper
+from prefect_trainer.local.waiting import Progress, interruptibly
+from prefect_trainer.outputs import local_inputs
+from prefect_trainer.outputs.local_inputs import output_around
+from prefect_trainer.spec.errors import FilesLost, SetupError
+from prefect_trainer.spec.labels import Label
+from prefect_trainer.spec.mounts import Mount
+
+_OPEN_TO_GROUP = "import os, sys\nfor path in sys.argv[1:]: os.chmod(path, 0o775)"
+_WARNINGS = 10
+
+
+class VolumeWorkspace(MountedWorkspace):
+    owner = "0:0"
+
+    def mounts(self, inputs: dict[str, Path]) -> list[Mount]:
+        outputs = [self._volume("output", OUTPUT), self._volume("work", WORK)]
+        return outputs + [self._volume(f"input-{name}", f"{WORK}/{name}", readonly=True) for name in inputs]
+
+    def requests(self, inputs: dict[str, Path]) -> list[dict[str, Any]]:
+        labels = self._record.labels() | {Label.PART: "volume"}
+        return [
+            {"volume": mount.src, "request": {"Name": mount.src, "Labels": labels}} for mount in self.mounts(inputs)
+        ]
+
+    def share(self, needs: Needs, progress: Progress) -> None:
+        """The volumes are filled once. A later attempt finds the last one's files there, and gets only the bundle."""
+        super().share(needs, progress)
+        api, sharing, image = self._api, self._place.sharing, next(iter(needs.users.values()))
+        is_first = sharing.volumes != "filled"
+        if is_first:
+            progress.note(f"{api.name} does not share this machine's files, so the output is copied there and back")
+            sharing.volumes, sharing.carrier_image = "empty", image.id
+            self._record.save()
+            self._create(needs.inputs)
+        spec = python_helper(image, _OPEN_TO_GROUP, [OUTPUT, WORK], self._record.labels())
+        spec.mounts = self.mounts({}) + [
+            self._volume(f"input-{name}", f"/trainer/inputs/{name}") for name in needs.inputs
+        ]
+        for_another_user = needs.users.keys() != {self.owner}
+        with created(api, spec) as helper:
+            try:
+                interruptibly(partial(self._fill, helper, needs.inputs, for_another_user, is_first), progress)
+            except OSError as error:
+                raise SetupError(f"output: the files could not be copied to {api.name}: {error}") from None
+            if for_another_user and is_first:
+                api.start(helper)
+                api.wait(helper)
+        sharing.volumes = "filled"
+        self._record.save()
+
+    def fetch(self) -> list[str]:
+        if self._place.sharing.volumes != "filled":
+            return []
+        if not {mount.src for mount in self.mounts({})} <= set(self._api.volumes(f"{Label.JOB}={self._record.id}")):
+            self._place.sharing.volumes = "fetched"
+            raise FilesLost(
+                f"The job's volumes were removed from {self._api.name}, so its files could not be copied back."
+            )
+        warnings = self._copy_back()
+        self._place.sharing.volumes = "fetched"
+        return warnings
+
+    def _volume(self, name: str, target: str, readonly: bool = False) -> Mount:
+        return Mount(
+            type="volume", src=f"{self._record.id}-{name.replace('/', '.')}", dst=target, readonly=readonly, nocopy=True
+        )
+
+    def _create(self, inputs: dict[str, Path]) -> None:
+        for each in self.requests(inputs):
+            self._api.create_volume(each["volume"], each["request"]["Labels"])
+
+    def _fill(self, helper: str, inputs: dict[str, Path], to_group: bool, is_first: bool) -> None:
+        send, root = partial(_upload, self._api, helper, to_group), self._place.root
+        if not is_first:
+            send(OUTPUT, root, [self._bundle])
+            return
+        send(OUTPUT, root, [*(path for path in root.iterdir() if path.name not in ("work", OUR_FOLDER)), self._bundle])
+        send(WORK, self._work, list(self._work.iterdir()), leave_out=inputs)
+        for name, path in inputs.items():
+            local_inputs.tree(path)  # it refuses links that have no end
+            top, paths = (path, list(path.iterdir())) if path.is_dir() else (path.parent, [path])
+            send(f"/trainer/inputs/{name}", top, paths, follow_links=not output_around(path))
+
+    def _copy_back(self) -> list[str]:
+        spec = helper_spec(self._place.sharing.carrier_image, ["true"], {Label.JOB: self._record.id})
+        spec.mounts = self.mounts({})
+        self._record.folder.mkdir(parents=True, exist_ok=True)  # if it was removed, the work comes home all the same
+        unpacker = Unpacker(self._place.root, {OUTPUT: "", WORK: "work"})
+        with created(self._api, spec) as helper:
+            for source, leave_out in ((OUTPUT, (OUR_FOLDER, "work")), (WORK, tuple(self._record.plan.inputs))):
+                # All of it first, so that a dropped connection leaves no half of a checkpoint.
+                with tempfile.TemporaryFile(dir=self._record.folder) as archive:
+                    archive.writelines(self._api.download(helper, source))
+                    archive.seek(0)
+                    unpacker.unpack(archive, source, leave_out)
+        skipped = unpacker.finish()
+        more = [f"{len(skipped) - _WARNINGS} more"] if skipped[_WARNINGS:] else []
+        return [f"Not copied back: {reason}" for reason in skipped[:_WARNINGS] + more]
+
+
+def _upload(
+    api: Api,
+    helper: str,
+    to_group: bool,
+    target: str,
+    root: Path,
+    paths: list[Path],
+    follow_links: bool = False,
+    leave_out: Collection[str] = (),
+) -> None:
+    def as_root(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "root", "root"
+        entry.mode |= (entry.mode >> 3) & 0o070 if to_group else 0
+        return None if entry.isdev() or entry.name in leave_out else entry
+
+    with tempfile.TemporaryFile() as archive:
+        with tarfile.open(fileobj=archive, mode="w", dereference=follow_links) as tar:
+            for path in paths:
+                tar.add(path, str(path.relative_to(root)), filter=as_root)
+            if target == OUTPUT:  # Podman cannot mount one volume in two places
+                link = tarfile.TarInfo("work")
+                link.type, link.linkname = tarfile.SYMTYPE, WORK
+                tar.addfile(link)
+        api.upload(helper, target, archive, tar.offset)

@@ -1,0 +1,1 @@
+"""The APIs of Docker and Podman, and the ways to reach them."""

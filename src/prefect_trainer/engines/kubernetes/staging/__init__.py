@@ -1,0 +1,1 @@
+"""How pods get a job's files, and how what they wrote is reached."""

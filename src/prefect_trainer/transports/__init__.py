@@ -1,1 +1,0 @@
-"""Connections to other machines and their APIs. They know nothing of jobs."""

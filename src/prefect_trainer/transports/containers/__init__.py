@@ -1,1 +1,0 @@
-"""The APIs of Docker and Podman, and how an engine is found."""
