@@ -1,4 +1,7 @@
-"""Where nodes run, behind one interface. `registry` finds the engines, and docs/architecture.md says how to add one."""
+"""The engines: where nodes run, behind one interface.
+
+`registry` finds them, and docs/architecture.md says how to add one.
+"""
 
 from prefect_trainer.engines.base import Engine, Launch, NodeState, Provision
 from prefect_trainer.engines.process.engine import ProcessEngine

@@ -34,14 +34,17 @@ W = TypeVar("W", bound=Workspace)
 
 @dataclass(frozen=True)
 class NodeState:
-    """`queued` waits for admission, which counts toward no time limit. `broken` will never start."""
+    """A node's state, as its engine reports it.
+
+    `queued` waits for admission, which counts toward no time limit. `broken` will never start.
+    """
 
     phase: Literal["queued", "starting", "running", "exited", "broken"]
     exit_code: int | None = None
     out_of_memory: bool = False
     reason: str = ""
     host: str | None = None  # its machine, where the engine has several
-    is_unreachable: bool = False  # the engine has lost contact with that machine, so `phase` is old news
+    is_unreachable: bool = False  # the engine has lost contact with that machine, so `phase` is stale
 
     @property
     def is_over(self) -> bool:
@@ -50,14 +53,14 @@ class NodeState:
 
 @dataclass(frozen=True)
 class Waiting:
-    """The job's GPUs are not free yet, or it is not its turn."""
+    """Why a job must wait: its GPUs are not free yet, or it is not its turn."""
 
     reason: str
     place: int | None = None  # in the queue, from 1
 
 
 class Finding(BaseModel):
-    """A line of `doctor`. A warning matters only to some jobs. What has failed stops all."""
+    """One line of `doctor`'s report. A warning matters only to some jobs, and a failure stops all."""
 
     check: str
     status: Literal["ok", "warning", "failed"] = "ok"
@@ -66,7 +69,10 @@ class Finding(BaseModel):
 
 
 class ProvisionAgain(Exception):
-    """From `claim_gpus` or `submit`, with nothing left running: the attempt must be made ready anew."""
+    """A signal that the attempt must be provisioned again.
+
+    `claim_gpus` or `submit` raises it, with nothing left running.
+    """
 
     def __init__(self, needs_avoided_hosts: bool = False) -> None:
         self.needs_avoided_hosts = needs_avoided_hosts
@@ -74,18 +80,21 @@ class ProvisionAgain(Exception):
 
 @dataclass(frozen=True)
 class Variables:
-    """What a job takes from the launching side at each attempt. None of it is ever stored."""
+    """The variables and secrets that a job takes from the client at each attempt. None of it is ever stored."""
 
     copied: dict[str, str] = field(default_factory=dict, repr=False)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
 
     def masked(self) -> list[str]:
-        """The names of those whose values must not be shown."""
+        """List the names of the variables whose values must not be shown."""
         copied = [name for name, value in self.copied.items() if may_be_secret(name) and len(value) >= SHORTEST]
         return [*self.secrets, *copied]
 
     def masker(self) -> Masker:
-        """It knows the launching side's own keys too, which a program that we run here may print."""
+        """Make a masker for the secret values.
+
+        It masks the client's own keys too, which a program that we run here may print.
+        """
         given = [(self.copied | self.secrets)[name] for name in self.masked()]
         debug.add_secrets(given)
         return Masker([*given, *(os.environ[name] for name in in_env(os.environ))])
@@ -118,7 +127,10 @@ class Launch(Generic[W]):
     def node_env(
         self, group: Group, index: int, inputs: dict[str, str] | None = None, alone: bool = False
     ) -> dict[str, str]:
-        """The variables that tell a node who it is. Unless it is `alone`, all nodes are taken to share one machine."""
+        """Make the variables that tell a node who it is.
+
+        Unless it is `alone`, all nodes are taken to share one machine.
+        """
         return {SPEC: self.node_spec(group, index, inputs, alone).text(), ROLE_RANK: str(index)}
 
     def node_spec(
@@ -180,7 +192,7 @@ class Launch(Generic[W]):
 
 @dataclass(frozen=True, kw_only=True)
 class Provision:
-    """What was got for an attempt. Each engine adds what its `render` needs."""
+    """What `provision` has prepared for an attempt. Each engine adds what its `render` needs."""
 
     image_digests: dict[str, str] = field(default_factory=dict)  # by name
     image_ids: dict[str, str] = field(default_factory=dict)
@@ -269,7 +281,7 @@ class Engine(ABC, Generic[W, P, R]):
     # For those who lack a job's record, such as colleagues:
 
     def everyones_jobs(self) -> dict[str, dict[str, str]]:
-        """Like `jobs`, with those that `prune` has no business with."""
+        """List jobs as `jobs` does, including those that `prune` must leave alone."""
         return self.jobs()
 
     def find(self, job_id: str) -> Handle | None:
@@ -281,13 +293,13 @@ class Engine(ABC, Generic[W, P, R]):
         raise EngineError(f"The {self.name} engine gives a node's output only to its watcher.")
 
     def mark_cancelled(self, job_id: str, person: str) -> None:
-        """Leave word for the job's watcher, until `remove`."""
+        """Leave a message for the job's watcher that `person` has cancelled it. It stays until `remove`."""
 
     def cancelled_by(self, job_id: str) -> str | None:
         return None
 
     def examine(self, has_gpus: bool) -> Iterator[Finding]:
-        """For `doctor`. `has_gpus` speaks of the launching machine."""
+        """Yield the findings for `doctor`. `has_gpus` says whether the client's machine has GPUs."""
         yield Finding(check=self.name, found=f"answers, and holds {len(self.jobs())} jobs")
 
     def runs(self, record: Record) -> bool:

@@ -1,4 +1,7 @@
-"""What only some engines can do. One that has a protocol's methods has that capability, with no more to declare."""
+"""Protocols for what only some engines can do.
+
+An engine that has a protocol's methods has that capability, with no more to declare.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ class DryRun(Protocol):
 
 @runtime_checkable
 class Exec(Protocol):
-    """For `exec`, `stack` and restarts in place."""
+    """An engine that can run a command in a node, for `exec`, `stack` and restarts in place."""
 
     def visit(self, handle: Handle, node: str, arguments: list[str], console: Console) -> int:
         """Run `exec_client` in a running node, by the engine's own means and rights. Return its exit code."""

@@ -31,14 +31,17 @@ class Registration:
     pattern: tuple[str, str] | None = None  # such as `ssh:HOST`, with the setting that takes what follows the colon
     runs_images: bool = False
     runs_bare: bool = False  # with `runs_images`: a job that names no image does not get its runtime's
-    local_output: bool = True  # outputs are folders of the launching machine
+    local_output: bool = True  # outputs are folders of the client's machine
     usual: tuple[str, ...] = ()  # the names that `doctor` tries when it is given none
     order: int = 100  # in lists and forms. A job with no backend gets the first engine that suits it.
-    local_nodes: bool = True  # so the launching machine's GPUs and shared memory matter
+    local_nodes: bool = True  # so the GPUs and shared memory of the client's machine matter
 
 
 def registrations() -> Iterator[Registration]:
-    """Ours come first, so that finding one of them costs no search through the installed packages."""
+    """Yield every engine's registration.
+
+    Ours come first, so that finding one of them costs no search through the installed packages.
+    """
     yield from _built_in()
     yield from _added()
 
@@ -55,7 +58,10 @@ def names() -> list[str]:
 
 
 def by_name(name: str) -> BackendSettings | None:
-    """Raises pydantic's error for what follows a colon."""
+    """Give the settings that a backend's name stands for, or None.
+
+    Raises pydantic's error if what follows a colon is not valid.
+    """
     prefix, colon, rest = name.partition(":")
     for each in registrations():
         if name in each.names:
@@ -75,7 +81,7 @@ def blocks() -> list[type]:
 
 
 def settings_of(record: Record, given: BackendSettings | None = None) -> BackendSettings:
-    """The backend that a job was prepared for, with the secrets of the one given."""
+    """Restore the backend that a job was prepared for, with the secrets of the one given."""
     model = of_kind(record.backend_kind).settings
     return model.restored(record.backend, given.hidden() if isinstance(given, model) else {})
 

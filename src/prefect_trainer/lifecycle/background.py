@@ -29,7 +29,10 @@ def detach(record: Record, context: Context) -> None:
 
 
 def start_watcher(record: Record, context: Context, lock: int, *, adopted: bool) -> None:
-    """It inherits the watcher's lock, so that the job is never seen unwatched."""
+    """Start a job's watcher in the background.
+
+    It inherits the watcher's lock, so that the job is never seen unwatched.
+    """
     request = _request(record, context, context.secrets(record.plan.job.secrets), adopted)
     _spawn(record, "drive", request, (lock,), Watcher(), variables.inherited(record) if adopted else dict(os.environ))
 
@@ -46,7 +49,7 @@ def hand_over(record: Record, context: Context) -> None:
 
 
 def _request(record: Record, context: Context, secrets: dict[str, str], adopted: bool) -> str:
-    """It holds secrets, and so goes by a pipe."""
+    """Make the request for a background process. It holds secrets, and so goes by a pipe."""
     request = {
         "backend": registry.settings_of(record, context.backend).hidden(),
         "secrets": secrets,

@@ -34,7 +34,10 @@ def opener(context: Context) -> Opener:
 
 
 def login(record: Record, context: Context) -> dict[str, str]:
-    """Our own variables, with the job's over them, as for inputs. A cluster may know the store by another address."""
+    """Give the variables that log in to a job's store: our own, with the job's over them, as for inputs.
+
+    A cluster may know the store by another address.
+    """
     secrets = {}
     if any(name.startswith("AWS_") for name in record.plan.job.secrets):
         secrets = variables.load_secrets(record, context.secrets, lambda _: None)
@@ -49,7 +52,10 @@ def of(session: Session) -> Output:
 
 
 def open_output(job: Record | ForeignJob, context: Context, opened: Opener) -> FileStore:
-    """A colleague's record is only data, so their job is reached with our own login and backend."""
+    """Open a job's output.
+
+    A colleague's record is only data, so their job is reached with our own login and backend.
+    """
     if isinstance(job, Record):
         engine = partial(engine_of, job, context.backend)
         return opened.open(job.place.output, partial(login, job, context), engine, job.plan.groups[0].image or "")
@@ -86,7 +92,7 @@ def download(job: Record | ForeignJob, to: str | os.PathLike[str], pattern: str,
 
 
 def sizes(jobs: list[Record | ForeignJob], context: Context) -> dict[str, int]:
-    """By id. One that cannot be reached is named in a warning."""
+    """Measure the jobs' outputs, by id. One that cannot be reached is named in a warning."""
     found = {}
     with opener(context) as opened:
         for job in jobs:

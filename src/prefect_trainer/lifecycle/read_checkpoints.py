@@ -23,7 +23,10 @@ _IN_A_CHECKPOINT = re.compile(rf"(?P<output>.+)/checkpoints/(?P<name>{checkpoint
 
 
 def hold(session: Session) -> None:
-    """Raises `InvalidJob` for one that is being pruned already."""
+    """Put a marker against pruning beside each checkpoint that the job has as an input.
+
+    Raises `InvalidJob` for one that is being pruned already.
+    """
     record = session.record
     for field, source in record.plan.inputs.items():
         parts = _IN_A_CHECKPOINT.fullmatch(source.partition("?")[0] if "://" in source else os.path.realpath(source))
@@ -52,7 +55,7 @@ def _open(session: Session, opened: Opener, field: str, address: str) -> FileSto
     record = session.record
 
     def engine() -> AnyEngine:
-        """The writer's if it is known, and else the reader's own, if that reaches such places."""
+        """Give the writer's engine if it is known, and else the reader's own, if that reaches such places."""
         is_reached = isinstance(session.engine, FileAccess) and address.startswith(session.engine.scheme)
         if is_reached and all(each.place.output != address for each in records.all_records()):
             return session.engine
@@ -71,6 +74,6 @@ def _warning(session: Session, field: str, consequence: str) -> Iterator[None]:
 
 
 def _has_succeeded(checkpoint: str) -> bool:
-    """Only the job that wrote a checkpoint prunes it."""
+    """Whether the job that wrote a checkpoint has succeeded. Only that job prunes it."""
     writers = (job for job in records.all_ids() if checkpoints.job_tag(job) == checkpoints.job_of(checkpoint))
     return any(map(records.has_succeeded, writers))

@@ -1,4 +1,4 @@
-"""Only a person's stop or the job's own limits end a job. So a step that fails is tried again, from the record."""
+"""Trying a failed step again, from the record, since only a person's stop or the job's own limits may end a job."""
 
 import time
 from collections.abc import Callable
@@ -11,12 +11,15 @@ from prefect_trainer.state.records import Record
 
 RETRY_TIMEOUT = 300
 SHORT_RETRY_TIMEOUT = 10  # when someone waits for a stop, or the job is not under way
-CALM = 60  # a step that went well for this long has its whole time-out again
+CALM = 60  # a step that went well for this long has its full timeout again
 T = TypeVar("T")
 
 
 def run_step(job_id: str, context: Context, step: Callable[[Session], T]) -> T:
-    """Raises `LeftRunning` if it has to give up on a job that is under way."""
+    """Run a step in a session, and try it again when it fails.
+
+    Raises `LeftRunning` if it has to give up on a job that is under way.
+    """
     session: Session | None = None
     warnings: list[str] = []  # a try that fails may not have saved them
     failing_since = failed_at = time.monotonic()

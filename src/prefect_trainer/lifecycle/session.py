@@ -50,7 +50,7 @@ class Context:
     backend: BackendSettings | None = None
     observer: Observer = field(default_factory=Observer)
     secrets: SecretLoader = lambda names: {}
-    adopted: bool = False  # our variables are not the launcher's
+    adopted: bool = False  # our variables are not the client's
     retry_timeout: float | None = None  # with a step that keeps failing, in place of the usual
     finisher: Callable[[], Watcher] = Watcher  # for a clean-up that is handed over
 
@@ -84,13 +84,13 @@ class Session:
     def _publish_stop(self) -> None:
         """Write the stop to the backend before the nodes hear of it, so that no other watcher takes it for a fault."""
         with ignoring(EngineError, OSError):  # it must be carried out all the same
-            if self.record.suspended_at:  # a mark would cancel the run that resumes it
+            if self.record.suspended_at:  # a marker would cancel the run that resumes it
                 self.commit()
             elif not self.engine.cancelled_by(self.record.id):
                 self.engine.mark_cancelled(self.record.id, owners.person())
 
     def judge(self, reports: list[Report]) -> None:
-        """For `stop_when`. A condition that raises stops nothing."""
+        """Stop the job if a report meets a condition of `stop_when`. A condition that raises stops nothing."""
         for report, condition in product(reports, early_stop.conditions.get()):
             if self.record.stop_file.exists():
                 return
@@ -164,7 +164,7 @@ def open_session(job_id: str, context: Context) -> Iterator[Session]:
 
 
 def engine_of(record: Record, given: BackendSettings | None = None) -> AnyEngine:
-    """The engine that runs a job. `given` may bring its credentials."""
+    """Connect to the engine that runs a job. `given` may bring its credentials."""
     return engines.connect(registry.settings_of(record, given))
 
 

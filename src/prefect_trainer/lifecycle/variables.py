@@ -1,4 +1,4 @@
-"""What a job takes from the launching side at each attempt: copied variables and secrets."""
+"""What a job takes from the client at each attempt: copied variables and secrets."""
 
 import fnmatch
 import hashlib
@@ -26,7 +26,7 @@ def copied(patterns: list[str]) -> dict[str, str]:
 
 
 def load_secrets(record: Record, load: SecretLoader, warn: Callable[[str], None]) -> dict[str, str]:
-    """Afresh, or if Prefect is away, as they were last time."""
+    """Load a job's secrets afresh, or if Prefect cannot be reached, return them as they were last time."""
     if not record.plan.job.secrets:
         return {}
     try:
@@ -41,7 +41,10 @@ def load_secrets(record: Record, load: SecretLoader, warn: Callable[[str], None]
 
 
 def known_secrets(record: Record, load: SecretLoader) -> dict[str, str]:
-    """For a clean-up, which must not wait for Prefect, nor fail for it."""
+    """Give a job's secrets for a clean-up, which must not wait for Prefect, nor fail for it.
+
+    They are loaded only if this process has none, and are empty if that fails.
+    """
     with ignoring(Exception):  # the loader is the caller's
         return _last_secrets.get(record.id) or load_secrets(record, load, lambda _: None)
     return {}
@@ -74,7 +77,10 @@ def remember(record: Record) -> None:
 
 
 def inherited(record: Record) -> dict[str, str]:
-    """The variables of a watcher that we start for another's job: the launcher's, where the nodes inherit them."""
+    """Give the variables of a watcher that we start for another process's job.
+
+    They are the client's, where the nodes inherit them.
+    """
     notes = read_notes(record.control / _DIGESTS)
     if "values" not in notes or registry.of_kind(record.backend_kind).runs_images:
         return dict(os.environ)
@@ -90,7 +96,7 @@ def _may_store(name: str, value: str) -> bool:
 
 
 def as_at_launch(record: Record, warn: Callable[[str], None]) -> dict[str, str]:
-    """The copied variables, for a watcher that another process than the launcher has started."""
+    """Give the copied variables, for a watcher that another process than the client has started."""
     notes, patterns, ours = read_notes(record.control / _DIGESTS), record.plan.job.copy_env, _given(record)
     if "digests" not in notes:
         if patterns:
@@ -111,7 +117,7 @@ def as_at_launch(record: Record, warn: Callable[[str], None]) -> dict[str, str]:
 
 
 def _given(record: Record) -> dict[str, str]:
-    """Nodes that are not containers inherit all of ours."""
+    """Give the variables that the job gets from us. Nodes that are not containers inherit all of ours."""
     return copied(record.plan.job.copy_env if registry.of_kind(record.backend_kind).runs_images else ["*"])
 
 

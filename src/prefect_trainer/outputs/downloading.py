@@ -23,7 +23,7 @@ _INTERNAL = re.compile(rf"{OUR_FOLDER}/(?!nodes/|[^/]+/(logs/.*|record\.json|\w+
 
 
 def matcher(pattern: str) -> Callable[[str], bool]:
-    """A glob from the output's top. One that matches a folder takes all in it."""
+    """Make a matcher for a glob from the output's top. A glob that matches a folder takes all in it."""
     parts = [part for part in pattern.split("/") if part not in ("", ".")]
     if pattern.startswith("/") or ".." in parts or not pattern.strip():
         raise InvalidJob(f"pattern: {pattern!r} must be a path or glob inside the output, such as checkpoints/**")
@@ -36,7 +36,10 @@ def matcher(pattern: str) -> Callable[[str], bool]:
 def download(
     output: FileStore, layers: list[FileStore], to: Path, pattern: str, inputs: list[str], note: Note
 ) -> list[Path]:
-    """`layers` are the output and the folders that hold what it lacks. The first of a name is in its place."""
+    """Copy the files that match `pattern` into `to`, and return their paths.
+
+    `layers` are the output and the folders that hold what it lacks. Of files with one name, the first gets its place.
+    """
     matches, (listing, sources) = matcher(pattern), _combine(output, layers, note)
     names = sorted(name for name in listing.states if not _INTERNAL.match(name))
     wanted = [name for name in names if matches(name) or f"{name}/".startswith(f"{pattern.rstrip('/')}/")]
@@ -67,7 +70,7 @@ def download(
 def _combine(
     output: FileStore, layers: list[FileStore], note: Note
 ) -> tuple[Listing, dict[str, tuple[FileStore, str]]]:
-    """One listing of them all, and where each of its files comes from."""
+    """Make one listing of all layers, and note where each of its files comes from."""
     listing, sources = Listing({}, []), dict[str, tuple[FileStore, str]]()
     for layer in layers:
         try:

@@ -17,12 +17,15 @@ from prefect_trainer.spec.errors import SetupError
 
 
 def output_around(path: Path) -> Path | None:
-    """The job's output that it lies in. A job's links must not bring this machine's other files to another."""
+    """Find the job's output that a path lies in, if any.
+
+    A job's links must not bring this machine's other files to another.
+    """
     return next((folder for folder in (path, *path.parents) if os.path.exists(folder / MANIFEST)), None)
 
 
 def tree(root: Path) -> list[Path]:
-    """A file, or a folder and all in it. A user's own links are followed."""
+    """List a file, or a folder and all in it. A user's own links are followed."""
     if output := output_around(root):
         under = "" if root == output else str(root.relative_to(output))
         names = files.walk(output, under, leave_out=lambda name: name == OUR_FOLDER)[0]
@@ -31,7 +34,10 @@ def tree(root: Path) -> list[Path]:
 
 
 def mountable(root: Path) -> Path:
-    """The input itself or, if links lead out of it, a cached folder with their files: the links would dangle."""
+    """Return the input itself or, if links lead out of it, a cached folder with their files.
+
+    In a mount the links would dangle.
+    """
     if output_around(root) or not links.outside(root):
         return root
     inputs, paths = home("inputs", "linked"), tree(root)
@@ -65,7 +71,7 @@ def _may_link(facts: os.stat_result) -> bool:
 
 
 def upload_once(root: Path, cached: FileStore) -> None:
-    """Into a claim, unless it is there as it was put."""
+    """Upload an input to its folder in a claim, skipping the files that are there as they were put."""
     paths = {f"whole/{path.relative_to(root.parent)}": path for path in tree(root) if path.is_file()}
     found, listed = cached.listing().states, {}
     if found.pop(cache.LISTING, None):

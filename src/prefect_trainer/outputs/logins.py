@@ -39,7 +39,10 @@ def for_nodes(store: str | None, nodes_own: dict[str, str], progress: Progress) 
 
 
 def _from_files(profile: str | None) -> dict[str, str]:
-    """Nodes find a machine's own role by themselves, and renew it."""
+    """Read our login to S3 from the AWS configuration.
+
+    A machine's own role is left out: nodes find that by themselves, and renew it.
+    """
     errors = importlib.import_module("botocore.exceptions")
     try:
         session = importlib.import_module("botocore.session").Session(profile=profile)

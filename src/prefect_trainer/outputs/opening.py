@@ -28,7 +28,7 @@ class FileAccess(Protocol):
 
 
 class Opener(ExitStack):
-    """Opens stores. What an engine starts for them is noted in `started`, and is removed when this is closed."""
+    """An opener of stores. What an engine starts for them is noted in `started`, and is removed when this is closed."""
 
     def __init__(self, warn: Callable[[str], object] = lambda _: None) -> None:
         super().__init__()
@@ -38,7 +38,10 @@ class Opener(ExitStack):
     def open(
         self, address: str, login: Callable[[], Mapping[str, str]], engine: Callable[[], object], image: str = ""
     ) -> FileStore:
-        """Object storage needs `login`. A host needs the `engine`, and a claim also an image with Python."""
+        """Open the store at an address.
+
+        Object storage needs `login`. A host needs the `engine`, and a claim also an image with Python.
+        """
         if addresses.is_store(address):
             require_client(address)
             return ObjectStore(address, login(), STORE_TIMEOUT, self._warn)

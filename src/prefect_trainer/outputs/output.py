@@ -35,13 +35,17 @@ _WORKERS_FOLDER = re.compile(r"prefect-flow-run-\w{8}|tmp\w{8}prefect")
 
 
 class Output:
-    """An output on a claim or a host is taken there, for each attempt. This takes the folder that stands for it."""
+    """A job's output, for its watcher.
+
+    An output on a claim or a host is taken there, for each attempt. This class then takes the local folder that stands
+    for it.
+    """
 
     def __init__(self, record: Record, login: Callable[[], Mapping[str, str]], warn: Callable[[str], object]) -> None:
         self._record, self._place, self._login, self._warn = record, record.place, login, warn
 
     def check(self, is_live: IsLive) -> None:
-        """For a dry run: raise `InvalidJob` if the job could not write here. It logs in nowhere."""
+        """Raise `InvalidJob` if the job could not write here. It is for a dry run, and logs in nowhere."""
         self._check_address()
         if not self._place.store:
             self._refuse(is_live, lease.holder(self._store))

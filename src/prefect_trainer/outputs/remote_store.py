@@ -25,7 +25,10 @@ RunPython = Callable[[list[str], Console], int]
 
 
 class RemoteStore(FileStore):
-    """`folder` is where that Python sees it. Only the way to `trusted` may have links."""
+    """A `FileStore` that is reached through a remote Python, which sees it at `folder`.
+
+    Only the path to `trusted` may have links.
+    """
 
     is_disk = True
 

@@ -46,7 +46,7 @@ def objection(record: Record, output: FileStore) -> str | None:
 
 
 def is_cheap(place: Place) -> bool:
-    """Whether an output elsewhere can be removed with no pod started for that."""
+    """Whether an output elsewhere can be removed without starting a pod."""
     return bool(place.store) or place.output.startswith("ssh://")
 
 
@@ -58,7 +58,10 @@ def _colleagues_reader(output: FileStore) -> str | None:
 
 
 def _newer_files(record: Record, ages: dict[str, float], is_disk: bool) -> list[str]:
-    """A file server's clock may be ahead of ours, so what we wrote there last also tells when the job ended."""
+    """List the files that were written after the job had ended.
+
+    A file server's clock may be ahead of ours, so what we wrote there last also tells when the job ended.
+    """
     ours = f"{OUR_FOLDER}/{record.id}/"
     renewed_later = f"{ours}{records.COPY}" if is_disk else None
     our_ages = [age for name, age in ages.items() if name.startswith(ours) and name != renewed_later]
@@ -88,7 +91,10 @@ def _uses(record: Record, address: str) -> bool:
 
 
 def _is_within(path: str, folder: str) -> bool:
-    """By any name: hosts may share a disk with each other and with us, and a folder may be mounted twice."""
+    """Whether a path is in a folder, under any of their names.
+
+    Hosts may share a disk with each other and with us, and a folder may be mounted twice.
+    """
     path, folder = (re.sub(r"^ssh://[^/]*", "", each) for each in (path, folder))
     if "://" in path or "://" in folder:
         return f"{posixpath.normpath(path)}/".startswith(f"{posixpath.normpath(folder)}/")

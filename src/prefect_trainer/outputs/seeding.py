@@ -1,4 +1,4 @@
-"""For `resume: JOB_ID`: copying another job's newest complete checkpoint into our own output."""
+"""Copying another job's newest complete checkpoint into our own output, for `resume: JOB_ID`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from prefect_trainer.state.records import Record
 
 
 def choose(source: FileStore, theirs: JobResult, ours: Record) -> list[Manifest]:
-    """The checkpoint, last, after those that it needs. Raises `InvalidJob` if there is none that we could use."""
+    """Choose the checkpoint to copy, and list it last, after those that it needs.
+
+    Raises `InvalidJob` if there is none that we could use.
+    """
     path = (theirs.checkpoint or "").removeprefix(f"{theirs.output}/")
     is_scripts_own = path and not checkpoints.NAME.fullmatch(path.removeprefix("checkpoints/"))
     found = Checkpoints(source)

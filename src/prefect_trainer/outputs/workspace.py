@@ -43,7 +43,7 @@ class Workspace:
         return self._bundle.exists()
 
     def stage(self, blueprint: Blueprint) -> list[str]:
-        """Write the code into `work`, and the bundle that runs the node. Returns warnings."""
+        """Write the code into `work`, and the bundle that runs the node. Return warnings."""
         try:
             digests = {name: file.digest for name, file in blueprint.code.items()}
             warnings = workdir.write_code(
@@ -63,7 +63,7 @@ class Workspace:
             )
 
     def input_paths(self, inputs: dict[str, Path]) -> dict[str, str]:
-        """Where nodes find each input. A single file lies in a folder, so that it keeps its name."""
+        """Give the path at which nodes find each input. A single file lies in a folder, so that it keeps its name."""
         return {
             name: f"{self.work}/{name}" + (f"/{path.name}" if path.is_file() else "") for name, path in inputs.items()
         }
@@ -73,21 +73,24 @@ class Workspace:
             workdir.link(Path(place), inputs[name], self._work)
 
     def fetch(self) -> list[str]:
-        """Make what the nodes wrote the user's, in the output folder. Returns warnings. Safe to call twice."""
+        """Make what the nodes wrote the user's, in the output folder. Return warnings. Safe to call twice."""
         return []
 
     def sweep(self) -> list[str]:
-        """Once the job has ended: the addresses of the nodes' folders that hold what its store lacks."""
+        """List the addresses of the nodes' folders that hold what the job's store lacks, and remove the others.
+
+        Call it once the job has ended.
+        """
         return unsaved.sweep(self._place.root / FOLDERS, self._record.status == "succeeded") if self.store else []
 
     def remove_private_files(self) -> None:
-        """Once no node needs them: the job's arguments, and any login that a node has not taken."""
+        """Remove the job's arguments, and any login that a node has not taken. Call it once no node needs them."""
         files.discard(self._bundle / "roles")
         for path in self._place.root.glob(f"{addresses.LOGIN_FILES}*") if self.store else ():
             path.unlink(missing_ok=True)
 
     def discard_unsaved(self) -> None:
-        """Remove those folders, where they are not below the one that stands for the output."""
+        """Remove the folders that `sweep` has listed, where they are not below the one that stands for the output."""
 
     def _nodes_use_s3(self) -> bool:
         return self._place.output.startswith("s3://")

@@ -19,7 +19,10 @@ _FREE_SPACE = 1 << 20
 
 @dataclass(frozen=True)
 class Folders:
-    """`overflow` is None for a colleague's job, whose home we cannot see."""
+    """A job's folder for its append-only files, and the one that they overflow to.
+
+    `overflow` is None for a colleague's job, whose home we cannot see.
+    """
 
     main: Path
     overflow: Path | None = None
@@ -50,7 +53,7 @@ class AppendOnlyFile:
         self._folders, self._name, self._main = folders, name, folders.main / name
 
     def size_of_complete_lines(self) -> int:
-        """Without a last line that is torn."""
+        """Give the file's size, without a last line that is partial."""
         start, path = self._parts()[-1]
         with ignoring(OSError):
             if found := next(self.lines_backwards(), None):
@@ -58,9 +61,9 @@ class AppendOnlyFile:
         return start + (os.path.getsize(path) if os.path.exists(path) else 0)
 
     def write_at(self, offset: int, data: bytes) -> tuple[int, OSError | None]:
-        """Write over whatever a watcher that died had written past `offset`.
+        """Write at `offset`, over whatever a watcher that died had written past it.
 
-        Returns the new size and, if the file has just begun to overflow, why.
+        Return the new size and, if the file has just begun to overflow, why.
         """
         start, path = self._parts()[-1]
         if path != self._main and start > offset:
@@ -81,7 +84,7 @@ class AppendOnlyFile:
     def move_back(self) -> None:
         start, overflow = self._parts()[-1]
         if shutil.disk_usage(self._folders.main).free < 2 * overflow.stat().st_size + _FREE_SPACE:
-            return  # the job needs the room more
+            return  # the job needs the space more
         self._make_folders()
         with overflow.open("rb") as source, self._main.open("ab") as target:
             if target.tell() < start:
@@ -91,7 +94,7 @@ class AppendOnlyFile:
         overflow.unlink()
 
     def lines(self, offset: int = 0) -> Iterator[tuple[int, bytes]]:
-        """The whole lines from `offset` on, each with the offset of its end."""
+        """Yield the complete lines from `offset` on, each with the offset of its end."""
         for start, end, file in self._opened(self._spans()):
             offset = max(offset, start)
             file.seek(offset - start)
@@ -102,7 +105,7 @@ class AppendOnlyFile:
                 yield offset, line
 
     def lines_backwards(self) -> Iterator[tuple[int, bytes]]:
-        """The same, from the last to the first. What is not asked for is not read."""
+        """Yield the complete lines from the last to the first, as `lines` does. What is not asked for is not read."""
         for start, end, file in self._opened(self._spans()[::-1]):
             position, rest, block = end, b"", _BLOCK
             while position > start:
@@ -139,13 +142,19 @@ class AppendOnlyFile:
                 yield start, end, file
 
     def _make_folders(self) -> None:
-        """Those below the job's own. If that is gone, someone has deleted it, and we do not bring it back."""
+        """Create the file's folders below the job's own.
+
+        If that is gone, someone has deleted it, and we do not bring it back.
+        """
         for folder in reversed(Path(self._name).parents[:-1]):
             (self._folders.main / folder).mkdir(exist_ok=True)
 
 
 def _write(path: Path, offset: int, data: bytes) -> int:
-    """The file's new size. It is less than expected if someone has cut the file short."""
+    """Write at an offset, and return the file's new size.
+
+    That is less than expected if someone has cut the file short.
+    """
     with path.open("ab", buffering=0) as file:
         if file.tell() > offset:
             file.truncate(offset)

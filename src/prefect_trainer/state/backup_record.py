@@ -1,4 +1,4 @@
-"""A record's second copy in our home. It has room set aside and is written in place, which a full disk allows.
+"""A record's second copy in our home. It has space set aside and is written in place, which a full disk allows.
 
 Its first line has the record's serial number and its length, so that a reader can tell cheaply whether it is the newer.
 """

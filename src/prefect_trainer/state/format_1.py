@@ -13,7 +13,7 @@ Json = dict[str, Any]
 
 
 def migrate(record: Json) -> Json:
-    """The same record in format 2. Fields that are no longer known are left for the model to drop."""
+    """Convert a record to format 2. Fields that are no longer known are left for the model to drop."""
     plan, memo, watch = record["plan"], record["memo"], record["watch"]
     volumes = {"filling": "empty", "filled": "fetched" if memo.get("collected") else "filled"}.get(memo.get("volumes"))
     sharing = {"lent_to": memo.get("other_users", {}), "volumes": volumes, "carrier_image": memo.get("image", "")}
@@ -31,7 +31,7 @@ def migrate(record: Json) -> Json:
 
 
 def exit_report(frame: Json) -> Json:
-    """A node's last frame, of either format."""
+    """Convert a node's last frame, of either format, to the current one."""
     return {"transient": frame.get("passing", False)} | frame
 
 

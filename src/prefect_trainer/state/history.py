@@ -27,7 +27,7 @@ _SAMPLE = TypeAdapter(Sample)
 
 
 class LogReader:
-    """Reads a job's log files: attempt by attempt, with the nodes merged by time. Each call gives what is new."""
+    """A reader of a job's log files: attempt by attempt, with the nodes merged by time. Each call gives what is new."""
 
     def __init__(
         self, folders: Folders, wants_file: Callable[[int, str], bool], wants: Callable[[LogLine], bool]
@@ -40,7 +40,7 @@ class LogReader:
             yield from heapq.merge(*(self._forwards(name, attempt) for name in names), key=lambda line: line.time)
 
     def tail(self, count: int) -> list[LogLine]:
-        """Only the last lines, found from the files' ends."""
+        """Give only the last lines, found from the files' ends."""
         last: list[LogLine] = []
         for attempt, names in reversed(self._files()):
             ends = [self._last(name, attempt, count - len(last)) for name in names]
@@ -70,7 +70,10 @@ class LogReader:
 
 
 def event_line(event: Event) -> bytes:
-    """By way of json, as pydantic refuses text that is not valid Unicode, which a job's name or path can be."""
+    """Encode an event as a line of JSON.
+
+    It uses json, as pydantic refuses text that is not valid Unicode, which a job's name or path can be.
+    """
     return json.dumps(vars(event) | {"time": event.time.isoformat()}).encode() + b"\n"
 
 
@@ -87,7 +90,7 @@ def samples(folders: Folders) -> Iterator[Sample]:
 
 
 def last_samples(folders: Folders) -> list[Sample]:
-    """Those of the last attempt that has any, back to ten minutes before its last. Oldest first."""
+    """Read the samples of the last attempt that has any, back to ten minutes before its last. Oldest first."""
     found: list[Sample] = []
     for _, line in folders.file(USAGE).lines_backwards():
         with ignoring(ValueError):

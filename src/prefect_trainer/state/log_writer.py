@@ -10,7 +10,7 @@ MOVE_BACK_EVERY = 3
 
 
 class LogWriter:
-    """What neither the output nor our home takes waits in memory."""
+    """A writer of a job's append-only files. What neither the output nor our home takes waits in memory."""
 
     def __init__(self, folders: Folders, warn: Callable[[str], None]) -> None:
         self._folders, self._warn = folders, warn
@@ -33,7 +33,7 @@ class LogWriter:
         return offset + len(waiting)
 
     def append_line(self, name: str, line: bytes) -> None:
-        """After the file's last whole line."""
+        """Append a line after the file's last complete line."""
         self.append(name, self._folders.file(name).size_of_complete_lines(), line)
 
     def catch_up(self) -> None:

@@ -12,7 +12,7 @@ _LINE = re.compile(r"(\S+)Z \[(\S+)(?: rank (\d+))? (\w+)\] (.*)", re.DOTALL)
 
 
 def parse_line(line: bytes, attempt: int) -> LogLine | None:
-    """None for one that is damaged."""
+    """Parse a line of a log file, or return None if it is damaged."""
     if parts := _LINE.fullmatch(line[:-1].decode(errors="replace")):
         stamp, node, rank, stream, text = parts.groups()
         with ignoring(ValueError):

@@ -26,12 +26,12 @@ class Sharing(BaseModel):
     carrier_image: str = ""
     is_merged: bool = False  # an output in a store has every node's files in their places
     hosts: list[str] = []  # the machines that have anything of the job
-    replicas: list[str] = []  # those of them that keep its files, until these have come home
-    holding_nodes: list[str] = []  # the nodes that stay until their files have come home
+    replicas: list[str] = []  # those of them that keep its files, until these are fetched
+    holding_nodes: list[str] = []  # the nodes that stay until their files are fetched
 
     @property
     def is_away(self) -> bool:
-        """Whether the job's files are on its engine, and have yet to come home."""
+        """Whether the job's files are on its engine, and have yet to be fetched."""
         return self.volumes == "filled" or bool(self.replicas or self.holding_nodes)
 
 
@@ -48,7 +48,7 @@ class Place(BaseModel):
 
     @property
     def is_complete(self) -> bool:
-        """Whether nothing is left to bring home or to merge."""
+        """Whether nothing is left to fetch or to merge."""
         return not self.sharing.is_away and (self.sharing.is_merged or not self.store)
 
     @property
@@ -67,7 +67,7 @@ class Place(BaseModel):
         return bool(self.store or self.sharing.replicas)
 
     def not_code(self) -> set[Path]:
-        """The folders that must not be shipped with the code."""
+        """Give the folders that must not be shipped with the code."""
         return {home(), self.root, *(self.root / name for name in ("work", "checkpoints", OUR_FOLDER))}
 
     def checkpoint(self, name: str | None) -> str | None:
@@ -80,7 +80,10 @@ def local_root(output_root: str | None) -> Path:
 
 
 def local_place(output_root: str | None, output: str | None, default: str) -> Place:
-    """A folder on this machine, or a prefix in a store. `default` starts from the root, and ends with the job's id."""
+    """Choose a job's output: a folder on this machine, or a prefix in a store.
+
+    `default` starts from the root, and ends with the job's id.
+    """
     if is_address(output or output_root or ""):
         return store_place("output" if output else "output_root", output or f"{output_root}/{default}", default)
     path = Path(os.path.abspath(os.path.expanduser(output))) if output else local_root(output_root) / default

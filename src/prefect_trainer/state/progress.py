@@ -11,7 +11,7 @@ from prefect_trainer._remote.protocol.frames import EXIT_CODES, Exit
 
 
 class NodeEnd(BaseModel):
-    """`exit_report` is the node's last frame. The rest is what the engine says when there is none."""
+    """How a node has ended. `exit_report` is its last frame. The rest is what the engine says when there is none."""
 
     exit_report: Exit | None = None
     exit_code: int | None = None

@@ -102,7 +102,7 @@ class Record(BaseModel):
     hosts: HostRecord = HostRecord()
     time_spent: TimeSpent = TimeSpent()
     watch: WatchState = WatchState()
-    read_checkpoints: dict[str, tuple[str, str]] = {}  # by input: its output, and our mark there against pruning
+    read_checkpoints: dict[str, tuple[str, str]] = {}  # by input: its output, and our marker there against pruning
     values: list[Any] = []
     images: dict[str, str] = {}  # name to digest
     image_ids: dict[str, str] = {}  # name to the engine's id, which later attempts use even if the name has moved
@@ -117,7 +117,7 @@ class Record(BaseModel):
 
     @property
     def is_delivering(self) -> bool:
-        """Whether its ranks have succeeded, but their files are not all in the output yet."""
+        """Whether the job's ranks have succeeded, but their files are not all in the output yet."""
         return self.status == "succeeded" and not self.cleaned and not self.place.is_complete
 
     @property
@@ -131,7 +131,7 @@ class Record(BaseModel):
 
     @property
     def folder(self) -> Path:
-        """Holds the logs, metrics and events, and the copy of the record."""
+        """The folder of the logs, metrics and events, and of the copy of the record."""
         return self.place.root / OUR_FOLDER / self.id
 
     @property
@@ -140,17 +140,17 @@ class Record(BaseModel):
 
     @property
     def left_file(self) -> Path:
-        """Says that its watcher has given up, though that process may live on."""
+        """The file that says that the job's watcher has given up, though that process may live on."""
         return self.control / "left"
 
     @property
     def stop_file(self) -> Path:
-        """A stop is asked for apart from the record, which only its watcher writes."""
+        """The file that asks for a stop. It is apart from the record, which only the job's watcher writes."""
         return self.control / "stop"
 
     @property
     def watcher_lock(self) -> Path:
-        """Held for as long as one loop drives the job."""
+        """The lock that is held for as long as one loop drives the job."""
         return self.control / "watcher.lock"
 
     @property
@@ -196,7 +196,7 @@ class Record(BaseModel):
         return self.gpu_seconds + held * max(until - self.watch.holds_gpus_from, 0)
 
     def labels(self) -> dict[str, str]:
-        """The job's labels and ours. Ours are always all there, or an image's own could show through."""
+        """Give the job's labels and ours. Ours are always all there, or an image's own could show through."""
         return self.plan.job.labels | {
             Label.JOB: self.id,
             Label.FLOW_RUN: self.origin.root if self.origin else "",
@@ -241,7 +241,10 @@ class Record(BaseModel):
         return json.dumps(self.model_dump(by_alias=True) | {"folder": self.folder}, default=str)
 
     def shared_text(self) -> str:
-        """For copies that colleagues can read: without the values of variables and arguments, which may be secret."""
+        """Serialize the record for copies that colleagues can read.
+
+        The values of variables and arguments are left out, since they may be secret.
+        """
         fields: dict[str, Any] = self.model_dump(by_alias=True) | {"folder": self.folder}
         job = fields["plan"]["job"]
         for part in (job, *job["roles"].values(), *fields["plan"]["groups"]):
@@ -253,16 +256,20 @@ class Record(BaseModel):
         return json.dumps(fields, default=str)
 
     def save(self) -> None:
-        """Raises `OSError` if it could be written nowhere in our home."""
+        """Save the record. Raises `OSError` if it could be written nowhere in our home."""
         self._write(durably=False)
 
     def commit(self) -> None:
-        """Save it so that it outlasts this machine's crash, and renew the copies."""
+        """Save the record so that it outlasts this machine's crash, and renew the copies."""
         self._write(durably=True)
         self.renew_copy()
 
     def renew_copy(self) -> None:
-        """The folder that stands for a store is private, and `prune` logs in to the store by the copy there."""
+        """Rewrite the copy of the record that lies with the job's logs.
+
+        The folder that stands for a store is private and gets the full record: `prune` logs in to the store by that
+        copy.
+        """
         with ignoring(OSError):  # the output may be full, read-only or gone, and the job goes on
             text = self.text() if self.place.has_private_root else self.shared_text()
             files.write_bytes(self.folder / COPY, text.encode())
@@ -306,7 +313,10 @@ def _path(job_id: str) -> Path:
 
 
 def parse(text: str | bytes, job_id: str) -> Record | None:
-    """None for a job of format 1 whose output folder, and so whose record, the user has removed."""
+    """Parse a record, or raise `DamagedRecord`.
+
+    Return None for a job of format 1 whose output folder, and so whose record, the user has removed.
+    """
     try:
         data = json.loads(text)
         if data["format"] > FORMAT:
@@ -329,14 +339,14 @@ def _read(path: Path, job_id: str) -> Record | None:
 
 
 def read_copy(folder: Path) -> Record | None:
-    """None also for one that is damaged, or not ours to read."""
+    """Read the copy of a record in a job's folder. Return None if it is missing, damaged, or not ours to read."""
     with ignoring(DamagedRecord, PermissionError):
         return _read(folder / COPY, folder.name)
     return None
 
 
 def copies_under(output_root: Path) -> dict[str, Path]:
-    """The folders of the jobs that have their default output there, whoever launched them."""
+    """Find the folders of the jobs that have their default output there, whoever launched them."""
     return {path.parent.name: path.parent for path in output_root.glob(f"*/*/{OUR_FOLDER}/*/{COPY}")}
 
 
@@ -363,7 +373,7 @@ def load(job_id: str) -> Record:
 
 
 def has_succeeded(job_id: str) -> bool:
-    """False also if that is not known here."""
+    """Whether a job has succeeded. False also if that is not known here."""
     with ignoring(DamagedRecord):
         return bool((record := find(job_id)) and record.status == "succeeded")
     return False
@@ -374,7 +384,7 @@ def all_ids() -> list[str]:
 
 
 def all_records() -> list[Record]:
-    """Oldest first. One that cannot be read is named in a warning."""
+    """List this home's records, oldest first. One that cannot be read is named in a warning."""
     found = []
     for job_id in all_ids():
         try:

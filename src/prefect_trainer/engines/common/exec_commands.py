@@ -6,7 +6,11 @@ from prefect_trainer._remote.agent import exec_client, restart_client
 
 
 def python_in_node(python: str | None) -> list[str]:
-    """With no `python`, the image's entry point may be what puts one on the PATH. That is not run again."""
+    """Give the command that starts Python in a node.
+
+    With no `python`, it is looked for there: the image's entry point may be what puts one on the PATH, and that is not
+    run again.
+    """
     return [python] if python else ["sh", "-c", 'exec "$(command -v python3 || readlink /proc/1/exe)" "$@"', "sh"]
 
 

@@ -13,7 +13,7 @@ from prefect_trainer.spec.errors import SetupError
 
 
 class Ticket(NamedTuple):
-    """A waiting job's turn. No later job gets a GPU that it could use."""
+    """A waiting job's place in the queue. No later job gets a GPU that it could use."""
 
     number: int
     job: str
@@ -63,7 +63,7 @@ def waiting_because(reasons: list[str], earlier: list[Ticket]) -> Waiting:
 
 
 def _check_names(group: Group, present: list[str]) -> None:
-    """`all`, or a list, is shared out evenly: no two nodes get the same GPU."""
+    """Check the GPUs that a role names. `all`, or a list, is shared out evenly: no two nodes get the same GPU."""
     if isinstance(group.resources.gpus, int):
         return
     chosen = placement.named(group, present)

@@ -1,4 +1,4 @@
-"""Fetching a job's inputs onto the launching machine."""
+"""Fetching a job's inputs onto the client's machine."""
 
 from __future__ import annotations
 

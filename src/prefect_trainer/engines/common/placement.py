@@ -28,7 +28,10 @@ Placements = dict[str, Placement]  # by node
 
 
 def place(plan: Plan, offers: list[Offer], fixed: dict[str, str] | None = None) -> Placements | None:
-    """One node a host where that fits. `fixed` gives each node's host. None if the offers do not suffice."""
+    """Give each node a host and GPUs, or return None if the offers do not suffice.
+
+    Nodes get a host each where that fits. `fixed` gives each node's host.
+    """
     return _fill(plan, offers, fixed, spread=True) or _fill(plan, offers, fixed, spread=False)
 
 
@@ -48,7 +51,10 @@ def _fill(plan: Plan, offers: list[Offer], fixed: dict[str, str] | None, spread:
                 return None
 
             def cost(offer: Offer, has_gpus: bool = bool(group.resources.gpus)) -> tuple[int, ...]:
-                """GPUs go where the fewest are free, which keeps whole machines for large jobs."""
+                """Rank an offer, lowest first.
+
+                GPUs go where the fewest are free, which keeps entire machines for large jobs.
+                """
                 crowd = nodes_on[offer.host] if spread or not has_gpus else 0
                 return crowd, not offer.is_ours, len(free[offer.host]) if has_gpus else offer.load
 
@@ -60,7 +66,7 @@ def _fill(plan: Plan, offers: list[Offer], fixed: dict[str, str] | None, spread:
 
 
 def _demand(group: Group) -> tuple[bool, int]:
-    """Named GPUs go first, or a count could take them."""
+    """Give the key by which roles are placed. Named GPUs go first, or a count could take them."""
     asked = group.resources.gpus
     return (False, asked) if isinstance(asked, int) else (True, 0)
 

@@ -1,4 +1,7 @@
-"""Inputs from a claim or a host, for a job that runs elsewhere. The record of the job that wrote one tells the way."""
+"""Fetching inputs from a claim or a host, for a job that runs elsewhere.
+
+The record of the job that wrote an input says how to reach it.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ class Source:
 
 
 def locate(name: str, source: str) -> Source:
-    """In the output of the newest job that holds it. A host can also be asked with no such job."""
+    """Find an input in the output of the newest job that holds it. One on a host is also found with no such job."""
     for record in reversed(records.all_records()):
         if f"{source.rstrip('/')}/".startswith(f"{record.place.output}/"):
             path, image = source.removeprefix(record.place.output).strip("/"), record.plan.groups[0].image or ""
@@ -58,7 +61,7 @@ def version(name: str, source: str) -> str:
 
 
 def fetch(name: str, source: str, progress: Progress) -> Path:
-    """Into the cache of inputs, unless this version is there."""
+    """Download an input into the cache of inputs, unless this version is there. Return its path."""
     found = locate(name, source)
     path = found.path
     folder = home("inputs", hashlib.sha256(os.fsencode(f"{found.writer} {source}")).hexdigest()[:16])

@@ -1,6 +1,6 @@
 """Reserving GPUs on machines that have a host runtime. Each has locks and a queue, which all its users share.
 
-A job looks at all machines, and then takes its GPUs in one order for all. If another was quicker, it lets go of all.
+A job looks at all machines, and then takes its GPUs in a fixed order. If another was quicker, it releases them all.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class _Answer:
 
 
 class GpuSnapshot:
-    """Who holds and waits for the GPUs that are `present` on each machine."""
+    """A snapshot of who holds and waits for the GPUs that are `present` on each machine."""
 
     def __init__(self, plan: Plan, present: Mapping[Machine, list[str]]) -> None:
         answers = in_parallel(lambda machine: _ask(machine, plan, present[machine]), present)
@@ -52,7 +52,10 @@ class GpuSnapshot:
 
     @property
     def offers(self) -> list[Offer]:
-        """What the job holds from an earlier attempt stays its own, and comes first."""
+        """The GPUs that the job may take on each machine.
+
+        What it holds from an earlier attempt stays its own, and comes first.
+        """
         offers = []
         for machine, answer in self._answers.items():
             free = [gpu for gpu in answer.present if gpu not in answer.holders and gpu not in answer.ours]
@@ -75,7 +78,7 @@ class GpuSnapshot:
         return True
 
     def queue(self, let_go: bool = True) -> Waiting:
-        """Keep the job's place on every machine."""
+        """Keep the job's place in the queue of every machine. With `let_go`, release the GPUs that it holds."""
         reasons = []
         for machine, answer in self._answers.items():
             if let_go:

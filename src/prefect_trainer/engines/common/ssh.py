@@ -18,7 +18,7 @@ _logins = threading.Semaphore(8)  # sshd drops callers once ten are logging in
 
 
 class LoginFailed(OSError):
-    """Its message is the last that `ssh` printed."""
+    """A login by `ssh` has failed. The message is the last that `ssh` printed."""
 
 
 def command_line(host: str, options: Sequence[str], command: str) -> list[str]:

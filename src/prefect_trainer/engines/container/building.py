@@ -32,7 +32,7 @@ from prefect_trainer.spec.labels import Label
 
 
 def image_for(api: Api, name: str, plan: Plan, settings: ContainerSettings, progress: Progress) -> Image:
-    """Built, if it is the job's own, and else pulled."""
+    """Get an image: build it if it is the job's own, and else pull it as the pull policy says."""
     if not plan.build or name != plan.build.image:
         return get_image(api, name, settings, progress)
     note_use(plan.build.tag)
@@ -49,7 +49,7 @@ def check_repository(plan: Plan, repository: str | None) -> None:
 
 
 def publish(plan: Plan, repository: str | None, progress: Progress) -> None:
-    """Build it on this machine and push it. The plan's nodes then name its digest."""
+    """Build the job's image on this machine and push it. The plan's nodes then name its digest."""
     groups = [group for group in plan.groups if plan.build and group.image == plan.build.image]
     if not plan.build or not groups or not repository:
         return
@@ -118,7 +118,7 @@ def _push(api: Api, image: Image, repository: str, tag: str, progress: Progress)
 
 
 def _follow(api: Api, response: requests.Response, what: str, progress: Progress) -> list[str]:
-    """Gives its last lines. The engine works for as long as we listen."""
+    """Show the output of a build or a push, and return its last lines. The engine works for as long as we listen."""
     lines: deque[str] = deque(maxlen=20)
 
     def read() -> None:

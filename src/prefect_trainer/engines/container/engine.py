@@ -74,7 +74,7 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
         return []
 
     def preview(self, launch: ContainerLaunch) -> list[dict[str, Any]]:
-        """What is settled only at launch stands in angle brackets."""
+        """Show the requests that would be sent. What is settled only at launch stands in angle brackets."""
         plan = launch.plan
         images = {str(group.image): self._expected_image(str(group.image), launch) for group in plan.groups}
         inputs = {name: Path(f"<{source}>" if "://" in source else source) for name, source in plan.inputs.items()}
@@ -157,7 +157,10 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
         return Handle(job=job_id, attempt=attempt, ids=ids) if nodes else None
 
     def mark_cancelled(self, job_id: str, person: str) -> None:
-        """The mark is an empty volume, the one thing with labels that needs neither an image nor a subnet."""
+        """Create a marker that says who cancelled the job.
+
+        It is an empty volume, the one thing with labels that needs neither an image nor a subnet.
+        """
         self.api.create_volume(_marker_name(job_id), {Label.JOB: job_id, Label.PART: "stop", Label.USER: person})
 
     def cancelled_by(self, job_id: str) -> str | None:
@@ -218,7 +221,7 @@ class ContainerEngine(Engine[MountedWorkspace, ContainerProvision, ContainerSpec
         in_parallel(lambda container: self.api.signal(container, name), running)
 
     def _image(self, name: str, launch: ContainerLaunch, progress: Progress) -> Image:
-        """Later attempts go on with the image of the first."""
+        """Get an image, and learn how to start Python in it. Later attempts go on with the image of the first."""
         image = local_image(self.api, launch.image_ids[name]) if name in launch.image_ids else None
         image = image or image_for(self.api, name, launch.plan, self.settings, progress)
         reservations.refuse_if_too_many(self.api, launch, image.id, self.settings)

@@ -31,7 +31,7 @@ _NOT_ITS_DOING = {"HOME", "HOSTNAME", "PWD", "OLDPWD", "SHLVL", "TERM", "_", "co
 
 
 def as_known(image: Image, user: str) -> Image | None:
-    """None if the entry point has yet to be tried."""
+    """Add to an image how to start its Python. Return None if its entry point has yet to be tried."""
     entrypoint, path = image.entrypoint, _notes(image, user)
     if not entrypoint or (entrypoint[:2] == ["/bin/sh", "-c"] and not re.search(r"\$\{?[@*0]", " ".join(entrypoint))):
         return image

@@ -92,7 +92,7 @@ def _pull(api: Api, image: str, settings: ContainerSettings, progress: Progress)
 
 
 def _follow(image: str, items: Iterable[dict[str, Any]], progress: Progress) -> None:
-    """Docker counts bytes. Podman only names each step."""
+    """Report a pull's progress, and raise its error. Docker counts bytes. Podman only names each step."""
     layers: dict[str, dict[str, int]] = {}
     shown = time.monotonic()
     for item in items:

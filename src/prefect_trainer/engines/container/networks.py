@@ -37,7 +37,10 @@ def create(api: Api, settings: ContainerSettings, plan: Plan, labels: dict[str, 
 
 @retry(retry=retry_if_exception_type(NetworkInUse), stop=stop_after_delay(2), wait=wait_fixed(0.2), reraise=True)
 def remove(api: Api, name: str, job_id: str) -> None:
-    """Docker can miscount containers that join or leave at once, and then refuses until it is restarted."""
+    """Remove a job's network, or raise `NetworkInUse`.
+
+    Docker can miscount containers that join or leave at once, and then refuses until it is restarted.
+    """
     try:
         api.delete(f"/networks/{name}")
     except Refused as error:
@@ -59,14 +62,17 @@ def render(api: Api, settings: ContainerSettings, plan: Plan, labels: dict[str, 
 
 
 def _wanted(settings: ContainerSettings, plan: Plan, labels: dict[str, str]) -> tuple[str, int, dict[str, str]]:
-    """Name, host bits and labels. A named network has no labels, so it is never removed."""
+    """Give the network's name, host bits and labels. A named network has no labels, so it is never removed."""
     size = max(len(plan.node_names()), _SHARED_SIZE if settings.network else 0)
     bits = max(4, (size + _RESERVED - 1).bit_length())
     return (settings.network, bits, {}) if settings.network else (plan.id, bits, labels | {Label.PART: "network"})
 
 
 def _subnets(pool: IPv4Network, bits: int, name: str) -> Iterator[IPv4Network]:
-    """From one that the name picks: jobs seldom try the same, and two users who race for one name do."""
+    """Yield the pool's subnets, starting from one that the name picks.
+
+    So jobs seldom try the same one, and two users who race for one name do.
+    """
     count = pool.num_addresses >> bits
     first = random.Random(name).randrange(count or 1)
     for step in range(count):

@@ -44,7 +44,10 @@ class ContainerProvision(Provision):
 
 
 def node_user(settings: ContainerSettings, image: Image, workspace: MountedWorkspace) -> str:
-    """An image that would run as root runs as us, so that what it writes is ours from the start."""
+    """Choose the user that a node runs as.
+
+    An image that would run as root runs as us, so that what it writes is ours from the start.
+    """
     user = settings.user or (workspace.owner if image.user.partition(":")[0] in _ROOT else image.user)
     return "0:0" if user in _ROOT else user
 

@@ -35,7 +35,10 @@ def image_name(base: Image, plan: Plan) -> str:
 def with_packages(
     api: Api, base: Image, launch: Launch[Any], env: dict[str, str], network: str, progress: Progress
 ) -> Image:
-    """The installing container's name is the lock, so jobs that race wait for one install."""
+    """Return the image with the job's packages, installing them if it does not exist yet.
+
+    The installing container's name is the lock, so jobs that race wait for one install.
+    """
     tag = launch.plan.packages_key(base.id)
     note_use(tag)
     labels = {Label.JOB: launch.plan.id}  # no others: the image keeps them, and would hand them to later jobs' nodes
@@ -61,7 +64,7 @@ def with_packages(
 
 def _wait_for_other(api: Api, name: str, job_id: str, progress: Progress) -> None:
     for other in api.containers(f"{Label.PART}=helper"):
-        # No one will commit an install whose launcher has died, nor one of our own that the engine's outage cut short.
+        # No one will commit an install whose client has died, nor one of our own that the engine's outage cut short.
         if other.name == name and (other.labels[Label.JOB] == job_id or _is_abandoned(other)):
             return api.remove(other.id)
     progress.note("Waiting for another job that installs the same packages")
@@ -99,6 +102,6 @@ def _install(api: Api, container: str, launch: Launch[Any], env: dict[str, str],
 
 
 def _as_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    """A rootless engine knows no user of ours."""
+    """Make root the owner of an archive's entry, since a rootless engine knows no user of ours."""
     entry.uid = entry.gid = 0
     return entry

@@ -1,8 +1,8 @@
-"""GPU claims among all users of an engine.
+"""GPU reservations among all users of an engine.
 
-A claim is a container that is never started, named after its GPU: the engine lets only one exist. It counts while
-its job has a running node or its launcher lives. Nodes carry their GPUs in a label too, and each side checks the
-other after it has acted, so no GPU has two holders even if a claim is removed from outside.
+A reservation is a container that is never started, named after its GPU: the engine lets only one exist. It counts while
+its job has a running node or its client lives. Nodes carry their GPUs in a label too, and each side checks the other
+after it has acted, so no GPU has two holders even if a reservation is removed from outside.
 """
 
 from __future__ import annotations
@@ -39,7 +39,10 @@ class Inventory(NamedTuple):
 
 
 def inventory(api: Api, image: str, settings: ContainerSettings, labels: dict[str, str]) -> Inventory:
-    """The engine's GPUs. It may be on another machine, so a container is asked, with the settings that nodes get."""
+    """List the engine's GPUs.
+
+    The engine may be on another machine, so a container is asked, with the settings that nodes get.
+    """
     key = repr((api.address, settings.oci_runtime, settings.privileged, settings.extra_options))
     cache = home("gpus") / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
     known = read_notes(cache)
@@ -76,14 +79,21 @@ def _nvidia_smi(
 def _filled_by_others(
     api: Api, launch: Launch[Any], image: str, settings: ContainerSettings, present: list[str]
 ) -> dict[str, str]:
-    """This machine's own nvidia-smi is quicker than a container's, and knows whose a process is."""
+    """Find the GPUs that other programs fill, and who holds each.
+
+    This machine's own nvidia-smi is used if it sees them all: it is quicker than a container's, and knows whose a
+    process is.
+    """
     if set(present) <= set(machine.visible_gpus()):
         return gpu_use.holders()
     return gpu_use.holders(partial(_nvidia_smi, api, image, settings, launch.labels, "all"), api.address)
 
 
 def refuse_if_too_many(api: Api, launch: Launch[Any], image: str, settings: ContainerSettings) -> None:
-    """Call as soon as there is an image to ask with, so that nothing is downloaded for a job that cannot run."""
+    """Raise `SetupError` if the job's GPUs can never be had on this engine.
+
+    Call it as soon as there is an image to ask with, so that nothing is downloaded for a job that cannot run.
+    """
     if gpus.wants_gpus(launch.plan):
         present = inventory(api, image, settings, launch.labels).gpus
         gpus.assign(launch.plan, present, present)
@@ -114,7 +124,7 @@ def reserve(api: Api, launch: Launch[Any], image: str, settings: ContainerSettin
         if set(chosen) <= set(mine):
             tickets.give_back()
             return assigned
-        # In one order for all, so that of two jobs that want the same GPUs one gets them all.
+        # Every job takes them in the same order, so that of two that want the same GPUs one gets them all.
         for gpu in chosen:
             if gpu not in mine and not _take(api, gpu, image, launch.labels):
                 lost += 1
@@ -123,7 +133,7 @@ def reserve(api: Api, launch: Launch[Any], image: str, settings: ContainerSettin
 
 
 def verify(api: Api, launch: Launch[Any]) -> None:
-    """Call once the nodes exist and before they start."""
+    """Raise `SetupError` unless the job still holds its GPUs. Call it once the nodes exist and before they start."""
     holders, reserved = _snapshot(api, launch.plan.id, _with_gpus(api))
     if any(gpu in holders or gpu not in reserved for node in launch.gpus.values() for gpu in node):
         raise SetupError("resources.gpus: the job's claim on its GPUs was removed", transient=True)
@@ -134,7 +144,10 @@ def _with_gpus(api: Api) -> list[Container]:
 
 
 def _snapshot(api: Api, job: str, containers: list[Container]) -> tuple[dict[str, str], dict[str, Container]]:
-    """The GPUs that other jobs hold, and this job's own claims. Claims that no longer count are removed."""
+    """Give the GPUs that other jobs hold, and this job's own reservations.
+
+    Reservations that no longer count are removed.
+    """
     nodes = [item for item in containers if item.labels[Label.PART] == "node"]
     live = [node for node in nodes if node.state in ACTIVE or (node.state != "exited" and owner_lives(node))]
     live_jobs = {node.labels[Label.JOB] for node in live}

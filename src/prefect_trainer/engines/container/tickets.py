@@ -29,7 +29,10 @@ class Tickets:
                 self.waiting.append(Ticket(int(item.labels[NUMBER]), item.labels[Label.JOB], gpus))
 
     def keep(self, ticket: Ticket, image: str, labels: dict[str, str]) -> None:
-        """It is renewed, since launchers on other machines can judge it only by its age."""
+        """Keep the job's ticket in the queue.
+
+        It is renewed, since clients on other machines can judge it only by its age.
+        """
         if not any(time.time() - int(item.labels[SINCE]) < LEASE / 3 for item in self._ours):
             spec = helper_spec(image, ["true"], labels)
             spec.labels |= {Label.PART: "ticket", NUMBER: str(ticket.number), Label.GPUS: ",".join(ticket.gpus)}

@@ -18,7 +18,10 @@ def note_use(tag: str) -> None:
 
 
 def remove_unused(api: Api, since: float, dry_run: bool) -> Iterator[tuple[str, int]]:
-    """Gives the name and size of each. The engine keeps one that a container has."""
+    """Remove our images that were not used since `since`, and yield the name and size of each.
+
+    The engine keeps one that a container has.
+    """
     for image in api.call("GET", "/images/json").json():
         names = [name for name in image.get("RepoTags") or () if name.startswith(f"{REPOSITORY}:")]
         for name in names if Label.JOB in (image.get("Labels") or ()) else ():

@@ -63,7 +63,7 @@ class Api:
         return answer
 
     def find(self, method: str, path: str, body: Object | None = None, **query: str) -> Object | None:
-        """None if there is no such object."""
+        """Make a call, or return None if there is no such object."""
         try:
             return self.call(method, path, body, **query)
         except Refused as error:
@@ -82,7 +82,7 @@ class Api:
         self.call("DELETE", self.path(kind), None, labelSelector=selector, propagationPolicy="Background", **query)
 
     def stream(self, path: str, **query: str) -> Iterator[bytes]:
-        """It ends without an error when the connection drops or stays quiet."""
+        """Yield a response's body as it comes. It ends without an error when the connection drops or stays quiet."""
         response = self._send("GET", path, None, query, stream=True)
         try:
             with ignoring(urllib3.exceptions.HTTPError):
@@ -138,7 +138,10 @@ class Api:
         return response
 
     def login(self) -> dict[str, str]:
-        """Headers. They are asked for each time, as that is what renews an expiring token."""
+        """Give the headers that authenticate a request.
+
+        They are asked for each time, as that is what renews an expiring token.
+        """
         return {each["key"]: each["value"] for each in self.configuration.auth_settings().values() if each["value"]}
 
     def _headers(self, method: str) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""One pod for each node."""
+"""The Kubernetes engine: one pod for each node."""
 
 from __future__ import annotations
 
@@ -96,7 +96,10 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object], DryRun, Exe
         return []
 
     def preview(self, launch: PodLaunch) -> list[dict[str, Any]]:
-        """Large code takes more Secrets than the one shown."""
+        """Show the objects that would be created, with Secrets masked.
+
+        Large code takes more Secrets than the one shown.
+        """
         timeout = launch.plan.job.timeout
         objects = self.render(replace(launch, time_left=seconds(timeout) if timeout else None), self._provision(launch))
         for secret in (each for each in objects if each["kind"] == "Secret"):
@@ -123,7 +126,10 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object], DryRun, Exe
         return self._provision(launch, workspace.archive(in_place))
 
     def capacity(self, launch: PodLaunch) -> int | None:
-        """Pods with no GPUs fit on any machine. It takes the right to list nodes."""
+        """Count how many such pods the ready machines could hold.
+
+        None for pods with no GPUs, which fit on any machine, and without the right to list nodes.
+        """
         gpus, chosen = launch.plan.groups[0].resources.gpus, self.settings.node_selector
         if not gpus or not isinstance(gpus, int):
             return None
@@ -150,7 +156,10 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object], DryRun, Exe
         ]
 
     def submit(self, launch: PodLaunch, requests: list[Object], progress: Progress) -> Handle:
-        """Each object is tied to its owners as they come to exist: Secrets to the Service, and that to the Jobs."""
+        """Create the attempt's objects.
+
+        Each object is tied to its owners as they come to exist: Secrets to the Service, and that to the Jobs.
+        """
         service = self.api.create(requests[0])
         if objection := output_conflicts.objection(
             self.api, launch
@@ -185,7 +194,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object], DryRun, Exe
         return {name: node.state for (attempt, name), node in found.items() if attempt == handle.attempt}
 
     def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
-        """It yields nothing until a poll has seen the pod run."""
+        """Follow a pod's log. It yields nothing until a poll has seen the pod run."""
         query = {"sinceTime": f"{datetime.fromtimestamp(since, timezone.utc):%Y-%m-%dT%H:%M:%SZ}"} if since else {}
         return self._log(handle, node, follow="true", **query)
 
@@ -205,7 +214,10 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object], DryRun, Exe
         return records.cancelled_by(self.api, job_id)
 
     def ask_to_stop(self, job_id: str) -> None:
-        """A pod past its deadline gets a SIGTERM and its grace period. Unlike a deleted one, it keeps its output."""
+        """Send each running node a SIGTERM, through its agent or by a deadline on its pod.
+
+        A pod past its deadline gets a SIGTERM and its grace period. Unlike a deleted one, it keeps its output.
+        """
         running = [node for node in self._view(job_id).look().values() if node.state.phase == "running"]
         told = in_parallel(
             lambda node: in_pods.signal_agent(self.api, node, "SIGTERM") or in_pods.holds_files(self.api, node), running
@@ -239,7 +251,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object], DryRun, Exe
         return pvc.ClaimStore(address, opener.started.setdefault(cluster, cache(start)))
 
     def abandon(self, handle: Handle, nodes: list[str]) -> None:
-        """Such a pod is dropped from the API at once. If its machine comes back, the kubelet ends it."""
+        """Drop these nodes' pods from the API at once. If a pod's machine comes back, the kubelet ends it."""
         for (attempt, name), node in self._view(handle.job).look().items():
             if attempt == handle.attempt and name in nodes and node.pod:
                 self._drop(handle.job, node.pod)
@@ -265,7 +277,10 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object], DryRun, Exe
         return records.store(self.api, record)
 
     def stored_ids(self) -> list[str]:
-        """By the Jobs that time them, since the right to list Secrets is one to read them all."""
+        """List the jobs that have a stored record.
+
+        They are found by the Jobs that time the records, since the right to list Secrets is one to read them all.
+        """
         timers = self.api.items("jobs", labelSelector=f"{Label.JOB},{Label.PART}={records.PART}")
         return [timer["metadata"]["labels"][Label.JOB] for timer in timers]
 
@@ -283,7 +298,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object], DryRun, Exe
         return None
 
     def _end_ranks(self, node: Node) -> bool:
-        """Let a node with its own disk kill its ranks. Gives whether its pod must then stay for its files."""
+        """Let a node with its own disk kill its ranks. Return whether its pod must then stay for its files."""
         deadline = time.monotonic() + (TIME_TO_END if in_pods.signal_agent(self.api, node, "SIGHUP") else 0)
         while not (holds := in_pods.holds_files(self.api, node)) and time.monotonic() < deadline:
             time.sleep(self.poll_interval)
@@ -301,7 +316,10 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object], DryRun, Exe
                 raise
 
     def _wait_for_other_machines(self, launch: PodLaunch, progress: Progress) -> None:
-        """If no other has room, the pods must not rule the lost ones out for good: they may come back."""
+        """Wait for the pods to be placed on other machines than the avoided ones, or else raise `ProvisionAgain`.
+
+        If no other has capacity, the pods must not rule the lost ones out for good: they may come back.
+        """
         view, deadline = self._view(launch.plan.id), min(*launch.avoided.values(), time.time() + TIME_TO_PLACE)
         while any(node.state.phase == "starting" and not node.state.host for node in view.look().values()):
             if time.time() > deadline:
@@ -311,7 +329,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object], DryRun, Exe
             time.sleep(self.poll_interval)
 
     def _remove(self, job_id: str, keep_nodes: bool) -> None:
-        with ignoring(Refused):  # a quota on Jobs may leave no room for its timer; the nodes must go all the same
+        with ignoring(Refused):  # a quota on Jobs may not allow its timer; the nodes must go all the same
             records.keep_for(self.api, job_id, manifests.ttl(self.settings))
         if not keep_nodes:
             self.api.delete_all("jobs", selector(job_id, "node"))
@@ -332,7 +350,7 @@ class KubernetesEngine(Engine[ClaimWorkspace, PodProvision, Object], DryRun, Exe
         return self._views.setdefault(job_id, View(self.api, job_id))
 
     def _remove_pods(self, job_id: str) -> None:
-        """Returns when none runs, so that the next attempt is alone in the output folder."""
+        """Delete the job's pods, and return when none runs, so that the next attempt is alone in the output folder."""
         began, pods = time.monotonic(), selector(job_id, "node")
         while found := self.api.items("pods", labelSelector=pods):
             for pod in filter(states.is_unreachable, found):

@@ -26,7 +26,7 @@ def may_run_programs(api: Api) -> bool:
 
 
 def holds_files(api: Api, node: Node) -> bool:
-    """Whether its ranks have ended, and it runs only until its files are fetched. Its last frame says so."""
+    """Whether a node's ranks have ended, and it runs only until its files are fetched. Its last frame says so."""
     with ignoring(Refused):
         if pod := _running_with_own_disk(node):
             path = api.path("pods", f"{pod['metadata']['name']}/log")
@@ -36,7 +36,10 @@ def holds_files(api: Api, node: Node) -> bool:
 
 
 def signal_agent(api: Api, node: Node, name: str) -> bool:
-    """Only on a pod with its own disk, which the cluster's ways to stop it would end. False if it did not arrive."""
+    """Send a signal to a node's agent, and return whether it arrived.
+
+    It is sent only to a pod with its own disk, which the cluster's ways to stop it would end.
+    """
     with ignoring(EngineError):
         if pod := _running_with_own_disk(node):
             return not run_python(

@@ -29,7 +29,7 @@ OUTPUT_ID = "prefect-trainer.output-id"  # a digest, since a label cannot hold a
 INDEX = "batch.kubernetes.io/job-completion-index"
 QUEUE = "kueue.x-k8s.io/queue-name"
 ENTRY = "entry.py"
-PART = 1_000_000  # of the archive in one Secret. It leaves room for the entry point in the first one's 1 MiB.
+PART = 1_000_000  # of the archive in one Secret. It leaves space for the entry point in the first one's 1 MiB.
 TIME_TO_EXIT = 10  # beyond the grace period, which the node enforces itself
 _LONGEST = 2**31 - 1
 # A mesh's proxy would sit in every collective, and keep the pod alive after its node. The backend can say otherwise.
@@ -41,7 +41,7 @@ PodLaunch = Launch[ClaimWorkspace]
 
 @dataclass(frozen=True, kw_only=True)
 class PodProvision(Provision):
-    """Each pod gets its own image, packages and inputs, so all that we bring is the archive."""
+    """What a pod is sent. Each pod gets its own image, packages and inputs, so all that we bring is the archive."""
 
     archive: bytes
     entry: bytes
@@ -69,7 +69,10 @@ def service(launch: PodLaunch) -> Object:
 
 
 def network_policy(launch: PodLaunch) -> Object:
-    """Only the job's own pods may connect to its pods: torch's store, for one, has no authentication."""
+    """Make the policy that lets only the job's own pods connect to its pods.
+
+    Torch's store, for one, has no authentication.
+    """
     ours = {"matchLabels": {Label.JOB: launch.plan.id, Label.ATTEMPT: str(launch.attempt)}}
     return {
         "apiVersion": "networking.k8s.io/v1",
@@ -139,7 +142,7 @@ def ttl(settings: KubernetesSettings) -> int:
 
 
 def owned_by(owners: list[Object]) -> Object:
-    """A patch. The cluster removes an object when all of its owners are gone."""
+    """Make a patch that sets an object's owners. The cluster removes an object when all of its owners are gone."""
     references = [
         {key: owner[key] for key in ("apiVersion", "kind")} | {key: owner["metadata"][key] for key in ("name", "uid")}
         for owner in owners
@@ -148,7 +151,10 @@ def owned_by(owners: list[Object]) -> Object:
 
 
 def merged(base: Any, patch: Any) -> Any:
-    """Mappings merge and null removes. Named items of a list merge with their namesakes; other lists are replaced."""
+    """Apply a patch.
+
+    Mappings merge and null removes. Named items of a list merge with their namesakes; other lists are replaced.
+    """
     if isinstance(patch, dict):
         base = base if isinstance(base, dict) else {}
         both = base | {key: merged(base.get(key), value) for key, value in patch.items()}
@@ -177,12 +183,15 @@ def _code_secrets(launch: PodLaunch, parts: int) -> list[str]:
 
 
 def _secret_keys(launch: PodLaunch) -> dict[str, str]:
-    """Not every name of a variable can be a Secret's key."""
+    """Give each copied variable and secret a key in the Secret, since not every name of a variable can be one."""
     return {name: f"value-{number}" for number, name in enumerate(launch.variables.copied | launch.variables.secrets)}
 
 
 def _private_values(settings: KubernetesSettings, launch: PodLaunch, group: Group) -> dict[str, tuple[str, str]]:
-    """The variables of a role that must not stand in its pods' spec, each with its key in the Secret and its value."""
+    """Give the variables of a role that must not stand in its pods' spec.
+
+    Each comes with its key in the Secret and its value.
+    """
     given = settings.env | group.env
     private = {name: given[name] for name in secret_names.in_env(given)}
     is_patched = "/dev/shm" in json.dumps(settings.pod_patch) or settings.pod_patch.get("spec", {}).get("hostIPC")

@@ -1,4 +1,4 @@
-"""One job at a time in a folder of a claim. All who can mount the claim have their objects in its namespace."""
+"""Keeping a folder of a claim to one job at a time. All who can mount the claim have their objects in its namespace."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ TIME_TO_SUBMIT = 60
 
 
 def objection(api: Api, launch: PodLaunch) -> str | None:
-    """Why the job may not have its folder: another runs there, or soon will."""
+    """Say why the job may not have its folder, if another runs there or soon will."""
     output = launch.labels[Label.OUTPUT]
     if not launch.plan.job.output or not pvc.is_address(output):  # a default output is one job's alone
         return None

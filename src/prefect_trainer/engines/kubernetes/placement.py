@@ -28,7 +28,10 @@ def placement(settings: KubernetesSettings, job_id: str, group: Group) -> Object
 
 
 def avoiding(spec: Object, machines: list[str]) -> Object:
-    """A patch for a pod's spec. Any one term lets a pod run, so each of them must rule these machines out."""
+    """Make a patch that keeps a pod's spec off these machines.
+
+    Any one term lets a pod run, so each of them must rule the machines out.
+    """
     if not machines:
         return {}
     terms = spec.get("affinity", {}).get("nodeAffinity", {}).get(_REQUIRED, {}).get("nodeSelectorTerms") or [{}]

@@ -17,7 +17,7 @@ _PROTOCOLS = ("v5.channel.k8s.io", "v4.channel.k8s.io")  # only the first can en
 
 
 def execute(api: Api, pod: str, container: str, argv: list[str], console: Console) -> int:
-    """The command's exit code."""
+    """Run a command in a pod, and return its exit code."""
     import websocket
     from kubernetes.stream.ws_client import create_websocket
 

@@ -22,7 +22,7 @@ _CANCELLED_BY = "prefect-trainer.cancelled-by"
 
 
 def store(api: Api, record: Record) -> str | None:
-    """Returns a warning if it does not fit whole."""
+    """Store a copy of the record in its Secret. Return a warning if parts had to be left out to make it fit."""
     data, warning = gzip.compress(record.shared_text().encode()), None
     if len(data) > LARGEST:
         warning = (

@@ -1,4 +1,4 @@
-"""From what the cluster says of a pod or a Job to a node's state. Pure functions."""
+"""Pure functions that derive a node's state from what the cluster says of a pod or a Job."""
 
 from __future__ import annotations
 
@@ -51,12 +51,15 @@ def needs_no_wait(pod: Object) -> bool:
 
 
 def of_pod(pod: Object, warning: str, now: float) -> NodeState:
-    """`warning` is the pod's latest warning event."""
+    """Derive a node's state from its pod. `warning` is the pod's latest warning event."""
     return replace(_state(pod, warning, now), host=pod["spec"].get("nodeName"), is_unreachable=is_unreachable(pod))
 
 
 def is_unreachable(pod: Object) -> bool:
-    """When a machine stops reporting, the cluster calls its pods not ready, and leaves the rest of their status."""
+    """Whether the cluster has lost contact with a pod's machine.
+
+    When a machine stops reporting, the cluster calls its pods not ready, and leaves the rest of their status.
+    """
     conditions = {each["type"]: each for each in pod["status"].get("conditions", ())}
     ready, containers = conditions.get("Ready", {}), conditions.get("ContainersReady", {})
     is_gated = ready.get("reason") == "ReadinessGatesNotReady"
@@ -93,7 +96,10 @@ def _state(pod: Object, warning: str, now: float) -> NodeState:
 
 
 def of_podless(job: Object, index: int, warning: str) -> NodeState | None:
-    """None for a node whose pod is gone. `warning` is the Job's latest warning event."""
+    """Derive the state of a node that has no pod, or None if its pod is gone.
+
+    `warning` is the Job's latest warning event.
+    """
     status = job.get("status", {})
     over = any(each["status"] == "True" and each["type"] != "Suspended" for each in status.get("conditions", ()))
     if over or any(_among(index, status.get(key) or "") for key in ("failedIndexes", "completedIndexes")):
@@ -128,7 +134,7 @@ def _explanation(facts: Object) -> str:
 
 
 def _among(index: int, ranges: str) -> bool:
-    """`ranges` is like `1,3-5`."""
+    """Whether an index is in `ranges`, which is like `1,3-5`."""
     ends = (part.split("-") for part in ranges.split(",") if part)
     return any(int(pair[0]) <= index <= int(pair[-1]) for pair in ends)
 

@@ -13,7 +13,7 @@ SHIPPED = "/trainer/shipped"
 def volumes(
     workspace: ClaimWorkspace, group: Group, secrets: list[str], theirs: list[Mount], host_files: set[str]
 ) -> tuple[list[Object], list[Object]]:
-    """The pod's volumes, and the container's mounts. `secrets` hold the archive."""
+    """Give the pod's volumes, and the container's mounts. `secrets` hold the archive."""
     sources = {
         "shipped": {"projected": {"sources": [{"secret": {"name": name}} for name in secrets]}},
         **workspace.volumes(),

@@ -1,4 +1,7 @@
-"""Each node is a reaper process with its agent. A folder for each job stands in for an engine's labels."""
+"""The process engine: each node is a reaper process with its agent.
+
+A folder for each job stands in for an engine's labels.
+"""
 
 from __future__ import annotations
 
@@ -173,7 +176,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request], DryRun, Exec):
         return self._runtime().jobs.labels()
 
     def everyones_jobs(self) -> dict[str, dict[str, str]]:
-        """Also those of other homes whose processes we have the right to see."""
+        """List our jobs, and those of other homes whose processes we have the right to see."""
         folders = {folder for _, folder in LocalProcesses().all_marked()}
         self._elsewhere |= {folder.name: folder for folder in folders if not (self._root / folder.name).exists()}
         theirs = {job: self._runtime(job).jobs.labels().get(job) for job in self._elsewhere}
@@ -211,7 +214,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request], DryRun, Exec):
         )
 
     def _runtime(self, job_id: str = "") -> Runtime:
-        """Ours, or that of the home whose job this is."""
+        """Give the runtime of the home that the job belongs to, by default ours."""
         theirs = self._elsewhere.get(job_id)
         return Runtime(theirs.parent if theirs else self._root, LocalProcesses(only_in=theirs))
 

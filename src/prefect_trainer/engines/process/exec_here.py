@@ -15,7 +15,10 @@ from prefect_trainer.spec.errors import EngineError
 
 
 def visit(reaper: int, arguments: list[str], console: Console) -> int:
-    """As the node's user. Whoever may not read that process's variables has no right to."""
+    """Run `exec_client` beside a node, as the node's user, and return its exit code.
+
+    Whoever may not read the reaper's variables has no right to do so.
+    """
     try:
         process = psutil.Process(reaper)
         env, python, user, group = process.environ(), process.exe(), process.uids().real, process.gids().real

@@ -27,8 +27,10 @@ _reservations = GpuReservations()  # this process holds a job's GPUs across its 
 
 
 class LocalProcesses(ProcessTable):
-    """By psutil, since this machine may have no /proc. Another home's files could name any process, so with
-    `only_in` a process counts only if it is marked as of that job folder.
+    """This machine's processes, read with psutil since it may have no /proc.
+
+    Another home's files could name any process, so with `only_in` a process counts only if it is marked as of that job
+    folder.
     """
 
     marker = "TRAINER_PROCESS_LABEL"
@@ -69,7 +71,7 @@ class Runtime:
 
 
 class ThisMachine:
-    """Its GPUs, for `GpuSnapshot`."""
+    """This machine as a `Machine` of `GpuSnapshot`."""
 
     name = ""
 

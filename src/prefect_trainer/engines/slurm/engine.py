@@ -1,4 +1,7 @@
-"""A job's attempts in Slurm allocations. All goes through one connection to the login node, and its shared disk."""
+"""The Slurm engine: a job's attempts in allocations.
+
+All goes through one connection to the login node, and its shared disk.
+"""
 
 from __future__ import annotations
 
@@ -92,7 +95,10 @@ class SlurmEngine(
         self._others_seen_at = 0.0
 
     def place(self, output: str | None, default: str) -> Place:
-        """A path is one of the cluster. Over SSH, a relative one starts from `output_root`."""
+        """Choose where a job's files go.
+
+        A path is one of the cluster. Over SSH, a relative one starts from `output_root`.
+        """
         login, root = self.settings.login, self.settings.output_root
         if login and output and output.startswith("ssh://"):
             host, output = split_address("output", output)
@@ -140,13 +146,16 @@ class SlurmEngine(
         return len(healthy - launch.avoided.keys()) if states else None
 
     def abandon(self, handle: Handle, nodes: list[str]) -> None:
-        """Slurm gives up on them itself."""
+        """Do nothing: Slurm gives up on such nodes itself."""
 
     def render(self, launch: ClusterLaunch, provision: ClusterProvision) -> list[AttemptRequest]:
         return [job_requests.render(self.settings, launch, provision)]
 
     def submit(self, launch: ClusterLaunch, requests: list[AttemptRequest], progress: Progress) -> Handle:
-        """It can be sent again, since the login node looks for a submission before it repeats one."""
+        """Submit the attempt, and try again while Slurm does not answer.
+
+        That is safe, since the login node looks for a submission before it repeats one.
+        """
         is_open = launch.attempt > 1 and (launch.avoided or launch.plan.job.min_nodes)
         history = self._history(launch.plan.id) if is_open else None
         last = history.entry(history.last_attempt or 0, "started") if history else None
@@ -228,7 +237,7 @@ class SlurmEngine(
         self._send_command(job_id, "cancel", person=person)
 
     def cancelled_by(self, job_id: str) -> str | None:
-        """What came before the job's last removal was for an earlier run of it."""
+        """Say who cancelled the job, if anyone. Commands from before its last removal were for an earlier run of it."""
         commands = takewhile(lambda each: each.word != "remove", reversed(self._history(job_id).commands))
         return next((each.person for each in commands if each.word == "cancel"), None)
 
@@ -236,7 +245,7 @@ class SlurmEngine(
         self._send_command(job_id, "stop")
 
     def kill(self, job_id: str) -> None:
-        """A running attempt's allocation stays, for the next."""
+        """Kill a started attempt, whose allocation stays for the next. If none has started, cancel the allocation."""
         history = self._history(job_id)
         if history.entry(attempt := history.last_attempt or 0, "started"):
             self._send_command(job_id, "kill", attempt=attempt)
@@ -266,7 +275,7 @@ class SlurmEngine(
             yield f"the caches in {self._host.facts.root}", size
 
     def remove_nodes(self, job_id: str) -> None:
-        """An attempt that has ended has left none. What a launch that was cut short has submitted is cancelled."""
+        """Cancel what a launch that was cut short has submitted. An attempt that has ended has left no nodes."""
         record = records.find(job_id)
         if not record or not record.handle:
             self._host.call(LoginService.cancel, job=job_id, wait=True)
@@ -279,7 +288,7 @@ class SlurmEngine(
         return self._host.call(Jobs.labels)
 
     def everyones_jobs(self) -> dict[str, dict[str, str]]:
-        """Other users' are known from the queue alone."""
+        """List our jobs and those of other users, which are known from the queue alone."""
         ours, theirs, self._others = self.jobs(), {}, {}
         self._others_seen_at = time.monotonic()
         for allocation in (Allocation(**each) for each in self._host.call(LoginService.everyones)):
@@ -313,7 +322,7 @@ class SlurmEngine(
             raise InvalidJob(str(error)) from None
 
     def _machines(self) -> dict[str, str]:
-        """Those of the partition, with their states."""
+        """Give the machines of the partition, with their states."""
         argv = ["sinfo", "--all", "--noheader", "--Node", "--format=%N %t %P"]
         rows = (line.split() for line in self._host.call(LoginService.run, argv=argv).get("output", "").splitlines())
         named = (self.settings.partition or "").split(",")
@@ -336,7 +345,10 @@ class SlurmEngine(
 
     @staticmethod
     def _is_settled(history: History, attempt: int) -> bool:
-        """While an allocation is being ended, only its last state tells why for sure."""
+        """Whether it is known why an attempt has ended.
+
+        While an allocation is being ended, only its last state tells why for sure.
+        """
         ended = history.entry(attempt, "ended")
         is_sure = ended and (ended.cause in ("TIMEOUT", "PREEMPTED") or not (ended.cause or ended.lost))
         allocation = history.allocation(attempt)

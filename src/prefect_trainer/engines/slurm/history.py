@@ -66,7 +66,7 @@ class History(BaseModel):
         return bool(has_started and not is_settled)
 
     def allocation(self, attempt: int) -> Allocation | None:
-        """None if Slurm has forgotten it."""
+        """Find an attempt's allocation, or None if Slurm has forgotten it."""
         firsts = [*map(_first_attempt, self.allocations), *(e.attempt for e in self.journal if e.event == "allocated")]
         firsts += [each.following for each in self.journal if each.choice == SUBMITTED]
         first = max((each for each in firsts if each <= attempt), default=None)
@@ -77,7 +77,7 @@ class History(BaseModel):
         return not allocation or allocation.state in OVER
 
     def states(self, attempt: int, nodes: list[str]) -> dict[str, NodeState]:
-        """A node that is `broken` may have no reason yet."""
+        """Give the state of each node of an attempt. One that is `broken` may have no reason yet."""
         allocation, started = self.allocation(attempt), self.entry(attempt, "started")
         if not started and self.is_over(attempt):
             return dict.fromkeys(nodes, NodeState("exited" if self.cause(attempt) else "broken", 128 + signal.SIGKILL))
@@ -98,7 +98,10 @@ class History(BaseModel):
         }
 
     def cause(self, attempt: int) -> str:
-        """The state that Slurm has ended it with. An allocation that left no trace was cancelled in the queue."""
+        """Give the state that Slurm has ended an attempt with.
+
+        An allocation that left no trace was cancelled in the queue.
+        """
         allocation, noted = self.allocation(attempt), self.entry(attempt, "ended") or self.entry(attempt, "signalled")
         has_outlived = noted and noted.event == "ended" and not noted.cause and not noted.lost
         if allocation and allocation.state in ("PREEMPTED", "NODE_FAIL", "TIMEOUT", "CANCELLED") and not has_outlived:
@@ -108,7 +111,7 @@ class History(BaseModel):
         return noted.cause if noted else ""
 
     def was_cancelled(self, attempt: int) -> bool:
-        """Also while its allocation waited for the next attempt."""
+        """Whether an attempt was cancelled, or its allocation was while it waited for the next attempt."""
         signalled, allocation = self.entry(attempt, "signalled"), self.allocation(attempt)
         is_last = not self.next_attempt(attempt) and not any(
             each.word == "leave" and each.attempt == attempt for each in self.commands
@@ -117,7 +120,7 @@ class History(BaseModel):
         return self.cause(attempt) == "CANCELLED" or (is_last and state == "CANCELLED")
 
     def scheduler_verdict(self, attempt: int, down: list[str]) -> SchedulerVerdict:
-        """`down` are those of its hosts that Slurm has given up."""
+        """Tell why Slurm has ended an attempt. `down` are those of its hosts that Slurm has given up."""
         ended, cause = self.entry(attempt, "ended"), self.cause(attempt)
         if self.was_cancelled(attempt):
             return SchedulerVerdict(cancelled_by=SCANCEL)

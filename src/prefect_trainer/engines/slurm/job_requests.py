@@ -28,7 +28,7 @@ ClusterLaunch = Launch[ClusterWorkspace]
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterProvision(Provision):
-    """Paths are the cluster's."""
+    """What was prepared on the cluster for an attempt. Paths are the cluster's."""
 
     facts: HostFacts
     folder: str  # the job's
@@ -61,7 +61,10 @@ def check(plan: Plan) -> None:
 
 
 def sbatch(settings: SlurmSettings, launch: ClusterLaunch, folder: str) -> list[str]:
-    """Roles that ask for unequal resources make a heterogeneous job, which is slower to be scheduled."""
+    """Make the sbatch command line.
+
+    Roles that ask for unequal resources make a heterogeneous job, which is slower to be scheduled.
+    """
     given = {name: getattr(settings, name) for name in ("partition", "account", "qos", "constraint")}
     options = [each for each in settings.options if GPUS not in each and not each.startswith("--exclude=")]
     excluded = [each.partition("=")[2] for each in settings.options if each.startswith("--exclude=")]
@@ -125,7 +128,7 @@ def render(settings: SlurmSettings, launch: ClusterLaunch, ready: ClusterProvisi
 
 
 def python_of(ready: ClusterProvision, group: Group, plan: Plan) -> tuple[list[str], list[str]]:
-    """More flags of srun, and the command that is a node's Python."""
+    """Give the extra flags of srun, and the command that is a node's Python."""
     if not ready.runner:
         return [], [ready.facts.python]
     # The job's folder must be writable, for its nodes' output. All else of ours is only read.
@@ -148,12 +151,18 @@ def python_of(ready: ClusterProvision, group: Group, plan: Plan) -> tuple[list[s
 
 
 def apptainer(program: str, binds: list[str]) -> list[str]:
-    """With none of the user's home, whose packages would shadow the image's."""
+    """Make the start of an Apptainer command.
+
+    It mounts none of the user's home, whose packages would shadow the image's.
+    """
     return [program, "--silent", "exec", "--no-home", "--no-eval", "--pwd=/", *(f"--bind={each}" for each in binds)]
 
 
 def _resources(settings: SlurmSettings, group: Group, groups: list[Group]) -> list[str]:
-    """Some clusters refuse --mem, so it is sent only when asked for."""
+    """Give the flags for a role's CPUs, GPUs and memory.
+
+    Some clusters refuse --mem, so it is sent only when asked for.
+    """
     asked, gpus = group.resources, str(group.resources.gpus)
     usual = max(each.processes or int(str(each.resources.gpus)) or 1 for each in groups)  # one for each process
     flags = [f"--cpus-per-task={math.ceil(asked.cpus or usual)}"]

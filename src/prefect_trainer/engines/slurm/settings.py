@@ -69,7 +69,10 @@ class SlurmSettings(LoginSettings):
     @field_validator("options")
     @classmethod
     def _not_ours(cls, options: list[str]) -> list[str]:
-        """sbatch takes the start of a flag's name for the whole."""
+        """Refuse malformed options, and flags that we set ourselves.
+
+        A prefix counts too, since sbatch takes the start of a flag's name for the full name.
+        """
         for option in options:
             if not (parts := re.fullmatch(r"--([a-z][a-z-]*)(=.*)?", option)) or not option.isprintable():
                 raise ValueError(f"{option!r} is not --name or --name=value")

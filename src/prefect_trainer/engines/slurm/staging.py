@@ -30,7 +30,7 @@ _HAS_A_SOURCE = re.compile(r"\w+://|(docker|oci)-(archive|daemon):")
 
 
 def runner_of(host: Host, settings: SlurmSettings) -> str:
-    """What runs images on this cluster."""
+    """Find the program that runs images on this cluster."""
     programs = host.call(LoginService.programs)
     found: list[str] = [
         name for name in ("apptainer", "singularity") if name in programs and settings.container != "pyxis"
@@ -104,7 +104,10 @@ def is_queued(host: Host, job_id: str) -> bool:
 
 
 def _stage_inputs(host: Host, settings: SlurmSettings, launch: ClusterLaunch, progress: Progress) -> dict[str, str]:
-    """What is on the cluster's disks stays where it is."""
+    """Send the inputs to the cluster, and return their paths there.
+
+    What is on the cluster's disks stays where it is.
+    """
     places, has_image = {}, launch.plan.job._names_an_image()
     for name, source in launch.plan.inputs.items():
         if source.startswith(f"ssh://{settings.login}/"):

@@ -44,7 +44,7 @@ def api_of(host: Host, settings: ContainerSettings) -> Api:
 
 
 def node_user(host: Host, api: Api) -> str:
-    """Whoever logs in, so that what nodes write is theirs."""
+    """Choose the user that nodes run as: whoever logs in, so that what nodes write is theirs."""
     return "0:0" if api.facts.rootless else host.facts.user
 
 
@@ -60,7 +60,10 @@ def check(host: Host, settings: ContainerSettings, launch: Launch[Any]) -> None:
 def get_images(
     host: Host, settings: ContainerSettings, launch: Launch[Any], progress: Progress
 ) -> dict[str, tuple[Image, Image]]:
-    """By name: each as it was pulled, and with the job's packages. Later attempts go on with the image of the first."""
+    """Get the job's images on a host, by name: each as it was pulled, and with the job's packages.
+
+    Later attempts go on with the image of the first.
+    """
     api, images = api_of(host, settings), {}
     for group in launch.plan.groups:
         if (name := str(group.image)) in images:

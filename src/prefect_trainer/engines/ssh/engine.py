@@ -1,4 +1,4 @@
-"""Nodes on plain machines. A folder for each job on each host stands in for an engine's labels."""
+"""The SSH engine: nodes on plain machines. A folder for each job on each host stands in for an engine's labels."""
 
 from __future__ import annotations
 
@@ -179,7 +179,7 @@ class SSHEngine(
         return host.run_python(exec_client_argv(arguments)[1:], console, beside=(handle.job, attempt, node))
 
     def open_files(self, address: str, image: str, opener: Opener) -> RemoteStore:
-        """If its host is down, another may see the same disk."""
+        """Open a folder on a host. If that host is down, another is used, which may see the same disk."""
         host = self._fleet.host(address.split("/")[2])
         try:
             host.call(Facts.reach, targets=[], timeout=0)
@@ -241,7 +241,7 @@ class SSHEngine(
         return containers.api_of(self._fleet.host(host), self.settings.container)
 
     def _hosts_of(self, job_id: str) -> list[Host]:
-        """All, for a job that we have no record of."""
+        """List the hosts that a job has used, or all hosts if it is cleaned up or we have no record of it."""
         record = _record(job_id)
         if not record or record.cleaned:
             return self._fleet.hosts
@@ -255,5 +255,8 @@ def _record(job_id: str) -> Record | None:
 
 
 def _last_attempt(job_id: str) -> int:
-    """A host that is away gets its order late, when the job may have newer nodes there."""
+    """Give the last attempt that a removal applies to.
+
+    A host that is down gets the request late, when the job may have newer nodes there.
+    """
     return len(record.attempts) if (record := _record(job_id)) else ALL_ATTEMPTS

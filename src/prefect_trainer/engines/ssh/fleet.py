@@ -1,4 +1,4 @@
-"""A backend's hosts together, and what is still to be removed from those that were away."""
+"""A backend's hosts together, and what is still to be removed from those that were down."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ class Fleet:
         return Host.of(Login.to(name, self._settings))
 
     def reach(self, enough: int = 1) -> tuple[list[Host], list[str]]:
-        """Those that answer, and why each other does not. Raises `EngineUnavailable` if none does."""
+        """Log in to all hosts.
+
+        Return those that answer, and why each other does not. Raises `EngineUnavailable` if none does.
+        """
         logins = {host.log_in(): host for host in self.hosts}
         pending, deadline = {login for login, host in logins.items() if not host.is_doubted}, None
         while pending and (deadline is None or time.monotonic() < deadline):
@@ -47,7 +50,10 @@ class Fleet:
     def ask(
         self, hosts: Iterable[Host], method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> dict[Host, T]:
-        """The answers of those that are not down. Raises if all are, for then we may be the ones who are cut off."""
+        """Call a method on these hosts, and return the answers of those that are not down.
+
+        Raises if no host of the backend answers, for then we may be the ones who are cut off.
+        """
         return self._ask(hosts, request_for(method, *args, **kwargs), hurry=False)
 
     def ask_in_a_hurry(
@@ -71,7 +77,7 @@ class Fleet:
         return answers
 
     def witnesses(self) -> list[Host]:
-        """Hosts that answer now."""
+        """List the hosts that answer at this moment."""
 
         def answers(host: Host) -> bool:
             with ignoring(HostDown):
@@ -83,7 +89,7 @@ class Fleet:
     def remove(
         self, hosts: list[Host], method: Callable[Concatenate[Any, P], None], /, *args: P.args, **kwargs: P.kwargs
     ) -> None:
-        """Remove something of a job. A host that is away gets the call when it is next reached from this machine."""
+        """Remove something of a job. A host that is down gets the call when it is next reached from this machine."""
         request = request_for(method, *args, **kwargs)
         answered = self._ask(hosts, request, hurry=False)
         call = request.pop("call")
@@ -92,13 +98,19 @@ class Fleet:
             write_notes(_pending_calls(host) / f"{request['job']}.json", {"call": call, "order": request})
 
     def tidy(self) -> None:
-        """For while a job is watched. It waits for no one."""
+        """Send pending removals to the hosts that are back.
+
+        It waits for no login, so it can be called while a job is watched.
+        """
         for host in self.hosts:
             if any(_pending_calls(host).glob("*.json")) and host.log_in().done():
                 self._greet(host)
 
     def _greet(self, host: Host) -> str:
-        """Why it cannot be used, if so."""
+        """Check that a host answers, and send it its pending removals.
+
+        Return why it cannot be used, or "" if it can.
+        """
         try:
             host.call(Facts.reach, targets=[], timeout=0)
             for path in sorted(_pending_calls(host).glob("*.json")):

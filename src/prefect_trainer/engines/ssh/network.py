@@ -18,7 +18,10 @@ Network = dict[str, Interface]  # by host
 
 
 def candidates(interfaces: dict[str, list[Interface]], subnet: str | None) -> list[Network]:
-    """The likeliest first: subnets that all are in, by speed; each one's default route; interfaces of one name."""
+    """List the networks to try, the likeliest first.
+
+    Those are subnets that all hosts are in, by speed; each host's default route; and interfaces of one name.
+    """
 
     def where(fact: Callable[[Interface], object], value: object = True) -> Network:
         return {host: each for host, own in interfaces.items() for each in reversed(own) if fact(each) == value}
@@ -39,7 +42,10 @@ def candidates(interfaces: dict[str, list[Interface]], subnet: str | None) -> li
 
 
 def find(hosts: list[Host], subnet: str | None) -> Network:
-    """Every pair is tried both ways, on ports such as NCCL and Gloo take. Raises `SetupError`."""
+    """Find a network on which all hosts reach each other, or raise `SetupError`.
+
+    Every pair is tried both ways, on ports such as NCCL and Gloo take.
+    """
     if len(hosts) == 1:
         return {hosts[0].name: LOOPBACK}
     listeners = dict(zip(hosts, in_parallel(lambda host: host.call(Facts.listen), hosts), strict=True))

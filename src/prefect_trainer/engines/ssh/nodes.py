@@ -32,7 +32,7 @@ class HostProvision(Provision):
 
 @dataclass(frozen=True)
 class NodeRequest:
-    """The ports of the head and the replicas are added once those are open."""
+    """A node to start on a host. The ports of the head and the replicas are added once those are open."""
 
     node: str
     host: str

@@ -39,7 +39,10 @@ class Availability:
 
 
 def look(fleet: Fleet, launch: HostLaunch) -> Availability:
-    """A job that has run waits for a host that it cannot do without. A new one is refused."""
+    """Find the hosts that answer, and where the job fits at once and later.
+
+    A job that has run waits for a host that it cannot do without. A new one is refused.
+    """
     plan, replicas = launch.plan, launch.workspace.replicas
     up, faults = fleet.reach(enough=max(len(plan.node_names()), 2))
     snapshot, load = _snapshot(launch, up), in_parallel(lambda host: len(host.call(Jobs.running)), up)
@@ -62,7 +65,7 @@ def look(fleet: Fleet, launch: HostLaunch) -> Availability:
 
 
 def provision(fleet: Fleet, settings: SSHSettings, launch: HostLaunch, progress: Progress) -> HostProvision:
-    """For the hosts that the job will most likely get."""
+    """Prepare the hosts that the job will most likely get."""
     availability, workspace = interruptibly(partial(look, fleet, launch), progress), launch.workspace
     for fault in availability.faults:
         progress.warn(f"A host is passed over. {fault}")
@@ -99,7 +102,10 @@ def provision(fleet: Fleet, settings: SSHSettings, launch: HostLaunch, progress:
 
 
 def capacity(fleet: Fleet, launch: HostLaunch) -> int:
-    """No host is given more nodes than it would have if all were healthy."""
+    """Count how many nodes the healthy hosts could hold.
+
+    No host is given more nodes than it would have if all were healthy.
+    """
     group, wanted = launch.plan.groups[0], launch.plan.job.nodes
     offers = _snapshot(launch, fleet.reach(enough=wanted)[0]).offers_if_idle
     healthy = [offer for offer in offers if offer.host not in launch.avoided]
@@ -136,7 +142,10 @@ def reserve(fleet: Fleet, launch: HostLaunch, ready: HostProvision) -> Gpus | Wa
 
 
 def expect(fleet: Fleet, settings: SSHSettings, launch: HostLaunch) -> tuple[HostLaunch, HostProvision]:
-    """For a dry run, as if no GPU were taken. What is settled only at launch stands in angle brackets."""
+    """Predict an attempt for a dry run, as if no GPU were taken.
+
+    What is settled only at launch stands in angle brackets.
+    """
     placements = look(fleet, launch).later or {}
     nodes = _nodes_by_host(fleet, placements)
     setups = {host.name: expected_setup(settings, launch, host, names) for host, names in nodes.items()}
@@ -153,7 +162,7 @@ def expect(fleet: Fleet, settings: SSHSettings, launch: HostLaunch) -> tuple[Hos
 
 
 def gpus_on(host: Host) -> list[str]:
-    """nvidia-smi can take seconds, so it is asked once for a connection."""
+    """List a host's GPUs. nvidia-smi can take seconds, so it is asked once for a connection."""
     cache = host.connection().cache
     if not cache.get("gpus"):
         cache["gpus"] = host.call(GpuReservations.present)
@@ -175,7 +184,7 @@ def _nodes_by_host(fleet: Fleet, placements: Placements) -> dict[Host, list[str]
 def _connect(
     settings: SSHSettings, launch: HostLaunch, hosts: list[Host], up: list[Host], progress: Progress
 ) -> tuple[list[Host], network.Network]:
-    """The hosts that are to keep the replicas, and a network for those and the nodes."""
+    """Choose the hosts that are to keep the replicas, and find a network for those and the nodes."""
     if not (replicas := launch.workspace.replicas):
         return [], network.find(hosts, settings.subnet)
     earlier = replicas.best()

@@ -29,7 +29,10 @@ def _names(value: object) -> object:
 
 
 def _container(value: object) -> object:
-    """A block would be saved as a reference, and a model alone passes over a misspelt field."""
+    """Turn the `container` settings into a mapping, and refuse unknown fields.
+
+    A block would be saved as a reference, and a model alone ignores a misspelt field.
+    """
     known = ContainerSettings.model_fields
     if isinstance(value, ContainerSettings):
         return {name: getattr(value, name) for name in known}

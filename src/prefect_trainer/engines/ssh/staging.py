@@ -31,7 +31,7 @@ TIME_TO_SHOW = 15  # for a network disk to show what another host has written
 
 @dataclass
 class HostSetup:
-    """Paths are the host's."""
+    """What was prepared on one host for an attempt. Paths are the host's."""
 
     facts: HostFacts
     bundle: str
@@ -72,7 +72,10 @@ class Preparation:
         self._inputs: dict[str, tuple[Input, bool]] = {}  # those that we send
 
     def run(self, everyone: list[Host]) -> dict[str, HostSetup]:
-        """`everyone` may have a node in a later attempt."""
+        """Prepare the nodes' hosts, and return their setups.
+
+        `everyone` are the hosts that may have a node in a later attempt.
+        """
         self._find_inputs_in_place()
         local = fetch_inputs(self._launch, self._progress, but=self._in_place)
         self._inputs = {name: (Input(name, path), path.is_file()) for name, path in local.items()}
@@ -82,7 +85,10 @@ class Preparation:
         return {host.name: setup for host, setup in zip(self._nodes, setups, strict=True)}
 
     def _find_inputs_in_place(self) -> None:
-        """A path on one host says nothing of the same path on another, unless it is on their shared disk."""
+        """Find the inputs that all of the nodes' hosts see already.
+
+        A path on one host says nothing of the same path on another, unless it is on their shared disk.
+        """
         for name, source in self._plan.inputs.items():
             owner, path = split_address(f"inputs.{name}", source) if source.startswith("ssh://") else ("", "")
             is_shared = PurePosixPath(path).is_relative_to(self._settings.output_root or "/nowhere")
@@ -95,7 +101,10 @@ class Preparation:
                 self._in_place[name] = path, ["file"] in kinds.values()
 
     def _share(self, folder: str, everyone: list[Host]) -> None:
-        """One host writes, so that no lock is needed. The others must see that."""
+        """Take and fill the shared output folder, and check that all other hosts see it.
+
+        One host writes, so that no lock is needed.
+        """
         first, job = next(iter(self._nodes)), self._plan.id
         ours = f"{folder}/{OUR_FOLDER}/{job}"
         if self._launch.has_run and self._look_for([ours], [first], TIME_TO_SHOW)[first] == [None]:
@@ -139,7 +148,10 @@ class Preparation:
         return setup
 
     def _fill(self, host: Host, output: str, inputs: dict[str, str]) -> None:
-        """The engine would make mount points too, but leave them owned by root."""
+        """Put the code into an output folder, with links to the inputs or mount points.
+
+        The engine would make mount points too, but leave them owned by root.
+        """
         mounts = (PurePosixPath(each.dst) for each in self._plan.mounts_over(self._settings.container.mounts))
         points = [
             *self._plan.inputs,
@@ -177,7 +189,10 @@ class _OnHost:
 
 
 def differences(setups: dict[str, HostSetup]) -> list[str]:
-    """Warnings. Such hosts may well train together, so they are not refused."""
+    """List warnings about hosts that differ in their images, Python or torch.
+
+    Such hosts may well train together, so they are not refused.
+    """
     found: dict[str, dict[str, str]] = {}
     for host, setup in setups.items():
         versions = {

@@ -17,7 +17,7 @@ _SSH_PORT = 22  # any will do: a refusal too shows that the machine lives
 
 
 def handle_of(job: str, attempt: int, nodes: list[NodeRequest], fleet: Fleet) -> Handle:
-    """Its ids are each node's host, and under `@HOST` an address of that host."""
+    """Make an attempt's handle. Its ids are each node's host, and under `@HOST` an address of that host."""
     ids = {each.node: each.host for each in nodes}
     for each in nodes:
         own = sorted(fleet.host(each.host).facts.interfaces, key=lambda interface: not interface.is_default)
@@ -27,7 +27,7 @@ def handle_of(job: str, attempt: int, nodes: list[NodeRequest], fleet: Fleet) ->
 
 
 def poll(fleet: Fleet, handle: Handle, used: list[Host]) -> dict[str, NodeState]:
-    """`used` are asked if the handle names no hosts."""
+    """Give the state of each node. The hosts in `used` are asked if the handle names none."""
     placed = {node: host for node, host in handle.ids.items() if not node.startswith("@")}
     hosts = [fleet.host(name) for name in dict.fromkeys(placed.values())] or used
     answers = (fleet.ask_in_a_hurry if placed else fleet.ask)(hosts, Nodes.poll, job=handle.job)

@@ -43,7 +43,7 @@ def refuse_unless_removable(record: Record, output: FileStore) -> None:
 
 
 def delete_output(record: Record, output: FileStore, context: Context) -> None:
-    """And its job, last: until then the record is the way to try again."""
+    """Delete a job's output, and then the job: until then its record is the way to try again."""
     if record.kept:
         engine_of(record, context.backend).remove(record.id)
     _wait_for_watcher(record)
@@ -61,7 +61,10 @@ def delete_output(record: Record, output: FileStore, context: Context) -> None:
 
 
 def delete_damaged(job_id: str, context: Context) -> None:
-    """Where it ran is not known, so it is looked for on the given backend, and on those that need no settings."""
+    """Delete a job whose record is damaged.
+
+    Where it ran is not known, so it is looked for on the given backend, and on those that need no settings.
+    """
     usual = [each.settings(**each.names[name]) for each in registry.registrations() for name in each.usual]
     for settings in [*filter(None, [context.backend]), *usual]:
         try:
@@ -79,7 +82,7 @@ def delete_damaged(job_id: str, context: Context) -> None:
 
 
 def _wait_for_watcher(record: Record) -> None:
-    """It reads the record once more."""
+    """Wait for the job's watcher to end, since it reads the record once more."""
     while record.is_watched():
         if owners.is_suspended(record.owner):
             raise InvalidJob(

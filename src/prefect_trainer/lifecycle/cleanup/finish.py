@@ -1,4 +1,4 @@
-"""The last step: stop what still runs, bring its files home, and remove it."""
+"""The last step: stop what still runs, fetch its files, and remove it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ from prefect_trainer.supervision.diagnosis import CANCELLED
 
 
 def clean_up(job_id: str, context: Context, timeout: float | None = None) -> None:
-    """A job that needs more than `timeout` seconds of its grace period is finished by a background process."""
+    """Stop a job, fetch its files and remove its nodes.
+
+    A job that needs more than `timeout` seconds of its grace period is finished by a background process.
+    """
     try:
         is_finished = run_step(job_id, context, partial(_clean_up, timeout=timeout))
     except BaseException as error:

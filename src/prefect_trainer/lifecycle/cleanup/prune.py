@@ -25,7 +25,7 @@ CRASHED_FOR = "1h"
 
 @dataclass(frozen=True)
 class RunState:
-    """`ended_at` is None for a flow run that is still going."""
+    """The state of a flow run. `ended_at` is None for one that is still going."""
 
     ended_at: float | None
     crashed: bool = False
@@ -33,9 +33,10 @@ class RunState:
 
 @dataclass(frozen=True)
 class Workspace:
-    """`run_state` takes a run's id, and a time at which it existed. A run that was deleted has ended long ago.
+    """A Prefect workspace, which can tell the state of its flow runs.
 
-    It gives None if Prefect has lost its runs since then.
+    `run_state` takes a run's id, and a time at which it existed. A run that was deleted has ended long ago. It gives
+    None if Prefect has lost its runs since then.
     """
 
     id: str
@@ -45,7 +46,10 @@ class Workspace:
 def prune(
     backend: BackendSettings | None, context: Context, workspace: Workspace, crashed_for: float, dry_run: bool = False
 ) -> list[str]:
-    """The ids of the orphans. With no backend, they are looked for wherever this machine's unfinished jobs run."""
+    """Remove the orphaned jobs, and return their ids.
+
+    With no backend, they are looked for wherever this machine's unfinished jobs run.
+    """
     unfinished = [record for record in records.all_records() if not record.cleaned]
     backends = [backend] if backend else [registry.settings_of(record) for record in unfinished]
     pruned: list[str] = []

@@ -37,7 +37,7 @@ class Freed:
 
 
 def free(context: Context, older_than: float, dry_run: bool) -> list[Freed]:
-    """With a backend, only the outputs and images that are there."""
+    """Remove old outputs, and unused caches and images. With a backend, only the outputs and images that are there."""
     ours, cutoff = records.all_records(), time.time() - older_than
     engine = engines.connect(context.backend) if context.backend else None
     # Each use renews a cache's time, so what a live job has is newer than that job.
@@ -70,7 +70,7 @@ def _outputs(old: list[Record], context: Context, dry_run: bool) -> Iterator[Fre
 
 
 def _forgotten(context: Context) -> list[Record]:
-    """Our jobs that were deleted without their outputs. Only a copy in its job's default place is believed."""
+    """List our jobs that were deleted without their outputs. Only a copy in its job's default place is believed."""
     given = context.backend.output_root if context.backend else None
     folders = [folder for root in {home("runs"), local_root(given)} for folder in records.copies_under(root).values()]
     folders += [folder for folder in home("stores").glob(f"*/{OUR_FOLDER}/*") if folder.parents[1].name == folder.name]
@@ -106,7 +106,7 @@ def _ended_at(record: Record) -> float:
 
 
 def _usual_engines(ours: list[Record]) -> list[AnyEngine]:
-    """Those that answer, of the ones where our jobs have installed packages."""
+    """Connect to the engines where our jobs have installed packages, and return those that answer."""
     found = {}
     for settings in (registry.settings_of(record) for record in ours if record.plan.requirements):
         address = repr([settings.kind, *(getattr(settings, name) for name in settings.address_fields)])

@@ -67,7 +67,10 @@ class ForeignJob:
         return [f"{role}-{index}" for role, index in sorted((role, int(index)) for role, _, index in places)]
 
     def until_ended(self) -> Iterator[JobResult]:
-        """Its state again and again, and last how it ended. A failure counts once its watcher has let it stand."""
+        """Yield the job's state again and again, and last how it ended.
+
+        A failure counts once its watcher has let it stand.
+        """
         last, changed_at = self.result(), time.monotonic()
         while not ((record := self.record()) and record.ended and not record.is_delivering):
             if last.status in ENDED and (last.status != "failed" or time.monotonic() - changed_at > TIME_TO_NOTICE):
@@ -115,7 +118,10 @@ class ForeignJob:
         return result
 
     def stop(self) -> JobResult:
-        """What is left of it holds no GPU, and is its watcher's to remove: that still needs its output."""
+        """Stop the job's nodes, and return its result.
+
+        What is left of the job holds no GPU, and is its watcher's to remove: that still needs its output.
+        """
         before = self.result()
         if before.status == "succeeded" or ((record := self.record()) and record.ended):
             return before
@@ -148,12 +154,12 @@ class ForeignJob:
     @staticmethod
     def _status(states: dict[str, NodeState]) -> Status:
         if all(state.is_over for state in states.values()):
-            return "failed"  # unless their last words say otherwise
+            return "failed"  # unless their last frames say otherwise
         return "queued" if any(state.phase == "queued" for state in states.values()) else "running"
 
 
 def foreign_jobs(engine: AnyEngine) -> list[ForeignJob]:
-    """Without those that this home has a record of. Ask each whether it `exists`."""
+    """List the engine's jobs that this home has no record of. Ask each whether it `exists`."""
     labels, root = engine.everyones_jobs(), engine.settings.output_root
     has_folders = root and not is_address(root) and registry.of_kind(engine.settings.kind).local_output
     folders = records.copies_under(local_root(root)) if has_folders else {}

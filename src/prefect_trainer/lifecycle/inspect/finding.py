@@ -26,7 +26,7 @@ def find(given: str, context: Context) -> Record | ForeignJob:
 
 
 def given_engine(context: Context) -> AnyEngine | None:
-    """The backend's, if one was given and it answers."""
+    """Connect to the backend's engine, if one was given and it answers."""
     try:
         return engines.connect(context.backend) if context.backend else None
     except TrainerError as error:

@@ -32,7 +32,7 @@ def reports(job: Record | ForeignJob, context: Context) -> list[Report]:
 
 
 def usage(job: Record | ForeignJob, context: Context) -> list[Usage]:
-    """Each node's last sample, of the last attempt that has any."""
+    """Give each node's last sample, of the last attempt that has any."""
     samples: Iterable[frames.Sample]
     if files := _files(job, context):
         samples = history.last_samples(files)

@@ -46,7 +46,7 @@ class Filter:
 
 
 def node_name(node: int | str | None, names: list[str]) -> str | None:
-    """`node` is a number from 0, or a name."""
+    """Give the name of a node, which is given by its number from 0 or by its name."""
     name = None if node is None else {str(number): name for number, name in enumerate(names)}.get(str(node), str(node))
     if name not in (None, *names):
         raise InvalidJob(f"node: the job has no node {node}; it has {', '.join(names[:8])}")
@@ -64,7 +64,10 @@ def own_lines(record: Record, context: Context, wanted: Filter, tail: int | None
 
 
 def foreign_lines(job: ForeignJob, wanted: Filter, tail: int | None, follow: bool) -> Iterator[LogLine]:
-    """The attempt that has nodes is read from the engine, and the others from the log files, if we can reach those."""
+    """Yield the lines of a colleague's job.
+
+    The attempt that has nodes is read from the engine, and the others from the log files, if we can reach those.
+    """
     handle, files = job.engine.find(job.id), job.files
     if not handle and not files and (record := job.record()) and record.ended:
         raise TrainerError(f"Job {job.id} has ended, and its logs are with {record.user}, out of our reach.")
@@ -90,7 +93,7 @@ def _viewer(job: ForeignJob, handle: Handle | None, wanted: Filter) -> Viewer | 
 
 
 def _next_attempt(job: ForeignJob, last: Handle | None) -> Handle | None:
-    """None once the job has ended, or no watcher has gone on with it."""
+    """Wait for the job's next attempt. Return None once the job has ended, or no watcher has gone on with it."""
     unchanged_since = time.monotonic()
     while not ((record := job.record()) and record.ended):
         handle = job.engine.find(job.id)

@@ -22,7 +22,10 @@ TIME_TO_READ = 60  # the output of nodes that have ended
 
 
 def is_abandoned(record: Record) -> bool:
-    """A flow that composes the tasks itself holds no lock between two of them."""
+    """Whether a job that is not cleaned up has no one to drive it.
+
+    A flow that composes the tasks itself holds no lock between two of them.
+    """
     if record.cleaned or record.is_watched():
         return False
     if not record.detached and owners.is_alive(record.owner) and not record.left_file.exists():
@@ -31,9 +34,10 @@ def is_abandoned(record: Record) -> bool:
 
 
 def current(record: Record, context: Context, listen_for: float = 0) -> Record:
-    """A detached job gets a new background process, as after a reboot. Any other is not retried by being read.
+    """Return a job's record, brought up to date if the job is abandoned.
 
-    Nodes that still run are listened to for `listen_for` seconds.
+    A detached job gets a new background process, as after a reboot. Any other is not retried by being read. Nodes that
+    still run are listened to for `listen_for` seconds.
     """
     if not is_abandoned(record):
         return record
@@ -52,7 +56,10 @@ def current(record: Record, context: Context, listen_for: float = 0) -> Record:
 
 
 def result_of(record: Record) -> JobResult:
-    """With no watcher, a job between two attempts is not running."""
+    """Give a job's result, with advice if it is abandoned.
+
+    With no watcher, a job between two attempts is not running.
+    """
     result = record.result()
     if (record.ended and not record.is_delivering) or not is_abandoned(record):
         return result
@@ -65,7 +72,7 @@ def result_of(record: Record) -> JobResult:
 
 
 def _has_news(record: Record, context: Context) -> bool:
-    """Whether its attempt has ended, or it has started another by itself."""
+    """Whether a job's attempt has ended, or the job has started another by itself."""
     assert record.handle
     if record.is_running and has_no_live_node(record, context):
         return True

@@ -28,7 +28,7 @@ from prefect_trainer.supervision.retries import failed_attempt
 
 
 def wait_for_job(job_id: str, context: Context) -> JobResult:
-    """The result of one attempt. A failure that will be retried has `retry_in`."""
+    """Wait for one attempt, and return its result. A failure that will be retried has `retry_in`."""
     return run_step(job_id, context, _wait)
 
 
@@ -103,7 +103,7 @@ def next_attempt(session: Session, prevent_retry: bool) -> NextAttempt | None:
 
 
 def adopt_next_attempt(session: Session, prevent_retry: bool) -> bool:
-    """Take the attempt that the job has started by itself for the live one, if there is such."""
+    """Make the attempt that the job has started by itself the live one. Return whether there is one."""
     record = session.record
     if record.ended or record.live_attempt or not (found := next_attempt(session, prevent_retry)):
         return False
@@ -198,7 +198,7 @@ def announce_end(session: Session) -> None:
 
 
 def fetch_files(session: Session) -> None:
-    """Bring an ended job's files home. Only then has it succeeded."""
+    """Fetch an ended job's files. Only then has it succeeded."""
     record, was_delivering = session.record, session.record.is_delivering
     if record.cleaned:
         return
@@ -217,7 +217,7 @@ def fetch_files(session: Session) -> None:
 
 
 def remove_nodes(session: Session) -> None:
-    """Those of an attempt that has ended, once they hold no files."""
+    """Remove the nodes of an attempt that has ended, after fetching any files that they hold."""
     record = session.record
     if record.place.sharing.holding_nodes:
         try:
@@ -231,7 +231,7 @@ def remove_nodes(session: Session) -> None:
 
 
 def _take_values(record: Record) -> list[object]:
-    """By rank. They are taken out of the nodes' reports, since once in the record is enough."""
+    """Take the return values out of the nodes' reports, by rank. Once in the record is enough."""
     values: list[object] = []
     for group in record.plan.groups:
         for name in group.node_names():

@@ -23,7 +23,7 @@ from prefect_trainer.state.records import Origin
 
 
 def slug(name: str) -> str:
-    """Fit for a host name, and short enough to leave room for attempt, role and index."""
+    """Make a name fit for a host name, and short enough to leave space for attempt, role and index."""
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode().lower()
     words = re.sub(r"[^a-z0-9]+", "-", plain).strip("-")
     return (words if words[:1].isalpha() else f"job-{words}")[:22].rstrip("-")
@@ -35,7 +35,10 @@ def fresh_id(job: Job) -> str:
 
 @contextmanager
 def job_id(job: Job, backend_kind: str, origin: Origin | None) -> Iterator[str]:
-    """The id to prepare the job under. Equal jobs of one root run are told apart by the order in which they come."""
+    """Yield the id to prepare the job under.
+
+    Equal jobs of one root run are told apart by the order in which they come.
+    """
     if origin is None:
         yield fresh_id(job)
         return
@@ -54,14 +57,20 @@ def job_id(job: Job, backend_kind: str, origin: Origin | None) -> Iterator[str]:
 
 
 def _fingerprint(job: Job) -> str:
-    """A worker gives each run a new copy of the project, in another folder and at times under another module name."""
+    """Describe a job in a way that is the same for each run of its flow.
+
+    A worker gives each run a new copy of the project, in another folder and at times under another module name.
+    """
     fields = json.dumps([job.model_dump(mode="json", exclude_defaults=True), _captured(job.function)], sort_keys=True)
     here = re.escape(json.dumps(os.getcwd())[1:-1])
     return re.sub(rf'(?<=["=]){here}(?=[/",:])|__prefect_loader_?\w*__', ".", fields)
 
 
 def _is_mine(taker: list[tuple[str, int]], origin: Origin, taken_id: str) -> bool:
-    """A place is free again once a run above its taker has been retried, or if we took it and launched nothing."""
+    """Whether this run may take a place in the sequence of equal jobs.
+
+    A place is free again once a run above its taker has been retried, or if we took it and launched nothing.
+    """
     counts = dict(origin.lineage)
     if any(counts.get(run, 0) > count for run, count in taker):
         return True
@@ -72,7 +81,7 @@ def _is_mine(taker: list[tuple[str, int]], origin: Origin, taken_id: str) -> boo
 
 
 def _captured(function: object) -> str:
-    """Closures and partials of one function differ only in what they hold."""
+    """Serialize the plain values that a function holds. Closures and partials of one function differ only in those."""
     if isinstance(function, partial):
         values = [*function.args, *function.keywords.items()]
     else:

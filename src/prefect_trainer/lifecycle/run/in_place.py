@@ -118,7 +118,7 @@ def _send(session: Session, node: str, content: object) -> bool:
 
 
 def _write_and_close(descriptor: int, data: bytes) -> None:
-    """It is closed whatever happens, or its reader would wait for ever."""
+    """Write to a descriptor, and close it whatever happens, or its reader would wait for ever."""
     try:
         while data:
             data = data[os.write(descriptor, data) :]

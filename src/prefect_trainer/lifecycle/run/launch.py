@@ -36,7 +36,7 @@ class _Abandoned(Exception):
 
 
 class _Progress:
-    """Keeps the launch within its time limits, and secrets out of what it says."""
+    """The progress of a launch. It keeps the launch within its time limits, and secrets out of what it says."""
 
     def __init__(self, session: Session) -> None:
         self.mask = Variables().masker()
@@ -67,7 +67,10 @@ class _Progress:
             raise SetupError(f"the nodes did not start within start_timeout ({limit}). Last: {self.mask(self._last)}")
 
     def rest(self, delay: float, *, since: float, counts: bool) -> None:
-        """Time in a queue counts toward no limit; time before a retry counts toward the deadline alone."""
+        """Sleep, and put off the limits that the wait does not count toward.
+
+        Time in a queue counts toward no limit; time before a retry counts toward the deadline alone.
+        """
         time.sleep(delay)
         passed, watch = time.time() - since, self._session.record.watch
         self._start_by += passed
@@ -87,7 +90,10 @@ def launch_nodes(job_id: str, context: Context) -> None:
 
 
 def _create_network(session: Session) -> None:
-    """A job that has had an attempt gets its network, if that has gone, with the next."""
+    """Create the network before the first attempt.
+
+    A job that has had an attempt gets its network, if that has gone, with the next.
+    """
     record = session.record
     if record.ended or record.attempts:
         return

@@ -53,7 +53,7 @@ def run_attempts(job_id: str, steps: Steps) -> JobResult:
 
 
 def drive(job_id: str, steps: Steps) -> JobResult:
-    """The same, for a caller that holds the watcher's lock."""
+    """Run the job as `run_attempts` does, for a caller that holds the watcher's lock."""
     record = _briefly(partial(records.load, job_id))
     with ignoring(OSError):
         record.left_file.unlink()

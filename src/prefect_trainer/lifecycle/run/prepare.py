@@ -37,7 +37,10 @@ from prefect_trainer.state.records import Handle, Origin, Record
 def prepare(
     job: Job, catalog: CatalogSettings, context: Context, origin: Origin | None = None, detached: bool = False
 ) -> JobHandle:
-    """A `detached` job is handed to a background watcher."""
+    """Check a job, stage its code and write its record, or take up the job of a retried run.
+
+    A `detached` job is handed to a background watcher.
+    """
     if module := os.environ.get(IMPORTING):
         raise InvalidJob(f"A node had to import {module}, whose top level launches a job. Move that into a function.")
     backend = context.backend or registry.default_for(job)
@@ -51,7 +54,7 @@ def prepare(
 
 
 def dry_run(job: Job, catalog: CatalogSettings, context: Context) -> dict[str, Any]:
-    """What would be sent to the engine, with secret and copied values masked."""
+    """Show what would be sent to the engine, with secret and copied values masked."""
     with _naming_the_file(job):
         engine = engines.connect(context.backend or registry.default_for(job))
         if not isinstance(engine, DryRun):
@@ -86,7 +89,7 @@ def _naming_the_file(job: Job) -> Iterator[None]:
 def _draft(
     job: Job, job_id: str, catalog: CatalogSettings, engine: AnyEngine, context: Context
 ) -> tuple[Blueprint, Record]:
-    """A checked plan, and a record for it that is not saved yet."""
+    """Make a checked plan, and a record for it that is not saved yet."""
     runtime = runtime_of(job, catalog)
     job = with_defaults(job, runtime)
     place = engine.place(job.output, f"{identity.slug(job_name(job))}/{job_id}")
@@ -155,7 +158,10 @@ def _begin(
 
 
 def _reopen(record: Record) -> None:
-    """A retried job has fresh budgets. A resumed one keeps its own, and the time between does not count."""
+    """Queue a failed or cancelled job again.
+
+    A retried job has fresh budgets. A resumed one keeps its own, and the time between does not count.
+    """
     if record.status == "cancelled" and record.suspended_at:
         if record.watch.deadline:
             record.watch.deadline += time.time() - record.suspended_at
@@ -169,7 +175,10 @@ def _reopen(record: Record) -> None:
 def _take_up(
     job: Job, job_id: str, catalog: CatalogSettings, engine: AnyEngine, context: Context, origin: Origin | None
 ) -> JobHandle:
-    """For a retried run: a live or succeeded job stays as it is, and a failed one goes on with today's code."""
+    """Take up the job of a retried run.
+
+    A live or succeeded job stays as it is, and a failed one goes on with the current code.
+    """
     record = records.load(job_id)
     if not record.cleaned and (record.stop_file.exists() or record.status in ("failed", "cancelled")):
         clean_up(job_id, context)

@@ -15,7 +15,10 @@ LOOK_EVERY = 10
 
 
 def size_for_now(session: Session) -> int:
-    """If not even `min_nodes` fit, the job asks for that many, and waits for them as any other would."""
+    """Choose how many nodes the next attempt gets.
+
+    If not even `min_nodes` fit, the job asks for that many, and waits for them as any other would.
+    """
     record, job = session.record, session.record.plan.job
     launch = new_launch(record, session.engine, len(record.attempts) + 1, Variables())
     capacity = session.engine.capacity(launch) if isinstance(session.engine, Machines) else None
@@ -23,7 +26,7 @@ def size_for_now(session: Session) -> int:
 
 
 def resize(session: Session) -> None:
-    """Between two attempts."""
+    """Fit a job with `min_nodes` to the healthy machines. Call it between two attempts."""
     record, job = session.record, session.record.plan.job
     if job.min_nodes and (count := size_for_now(session)) != record.plan.groups[0].nodes:
         record.plan = record.plan.with_nodes(count)
@@ -39,7 +42,7 @@ class Growth:
         self._session, self._saved_at, self._look_at = session, session.record.watch.saved_at, 0.0
 
     def must_stop(self) -> bool:
-        """For a stop, or right after a checkpoint, if more nodes would fit."""
+        """Whether to stop the attempt: on request, or right after a checkpoint if more nodes would fit."""
         record, watch = self._session.record, self._session.record.watch
         has_saved, self._saved_at = watch.saved_at != self._saved_at, watch.saved_at
         nodes = record.plan.groups[0].nodes

@@ -1,4 +1,4 @@
-"""`resume: JOB_ID`."""
+"""Finding the job that `resume: JOB_ID` names, and copying its checkpoint."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from prefect_trainer.state.records import Record
 
 
 def source_of(record: Record, context: Context) -> Record | ForeignJob | None:
-    """None once the job has checkpoints of its own to go on from."""
+    """Find the job to resume from.
+
+    Return None if there is none, or once the job has checkpoints of its own to go on from.
+    """
     given = record.plan.job.resume
     if not isinstance(given, str) or record.attempts:
         return None
@@ -29,7 +32,10 @@ def source_of(record: Record, context: Context) -> Record | ForeignJob | None:
 
 @contextmanager
 def checkpoint_to_copy(record: Record, context: Context) -> Iterator[Callable[[], None]]:
-    """It is chosen first, so that a refusal leaves nothing. Call what this gives once the output is the job's."""
+    """Choose the checkpoint to resume from, and yield a function that copies it.
+
+    It is chosen first, so that a refusal leaves nothing. Call the function once the output is the job's.
+    """
     if not (job := source_of(record, context)) or (theirs := job.result()).output == record.place.output:
         yield lambda: None
         return

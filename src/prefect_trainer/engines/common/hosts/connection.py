@@ -73,7 +73,7 @@ Request = dict[str, Any]
 
 
 def request_for(method: Callable[..., object], /, *args: Any, **kwargs: Any) -> Request:
-    """A call as it is sent: the method's name, such as `nodes.poll`, and its arguments by name."""
+    """Encode a call as it is sent: the method's name, such as `nodes.poll`, and its arguments by name."""
     names = list(inspect.signature(method).parameters)[1:]
     arguments = dict(zip(names, args, strict=False), **kwargs)
     arguments.pop("stream", None)
@@ -85,7 +85,10 @@ class RemoteTraceback(Exception):
 
 
 class Host:
-    """Calls raise `HostDown`, or for the helper's own errors `SetupError` and `EngineError`."""
+    """A host, on which our helper's methods can be called.
+
+    Calls raise `HostDown`, or for the helper's own errors `SetupError` and `EngineError`.
+    """
 
     def __init__(self, login: Login) -> None:
         self.name, self._how = login.name, login
@@ -111,7 +114,7 @@ class Host:
         return self.connection().facts
 
     def log_in(self) -> Future[Connection]:
-        """Unless we are logged in, or trying to."""
+        """Start logging in, unless we are logged in or trying to. Return the login's future."""
         with self._lock:
             if self._login.done() and not self.is_connected and time.monotonic() - self._failed_at > 1:
                 self._login, self._began = in_background(self._open), time.monotonic()
@@ -131,7 +134,7 @@ class Host:
         return cast(T, self.send(request_for(method, *args, **kwargs)))
 
     def call_in_a_hurry(self, method: Callable[Concatenate[Any, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """The same, but it gives up on a host that has been silent for a few seconds."""
+        """Run a method as `call` does, but give up on a host that has been silent for a few seconds."""
         return cast(T, self.send(request_for(method, *args, **kwargs), hurry=True))
 
     def send(self, request: Request, hurry: bool = False) -> Any:
@@ -183,7 +186,7 @@ class Host:
             self.result(stream)
 
     def run_python(self, arguments: list[str], console: Console, beside: tuple[str, int, str] | None = None) -> int:
-        """With the variables of the node that it is `beside`. Gives its exit code."""
+        """Run Python on the host, and return its exit code. It gets the variables of the node that `beside` names."""
         terminal = os.environ.get("TERM", "xterm") if console.is_terminal else None
         with self.open(Commands.python, arguments=arguments, beside=beside, terminal=terminal) as stream:
 
@@ -201,7 +204,7 @@ class Host:
             return int(self.result(stream))
 
     def dial(self, path: str) -> socket.socket:
-        """A Unix socket there."""
+        """Connect to a Unix socket on the host."""
         return as_socket(self.connection().wire.call(request_for(Commands.dial, path=path)))
 
     def _open(self) -> Connection:
@@ -222,7 +225,10 @@ class Host:
         return Connection(wire, HostFacts(**answer["value"]))
 
     def _keep(self, wire: Wire, process: subprocess.Popen[bytes]) -> None:
-        """Silence counts only while we listen: this process may have been suspended."""
+        """Ping the host, and close the connection once it is idle or dead.
+
+        Silence counts only while we listen: this process may have been suspended.
+        """
         unanswered = 0
         while not wire.is_closed and unanswered < DEAD:
             asked_at = time.monotonic()
@@ -256,7 +262,7 @@ def as_socket(stream: Stream) -> socket.socket:
 
 
 def _is_open(link: socket.socket) -> bool:
-    """Whether its other end may still read, though it has no more to say."""
+    """Whether a socket's other end may still read, though it has no more to send."""
     try:
         link.send(b"")
     except OSError:

@@ -101,6 +101,6 @@ def _script(login: Login) -> str:
 
 @cache
 def _library() -> tuple[str, dict[str, bytes]]:
-    """What nodes need of ours, with its digest."""
+    """Give the digest and the files of the library that nodes need."""
     files = library.files()
     return boot.digest_of(files), files

@@ -1,4 +1,4 @@
-"""The launching side's part in a job's replicas: starting them from its output folder, and bringing them home."""
+"""The client's part in a job's replicas: seeding them from its output folder, and copying them back to it."""
 
 from __future__ import annotations
 
@@ -47,11 +47,11 @@ class Replicas:
         return self._record.place.sharing.replicas
 
     def best(self) -> list[Host]:
-        """Those that answer, the most complete first."""
+        """List the replica hosts that answer, the most complete first."""
         return [host for host, _ in self._examine()]
 
     def seed(self, host: Host, spec: NodeSpec) -> list[str]:
-        """Give the first replica what a job that resumes needs of the output folder. Returns warnings."""
+        """Give the first replica what a job that resumes needs of the output folder. Return warnings."""
         if spec.attempt > 1:
             host.call(Outputs.remove, folder=self._folder(host))
         if not spec.may_resume:
@@ -76,7 +76,10 @@ class Replicas:
         return warnings
 
     def serve(self, addresses: dict[str, str], spec: NodeSpec) -> str:
-        """Start a server on each of these hosts, the second as a copy of the first. Gives what nodes need to know."""
+        """Start a server on each of these hosts, the second as a copy of the first.
+
+        Return their addresses and token for the nodes, as JSON.
+        """
         timeout = spec.node_timeout + IDLE_TIMEOUT
         timeouts = [seconds(self._record.plan.job.start_timeout) + timeout, timeout]
 
@@ -96,7 +99,10 @@ class Replicas:
         return json.dumps({"servers": servers, "token": spec.token})
 
     def bring_home(self) -> list[str]:
-        """Returns warnings. Raises `EngineUnavailable` if no host that has the files answers."""
+        """Copy the job's files from the best replica to the output folder, and return warnings.
+
+        Raises `EngineUnavailable` if no host that has the files answers.
+        """
         if not self.hosts:
             return []
         host, lacking, warnings = self._choose()
@@ -124,7 +130,7 @@ class Replicas:
         return warnings + written.clash_warnings(clashes)
 
     def _choose(self) -> tuple[Host, list[int], list[str]]:
-        """The best host, the nodes whose last files it lacks, and warnings."""
+        """Choose the best replica. Return its host, the nodes whose last files it lacks, and warnings."""
         record, found = self._record, self._examine()
         is_enough = found and (record.status != "succeeded" or not self._unfinished(found[0][1]))
         if not is_enough and len(found) < len(self.hosts) and (absent := self._absent(found)):
@@ -158,7 +164,10 @@ class Replicas:
         return [node for node in workers if f"{len(self._record.attempts)}-{node}" not in state.finished]
 
     def _places_of(self, manifest: Manifest) -> dict[str, str]:
-        """A script's own checkpoint goes where the script wrote it. After a success it is there already."""
+        """Map a checkpoint's files to their places in the output folder.
+
+        A script's own checkpoint goes where the script wrote it. After a success it is there already.
+        """
         names = [f"{manifest.folder}/{file}" for file in manifest.files]
         if not manifest.own:
             return {} if (self._root / manifest.marker).exists() else {name: name for name in (*names, manifest.marker)}
@@ -185,6 +194,9 @@ class Replicas:
 
 
 def _is_internal(name: str) -> bool:
-    """Our folder, the checkpoints, which come only as complete ones, and what a killed upload has left."""
+    """Whether a file is in our folder, is part of a checkpoint, or was left by a killed upload.
+
+    Checkpoints are copied apart, and only complete ones.
+    """
     top = name.split("/")[:2]
     return top[0].casefold() == workdir.OUR_FOLDER or written.is_apart("/".join(top)) or files.PARTIAL in name

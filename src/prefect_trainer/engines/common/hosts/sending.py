@@ -31,7 +31,7 @@ class FileSet:
         return {name: _key(path) for name, path in self._paths.items()}
 
     def send(self, host: Host, progress: Progress) -> Tree:
-        """Only what the host lacks."""
+        """Send the files that the host lacks, and return the tree of all of them."""
         sources = {key: self._paths[name] for name, key in self.tree.items() if key}
         if not sources or not (lacking := {key: sources[key] for key in host.call(Caches.lacks, keys=[*sources])}):
             return self.tree
@@ -47,13 +47,16 @@ class FileSet:
         host.call(Caches.make_bundle, folder=self.bundle_in(host, job_folder), tree=self.send(host, progress))
 
     def bundle_in(self, host: Host, job_folder: str) -> str:
-        """Named by its content, so that nodes which run from it never see it change."""
+        """Give the bundle's path on the host.
+
+        It is named by its content, so that nodes which run from it never see it change.
+        """
         content = repr((sorted(self.tree.items()), host.facts.library))
         return f"{job_folder}/bundle-{hashlib.sha256(content.encode()).hexdigest()[:8]}"
 
 
 class Input:
-    """It is read whole only if a host lacks this version."""
+    """A local input to send to hosts. Its content is read only if a host lacks this version."""
 
     def __init__(self, name: str, path: Path) -> None:
         self._name, self._path, self._files = name, path, local_inputs.tree(path)
@@ -65,7 +68,7 @@ class Input:
         return FileSet(f"the input {self._name}", paths)
 
     def send(self, host: Host, cache: str, progress: Progress) -> str:
-        """Gives its path there."""
+        """Send the input, unless the host has this version. Return its path there."""
         entry = f"{cache}/v2-{self._key}"
         folder = host.call(Caches.find_input, entry=entry)
         folder = folder or host.call(Caches.make_input, entry=entry, tree=self._file_set.send(host, progress))
@@ -80,7 +83,7 @@ def follow(
     *args: P.args,
     **kwargs: P.kwargs,
 ) -> None:
-    """A slow call, whose stream is lines for the user."""
+    """Make a slow call, and show the lines of its stream to the user."""
     with host.open(method, *args, **kwargs) as stream:
 
         def show() -> None:

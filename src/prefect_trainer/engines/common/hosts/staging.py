@@ -34,7 +34,7 @@ W = TypeVar("W", bound="HostWorkspace")
 
 
 def split_address(field: str, address: str) -> tuple[str, str]:
-    """The host, and the absolute path."""
+    """Split `ssh://HOST/PATH` into the host and the absolute path."""
     host, *folders = address.removeprefix("ssh://").split("/")
     folders = [folder for folder in folders if folder not in ("", ".")]
     if not HOST.fullmatch(host) or not folders or ".." in folders or folders[0] == "~":
@@ -43,7 +43,7 @@ def split_address(field: str, address: str) -> tuple[str, str]:
 
 
 def place(settings: LoginSettings, hosts: list[str], output: str | None, default: str) -> Place:
-    """A path is one of this machine, unless it lies under `output_root`."""
+    """Choose where a job's files go. A path is one of this machine, unless it lies under `output_root`."""
     root = settings.output_root or ""
     is_shared = root.startswith("/")
     if output and output.startswith("ssh://"):
@@ -58,7 +58,10 @@ def place(settings: LoginSettings, hosts: list[str], output: str | None, default
 
 
 def on_disk(host: str, folder: str, all_hosts: list[str]) -> Place:
-    """One local folder stands for each folder there, so that two jobs from here cannot write to the same."""
+    """Make the place of an output on the hosts' shared disk.
+
+    One local folder stands for each folder there, so that two jobs from here cannot write to the same.
+    """
     disk = hashlib.sha256(repr(sorted(all_hosts)).encode()).hexdigest()[:8]
     return Place(output=f"ssh://{host}{folder}", root=home("hosts", "outputs") / disk / folder.lstrip("/"))
 
@@ -68,7 +71,7 @@ def job_folder(host: Host, job_id: str) -> str:
 
 
 def inputs_at(paths: dict[str, str], file_inputs: set[str], work: str) -> dict[str, str]:
-    """Where nodes find each input. A single file lies in a folder, so that it keeps its name."""
+    """Give the path at which nodes find each input. A single file lies in a folder, so that it keeps its name."""
     return {
         name: f"{work}/{name}" + (f"/{posixpath.basename(path)}" if name in file_inputs else "")
         for name, path in paths.items()
@@ -76,7 +79,10 @@ def inputs_at(paths: dict[str, str], file_inputs: set[str], work: str) -> dict[s
 
 
 class HostWorkspace(Workspace):
-    """The code is staged on this machine. `seen_at` gives the workspace as one node sees it."""
+    """The workspace of a job on hosts.
+
+    The code is staged on this machine. `seen_at` gives the workspace as one node sees it.
+    """
 
     def __init__(self, record: Record, settings: LoginSettings, find_host: Callable[[str], Host]) -> None:
         super().__init__(record)
@@ -89,7 +95,7 @@ class HostWorkspace(Workspace):
 
     @property
     def shared_inputs(self) -> str:
-        """Where inputs are kept for links in a shared working directory, which must hold on every host."""
+        """The folder that keeps inputs for the links in a shared working directory, which must hold on every host."""
         return posixpath.join(self._shared_root or posixpath.dirname(self.shared_folder or "/"), SHARED_INPUTS)
 
     def output_on(self, host: Host, node: str) -> str:
@@ -107,12 +113,12 @@ class HostWorkspace(Workspace):
 
     @cached_property
     def bundle_files(self) -> FileSet:
-        """Without the library, which a host has from our login."""
+        """The bundle's files, without the library, which a host has from our login."""
         found = files.walk(self._bundle, leave_out=lambda name: name == "prefect_trainer" or "__pycache__" in name)[0]
         return FileSet("the job", {name: self._bundle / name for name in found})
 
     def note_hosts(self, names: list[str]) -> None:
-        """Before anything is put there."""
+        """Add hosts to the job's record. Call it before anything is put on them."""
         if new := [name for name in dict.fromkeys(names) if name not in self._place.sharing.hosts]:
             self._place.sharing.hosts = self._place.sharing.hosts + new
             self._record.save()
@@ -150,7 +156,10 @@ class HostWorkspace(Workspace):
             self._find_host(name).call(Jobs.discard, job=self._record.id)
 
     def refuse_rival(self, host: Host, is_queued: Callable[[str], bool] = lambda job: False) -> str:
-        """Raise `SetupError` if another job has the shared folder. Gives the last that had it."""
+        """Give the variables of a role that must not stand in its pods' spec.
+
+        Each comes with its key in the Secret and its value.
+        """
         if not self.shared_folder or not self._record.plan.job.output:  # a default output is one job's alone
             return ""
         job, is_held = host.call(Outputs.holder, output=self.shared_folder)
@@ -163,7 +172,7 @@ class HostWorkspace(Workspace):
         return str(job)
 
     def take_shared(self, host: Host, attempt: int, is_queued: Callable[[str], bool] = lambda job: False) -> str:
-        """Take the shared folder for an attempt. Gives a file there that the other hosts must come to see."""
+        """Take the shared folder for an attempt. Return a file there that the other hosts must come to see."""
         assert self.shared_folder
         after, resume = self.refuse_rival(host, is_queued), bool(self._record.plan.job.resume)
         return host.call(
@@ -177,14 +186,17 @@ class HostWorkspace(Workspace):
         return f"ssh://{host}{folder}"
 
     def _refresh(self, name: str) -> None:
-        """So that this host shows at once what the others have written."""
+        """Refresh a host's view of the shared folder, so that it shows at once what the others have written."""
         assert self.shared_folder
         with ignoring(EngineError):
             self._find_host(name).call_in_a_hurry(Outputs.refresh, folder=self.shared_folder)
 
 
 class ClusterWorkspace(HostWorkspace):
-    """All nodes see one disk. With an output in a store, the folder that stands for it is the job's own there."""
+    """The workspace of a job whose nodes all see one disk.
+
+    With an output in a store, the folder that stands for it is the job's own on that disk.
+    """
 
     def __init__(self, record: Record, settings: LoginSettings, login: Host) -> None:
         super().__init__(record, settings, lambda _: login)

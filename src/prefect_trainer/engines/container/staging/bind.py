@@ -36,7 +36,10 @@ for folder, folders, files in os.walk(root):
 
 
 def for_containers(record: Record, api: Api) -> MountedWorkspace:
-    """A remote engine cannot write to our folders, nor one that remaps users, nor another user's rootless one."""
+    """Choose a bind mount or volumes for a job's files.
+
+    A remote engine cannot write to our folders, nor can one that remaps users, nor another user's rootless one.
+    """
     is_ours = api.socket_owner == os.getuid() or (api.socket_owner is not None and not api.facts.rootless)
     may_bind = is_ours and not api.facts.remapped and not record.place.sharing.volumes
     return BindWorkspace(record, api) if may_bind else VolumeWorkspace(record, api)
@@ -66,7 +69,11 @@ class BindWorkspace(MountedWorkspace):
         return {name: local_inputs.mountable(path) for name, path in inputs.items()}
 
     def groups(self, user: str, mounts: list[Mount]) -> list[str]:
-        """Another user writes through our group. Shared data and devices, such as AMD's, are opened through theirs."""
+        """List the groups that a node needs.
+
+        Another user writes through our group. Shared data and devices, such as AMD's, are opened through their own
+        groups.
+        """
         if self._api.facts.rootless:
             return super().groups(user, mounts)
         devices = [Path(mount.src) for mount in mounts if mount.type == "device" and os.path.exists(mount.src)]
@@ -84,7 +91,10 @@ class BindWorkspace(MountedWorkspace):
             self._lend()
 
     def fall_back(self) -> bool:
-        """The engine cannot see our files after all: it is in a virtual machine, or we are in a container."""
+        """Switch to volumes.
+
+        The engine cannot see our files after all: it is in a virtual machine, or we are in a container.
+        """
         self._restore_modes()
         self._place.sharing = Sharing(volumes="empty")
         return True
@@ -109,7 +119,10 @@ class BindWorkspace(MountedWorkspace):
         return warnings
 
     def _make_mount_point(self, mount: Mount) -> None:
-        """The engine would make it too, but leave it owned by root."""
+        """Create a mount's target in the working directory.
+
+        The engine would make it too, but leave it owned by root.
+        """
         point = self._work / PurePosixPath(mount.dst).relative_to(WORK)
         for path in (*reversed(point.parents), point):
             if path.is_relative_to(self._work) and path.is_symlink():
@@ -148,7 +161,7 @@ class BindWorkspace(MountedWorkspace):
 
 
 def _tree(root: Path, leave_out: Path | None = None) -> Iterator[Path]:
-    """A folder and all in it, without links."""
+    """Yield a folder and all in it, without links."""
     for folder, folders, names in os.walk(root):
         folders[:] = [name for name in folders if Path(folder, name) != leave_out]
         yield Path(folder)

@@ -38,7 +38,7 @@ class MountedWorkspace(Workspace, ABC):
         self.bundle = f"{OUTPUT}/{self._bundle.relative_to(record.place.root)}"
 
     def mountable(self, inputs: dict[str, Path]) -> dict[str, Path]:
-        """The inputs in a form that gives nodes all of their files."""
+        """Return the inputs in a form that gives nodes all of their files."""
         return inputs
 
     def share(self, needs: Needs, progress: Progress) -> None:
@@ -51,13 +51,13 @@ class MountedWorkspace(Workspace, ABC):
     def mounts(self, inputs: dict[str, Path]) -> list[Mount]: ...
 
     def groups(self, user: str, mounts: list[Mount]) -> list[str]:
-        """The groups that a node needs in order to write here."""
+        """List the groups that a node needs in order to write here."""
         return [] if user == "0:0" else ["0"]
 
     def requests(self, inputs: dict[str, Path]) -> list[dict[str, Any]]:
-        """What `share` would ask the engine to create."""
+        """List what `share` would ask the engine to create."""
         return []
 
     def fall_back(self) -> bool:
-        """After the engine has refused our mounts: choose another kind of workspace, if there is one."""
+        """Switch to another kind of workspace after the engine has refused our mounts. Return whether there is one."""
         return False

@@ -11,7 +11,10 @@ from typing import IO
 
 
 class Unpacker:
-    """Never writes through a link. `places` maps each folder of the container to its place in `root`."""
+    """An unpacker of a container's archives that never writes through a link.
+
+    `places` maps each folder of the container to its place in `root`.
+    """
 
     def __init__(self, root: Path, places: dict[str, str]) -> None:
         self._root = root.resolve()

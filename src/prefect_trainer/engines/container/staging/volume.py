@@ -39,7 +39,10 @@ class VolumeWorkspace(MountedWorkspace):
         ]
 
     def share(self, needs: Needs, progress: Progress) -> None:
-        """The volumes are filled once. A later attempt finds the last one's files there, and gets only the bundle."""
+        """Copy the job's files into its volumes.
+
+        They are filled once: a later attempt finds the last one's files there, and gets only the bundle.
+        """
         super().share(needs, progress)
         api, sharing, image = self._api, self._place.sharing, next(iter(needs.users.values()))
         is_first = sharing.volumes != "filled"
@@ -100,11 +103,11 @@ class VolumeWorkspace(MountedWorkspace):
     def _copy_back(self) -> list[str]:
         spec = helper_spec(self._place.sharing.carrier_image, ["true"], {Label.JOB: self._record.id})
         spec.mounts = self.mounts({})
-        self._record.folder.mkdir(parents=True, exist_ok=True)  # if it was removed, the work comes home all the same
+        self._record.folder.mkdir(parents=True, exist_ok=True)  # if it was removed, the work is still copied back
         unpacker = Unpacker(self._place.root, {OUTPUT: "", WORK: "work"})
         with created(self._api, spec) as helper:
             for source, leave_out in ((OUTPUT, (OUR_FOLDER, "work")), (WORK, tuple(self._record.plan.inputs))):
-                # All of it first, so that a dropped connection leaves no half of a checkpoint.
+                # All of it first, so that a dropped connection leaves no partial checkpoint.
                 with tempfile.TemporaryFile(dir=self._record.folder) as archive:
                     archive.writelines(self._api.download(helper, source))
                     archive.seek(0)

@@ -57,7 +57,7 @@ class Api(ABC):
 
     @abstractmethod
     def container_request(self, spec: ContainerSpec) -> dict[str, Any]:
-        """The body of the create call. Raises `InvalidJob` for an extra option that would be dropped."""
+        """Make the body of the create call. Raises `InvalidJob` for an extra option that would be dropped."""
 
     @abstractmethod
     def network_request(self, name: str, subnet: str, labels: dict[str, str]) -> dict[str, Any]: ...
@@ -67,17 +67,20 @@ class Api(ABC):
 
     @abstractmethod
     def subnets(self) -> list[str]:
-        """Those of all the engine's networks."""
+        """List the subnets of all the engine's networks."""
 
     @abstractmethod
     def pull(self, image: str, platform: str | None, headers: dict[str, str]) -> requests.Response:
-        """A stream of JSON objects. A failure may arrive as one with an `error` or an `errorDetail`."""
+        """Start a pull, whose response is a stream of JSON objects.
+
+        A failure may arrive as one with an `error` or an `errorDetail`.
+        """
 
     @abstractmethod
     def commit(self, container: str, repository: str, tag: str) -> None: ...
 
     def dial(self) -> socket.socket:
-        """A connection of its own."""
+        """Open a new connection to the engine, outside the client library's pool."""
         url = urlsplit(self.address)
         if not url.scheme.endswith("unix"):
             return socket.create_connection((url.hostname, url.port), TIMEOUT)
@@ -111,7 +114,7 @@ class Api(ABC):
             raise Refused(response.status_code, f"{self.name}: {message.strip()}")
 
     def find(self, path: str) -> dict[str, Any] | None:
-        """An object, or None if there is none."""
+        """Get an object, or None if there is none."""
         try:
             found: dict[str, Any] = self.call("GET", path).json()
         except Refused as error:
@@ -179,7 +182,10 @@ class Api(ABC):
             self.call("POST", f"/containers/{container}/kill", params={"signal": name})
 
     def remove(self, container: str) -> None:
-        """Returns when it is gone, even if someone else is removing it: until then it holds its network."""
+        """Remove a container, and return when it is gone.
+
+        That holds even if someone else is removing it: until then it holds its network.
+        """
         params = {"force": "true", "v": "true", "volumes": "true", "timeout": 0}
         refusals = 0
 
@@ -216,7 +222,7 @@ class Api(ABC):
         follow: bool = True,
         tail: int | None = None,
     ) -> Iterator[bytes]:
-        """Both streams.
+        """Yield a container's stdout and stderr.
 
         docker-py's reader will not do: it turns the time-out off, so a dead connection hangs, and yields line by line.
         """
@@ -228,7 +234,10 @@ class Api(ABC):
             yield from _without_headers(self.chunks(response))
 
     def follow(self, container: str, since: float | None) -> Iterator[bytes]:
-        """The log with no line left out, though it may end early. Once the container has exited, it is whole."""
+        """Follow a log with no line left out, though it may end early.
+
+        Once the container has exited, it is complete.
+        """
         return self.logs(container, since=since)
 
     def stream(self, method: str, path: str, **options: Any) -> Iterator[bytes]:
@@ -240,7 +249,10 @@ class Api(ABC):
             yield from response.iter_content(1 << 20)
 
     def upload(self, container: str, folder: str, archive: IO[bytes], size: int) -> None:
-        """`size` leaves out tar's padding: Podman stops reading before it, and may then fail with a broken pipe."""
+        """Unpack a tar archive into a container's folder.
+
+        `size` leaves out tar's padding: Podman stops reading before it, and may then fail with a broken pipe.
+        """
         archive.truncate(size)
         headers = {"Content-Type": "application/x-tar"}
         path = f"/containers/{container}/archive"
@@ -251,12 +263,15 @@ class Api(ABC):
                 self.call("PUT", path, params={"path": folder}, data=archive, headers=headers, timeout=LONG)
 
     def download(self, container: str, folder: str) -> Iterator[bytes]:
-        """Names start inside the folder. Without the dot, the engines differ in that."""
+        """Yield a tar archive of a container's folder.
+
+        Its names start inside the folder. Without the dot in the path, the engines differ in that.
+        """
         return self.stream("GET", f"/containers/{container}/archive", params={"path": f"{folder}/."}, timeout=LONG)
 
 
 def _without_headers(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Each piece of a log comes behind 8 bytes that end with its length."""
+    """Strip the headers from a log stream. Each piece comes behind 8 bytes that end with its length."""
     buffer = b""
     for chunk in chunks:
         buffer += chunk

@@ -28,7 +28,10 @@ class Candidate:
 
 
 def by_address(engine: str, address: str, why: str) -> Candidate:
-    """With the keys of the context or connection that has this address, so that a job's engine is found again."""
+    """Make a candidate for an address.
+
+    It gets the keys of the context or connection that has this address, so that a job's engine is found again.
+    """
     address = address if "://" in address else f"tcp://{address}"
     plain = Candidate(engine, address, why)
     if address.startswith("unix://"):
@@ -102,7 +105,7 @@ def _context(folder: Path) -> Candidate:
 
 
 def _connections() -> dict[str, Candidate]:
-    """By name, and the default one under "" as well."""
+    """Read Podman's connections by name, with the default one under "" as well."""
     from podman.domain.config import PodmanConfig  # Docker's users need not import it
 
     with _reading("podman"):

@@ -19,14 +19,17 @@ from prefect_trainer.spec.errors import EngineError
 
 
 def visit(api: Api, container: str, argv_for: Callable[[str | None], list[str]], console: Console) -> int:
-    """`argv_for` is given the container's Python, unless an entry point has started that."""
+    """Run a Python command in a container, and return its exit code.
+
+    `argv_for` is given the container's Python, unless an entry point has started that.
+    """
     started_with = api.call("GET", f"/containers/{container}/json").json()["Path"]
     python = started_with if re.fullmatch(r"(.*/)?python[\d.]*", started_with) else None
     return execute(api, container, argv_for(python), console)
 
 
 def execute(api: Api, container: str, argv: list[str], console: Console) -> int:
-    """The command's exit code."""
+    """Run a command in a container, and return its exit code."""
     streams = {"AttachStdin": console.stdin is not None, "AttachStdout": True, "AttachStderr": True}
     request = {"Cmd": argv, "Tty": console.is_terminal, **streams}
     path = f"/exec/{api.call('POST', f'/containers/{container}/exec', request).json()['Id']}"
@@ -75,7 +78,7 @@ def _start(api: Api, link: socket.socket, output: BufferedReader, path: str, is_
 
 
 def _read(api: Api, output: BufferedReader, is_terminal: bool) -> tuple[int, bytes] | None:
-    """A channel and its bytes. A terminal has only one, and so no headers."""
+    """Read the next piece of output as a channel and its bytes. A terminal has only one channel, and so no headers."""
     with api.reaching():
         try:
             if is_terminal:

@@ -40,7 +40,10 @@ def find_api(settings: ContainerSettings) -> Api:
 
 
 def candidates(engines: tuple[str, ...], host: str | None) -> Iterator[Candidate]:
-    """An engine that the user has chosen is never swapped for a guess: that could be the wrong machine."""
+    """Yield the engines to try, in order.
+
+    An engine that the user has chosen is never swapped for a guess: that could be the wrong machine.
+    """
     if host:
         yield from (choices.by_address(engine, host, "the backend's host") for engine in engines)
         return

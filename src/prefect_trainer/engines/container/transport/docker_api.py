@@ -34,7 +34,7 @@ class DockerApi(Api):
     name = "docker"
 
     def __init__(self, address: str, tls: Any = None, dial: Callable[[], socket.socket] | None = None) -> None:
-        """`dial` reaches an ssh:// address by a connection that is there."""
+        """Connect to Docker. `dial` reaches an ssh:// address through an existing connection."""
         self._dial = (dial or partial(over_ssh.dial_docker, address)) if address.startswith("ssh://") else None
         try:
             self._client = docker.APIClient(
@@ -119,7 +119,7 @@ class DockerApi(Api):
         return request
 
     def _translate(self, image: str, options: dict[str, Any]) -> dict[str, Any]:
-        """What `containers.create` would send, without sending it."""
+        """Make the request that `containers.create` would send, without sending it."""
         version = self._version
         given = {name: value for name, value in options.items() if value not in (None, [])}
         arguments = private_apis.docker_create_arguments({"image": image, "command": None, "version": version, **given})
@@ -166,5 +166,5 @@ def _device(mount: Mount) -> dict[str, str]:
 
 
 def _relabelled(mount: Mount) -> str:
-    """Only the older form of a mount can ask for an SELinux label."""
+    """Write a mount in the older form, which alone can ask for an SELinux label."""
     return f"{mount.src}:{mount.dst}:{'ro' if mount.readonly else 'rw'},{mount.relabel}"

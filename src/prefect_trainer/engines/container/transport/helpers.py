@@ -39,7 +39,7 @@ def owner_lives(container: Container) -> bool:
 
 @contextmanager
 def created(api: Api, spec: ContainerSpec) -> Iterator[str]:
-    """A container's id, for the length of the block."""
+    """Create a container for the length of the block, and yield its id."""
     container = api.create(spec)
     try:
         yield container
@@ -48,7 +48,7 @@ def created(api: Api, spec: ContainerSpec) -> Iterator[str]:
 
 
 def run_once(api: Api, spec: ContainerSpec, quiet_for: float = 600) -> tuple[int, str]:
-    """The exit code and the output. Raises `EngineUnavailable` if it takes too long."""
+    """Run a container, and return its exit code and output. Raises `EngineUnavailable` if it takes too long."""
     with created(api, spec) as container:
         api.start(container)
         code = api.wait(container, quiet_for)

@@ -20,7 +20,7 @@ def registry_of(image: str) -> str:
 
 
 def block_login(image: str, settings: ContainerSettings) -> dict[str, str] | None:
-    """It goes only to the registry that it is for."""
+    """Give the backend's login, if it is for the image's registry. It goes to no other."""
     ours = auth.resolve_index_name(settings.registry or "docker.io") == registry_of(image)
     if ours and settings.registry_username and settings.registry_password:
         return {"username": settings.registry_username, "password": settings.registry_password.get_secret_value()}
@@ -28,7 +28,10 @@ def block_login(image: str, settings: ContainerSettings) -> dict[str, str] | Non
 
 
 def saved_login(image: str, engine: str) -> dict[str, str] | None:
-    """Raises `DockerException` if a credential helper fails."""
+    """Find the login that the engine's CLI has saved for the image's registry.
+
+    Raises `DockerException` if a credential helper fails.
+    """
     env = os.environ
     podman_files = (
         env.get("REGISTRY_AUTH_FILE", ""),

@@ -1,4 +1,4 @@
-"""An engine on another machine, through the user's own `ssh`.
+"""Reaching an engine on another machine, through the user's own `ssh`.
 
 The clients' own transports will not do: docker-py logs in anew for each request and has no time-outs, and podman-py
 turns host key checking off and waits five minutes for a login that has failed.
@@ -29,7 +29,7 @@ LOGIN_TIMEOUT = 30
 
 
 class Adapter(HTTPAdapter):
-    """Sends every request over the sockets that `dial` opens, and keeps them for the next."""
+    """An HTTP adapter that sends every request over the sockets that `dial` opens, and keeps them for the next."""
 
     def __init__(self, dial: Callable[[], socket.socket]) -> None:
         super().__init__()
@@ -46,7 +46,7 @@ class Adapter(HTTPAdapter):
 
 
 def dial_docker(address: str) -> socket.socket:
-    """As Docker's CLI does: the one on the other machine joins us to its engine."""
+    """Connect to Docker over SSH as its CLI does: the CLI on the other machine joins us to its engine."""
     path = urlsplit(address).path.rstrip("/")
     command = shlex.join(["docker", *(("--host", f"unix://{path}") if path else ()), "system", "dial-stdio"])
 
@@ -59,7 +59,7 @@ def dial_docker(address: str) -> socket.socket:
 
 
 class Forward:
-    """As Podman's CLI does: one login carries all connections to the engine's socket."""
+    """An SSH forward of the engine's socket. One login carries all connections, as with Podman's CLI."""
 
     def __init__(self, address: str, options: Sequence[str]) -> None:
         self._address, self._options, self._remote = address, options, urlsplit(address).path
@@ -96,7 +96,7 @@ class Forward:
 def _log_in(
     address: str, options: Sequence[str], command: str, greet: Callable[[socket.socket], None]
 ) -> socket.socket:
-    """Return a socket that is the command's input and output."""
+    """Run a command over SSH, and return a socket that is its input and output."""
     url = urlsplit(address)
     user_and_port = [*(("-l", url.username) if url.username else ()), *(("-p", str(url.port)) if url.port else ())]
     argv = ssh.command_line(str(url.hostname), ["-oServerAliveInterval=15", *options, *user_and_port], command)

@@ -61,7 +61,10 @@ class PodmanApi(Api):
         return response
 
     def _info(self) -> dict[str, Any]:
-        """Remembered for as long as the socket is the same: Podman runs the package manager to answer."""
+        """Get the engine's `/info`.
+
+        It is cached for up to an hour while the socket is the same: Podman runs the package manager to answer.
+        """
         if not self.address.startswith("unix://"):
             return super()._info()
         self.call("GET", "/_ping", timeout=20)
@@ -87,7 +90,10 @@ class PodmanApi(Api):
         )
 
     def container_request(self, spec: ContainerSpec) -> dict[str, Any]:
-        """Written out in full, because podman-py's translation loses read-only mounts, CPU limits and more."""
+        """Make the body of the create call.
+
+        It is written out in full, because podman-py's translation loses read-only mounts, CPU limits and more.
+        """
         devices = [f"{m.src}:{m.dst}:{'r' if m.readonly else 'rwm'}" for m in spec.mounts if m.type == "device"]
         request: dict[str, Any] = {
             "name": spec.name,
@@ -136,7 +142,10 @@ class PodmanApi(Api):
         return pruned | {"env": request["env"], "labels": request["labels"], "entrypoint": spec.argv}
 
     def create(self, spec: ContainerSpec) -> str:
-        """Podman's service may take the name of a runtime and still use its default one."""
+        """Create a container, and check its OCI runtime.
+
+        Podman's service may take the name of a runtime and still use its default one.
+        """
         container = super().create(spec)
         if spec.oci_runtime:
             used = self.call("GET", f"/containers/{container}/json").json()["OCIRuntime"]
@@ -190,7 +199,10 @@ class PodmanApi(Api):
         return [each["subnet"] for network in networks for each in network.get("subnets") or ()]
 
     def pull(self, image: str, platform: str | None, headers: dict[str, str]) -> requests.Response:
-        """A job means the same on both engines: a short name is Docker Hub's, and a loopback registry needs no TLS."""
+        """Start a pull.
+
+        A job means the same on both engines: a short name is Docker Hub's, and a loopback registry needs no TLS.
+        """
         registry = registry_of(image)
         params = {
             "reference": image if image.startswith((f"{registry}/", f"index.{registry}/")) else f"{registry}/{image}"
@@ -200,7 +212,10 @@ class PodmanApi(Api):
         return self.call("POST", "/images/pull", params=params, headers=headers, stream=True, timeout=LONG)
 
     def follow(self, container: str, since: float | None) -> Iterator[bytes]:
-        """Podman drops lines from a log that is followed past the exit, so an exited container's is read plainly."""
+        """Follow a container's log.
+
+        Podman drops lines from a log that is followed past the exit, so an exited container's is read plainly.
+        """
         seen_at = time.monotonic()
         if not self._is_running(container):
             yield from self.logs(container, since=since, follow=False)
@@ -232,7 +247,7 @@ def _mount(mount: Mount) -> dict[str, Any]:
 
 
 def _pruned(value: Any) -> Any:
-    """Without what is empty. A network with no options of its own must stay."""
+    """Drop the empty values of a request. A network with no options of its own must stay."""
     if not isinstance(value, dict):
         return value
     items = ((key, item if key == "Networks" else _pruned(item)) for key, item in value.items())

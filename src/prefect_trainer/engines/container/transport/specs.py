@@ -58,7 +58,7 @@ def ulimits(settings: ContainerSettings) -> list[tuple[str, int, int]]:
 
 
 def merged(ours: Any, extra: Any, path: str = "") -> Any:
-    """Our request with `extra_options` laid over it: lists and mappings grow, and a clash is refused."""
+    """Lay `extra_options` over our request: lists and mappings grow, and a clash is refused."""
     if isinstance(ours, dict) and isinstance(extra, dict):
         return ours | {key: merged(ours.get(key), value, key) for key, value in extra.items()}
     if isinstance(ours, list) and isinstance(extra, list) and path.lower() != "entrypoint":

@@ -29,7 +29,7 @@ class ShippedWorkspace(Workspace):
 
     @cached_property
     def sources(self) -> dict[str, str]:
-        """Of the inputs. One that has been fetched to this machine is given its path here."""
+        """The inputs' sources, by name. One that has been fetched to this machine is given its path here."""
         return dict(self._record.plan.inputs)
 
     def check_inputs(self) -> None:
@@ -42,7 +42,7 @@ class ShippedWorkspace(Workspace):
             raise InvalidJob(str(error)) from None
 
     def large_inputs(self) -> list[str]:
-        """The local inputs that the archive has no room for."""
+        """List the local inputs that the archive has no space for."""
         space, large = MAX_LOCAL_INPUTS, []
         for name, source in self.sources.items():
             size = (
@@ -57,7 +57,10 @@ class ShippedWorkspace(Workspace):
         return large
 
     def archive(self, in_place: dict[str, str]) -> bytes:
-        """`in_place` are the inputs that nodes already see, with their paths there."""
+        """Pack all that the nodes need into a zip file.
+
+        `in_place` are the inputs that nodes already see, with their paths there.
+        """
         buffer = io.BytesIO()
         try:
             with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:

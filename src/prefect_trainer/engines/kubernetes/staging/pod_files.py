@@ -1,4 +1,4 @@
-"""Bringing home the files of pods that have no claim, and whose disks go with them."""
+"""Fetching the files of pods that have no claim, and whose disks go with them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ from prefect_trainer.state.records import Record
 
 
 def bring_home(record: Record, in_pod: Callable[[str], RunPython | None], is_uploaded: bool) -> list[str]:
-    """Returns warnings. With a store, what that lacks stays in the nodes' folders here."""
+    """Fetch the files of the pods that hold some, release the pods, and return warnings.
+
+    With a store, what that lacks stays in the nodes' folders on this machine.
+    """
     sharing, root, names = record.place.sharing, record.place.root, record.plan.node_names()
     nodes = [name for name in names if name in sharing.holding_nodes]
     pods = {name: RemoteStore(name, OUTPUT, python) for name in nodes if (python := in_pod(name))}
@@ -38,7 +41,7 @@ def bring_home(record: Record, in_pod: Callable[[str], RunPython | None], is_upl
 
 
 def _fetch(pod: RemoteStore, folder: Path, attempt: int) -> list[str]:
-    """Gives the names of what is no file."""
+    """Copy what a pod has written into a folder. Return the names of what is not a plain file."""
     states = (found := pod.listing()).states
     before = {}
     if unsaved.MARKER in states:
@@ -54,7 +57,7 @@ def _fetch(pod: RemoteStore, folder: Path, attempt: int) -> list[str]:
 
 
 def _merge(root: Path, folders: dict[int, Path]) -> list[str]:
-    """Move the nodes' files to their places. Gives the names that clashed."""
+    """Move the nodes' files to their places. Return the names that clashed."""
     placed, clashes = set(), []
     for number, folder in folders.items():
         for name in unsaved.written(folder):
@@ -76,7 +79,7 @@ def _merge(root: Path, folders: dict[int, Path]) -> list[str]:
 
 
 def _has_way(root: Path, path: Path) -> bool:
-    """Whether neither a file nor a link stands where its folders must be."""
+    """Whether neither a file nor a link stands where a path's folders must be."""
     folders = (root / each for each in path.relative_to(root).parents[:-1])
     return not any(folder.is_symlink() or folder.is_file() for folder in folders)
 

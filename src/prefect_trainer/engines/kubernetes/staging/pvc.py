@@ -37,12 +37,12 @@ def claim_of(address: str) -> str:
 
 
 def mounted_at(address: str) -> str:
-    """In a pod that mounts the whole claim."""
+    """Give an address's path in a pod that mounts the entire claim."""
     return posixpath.normpath(f"{CLAIMS}/{address.partition('://')[2]}")
 
 
 def place(api: Api, settings: KubernetesSettings, output: str | None, default: str) -> Place:
-    """An absolute path starts from the claim's top, and any other from `output_root`."""
+    """Choose where a job's files go. An absolute path starts from the claim's top, and any other from `output_root`."""
     claim = settings.storage_claim
     if named := _ADDRESS.fullmatch(output or ""):
         claim, path = named.groups()
@@ -69,7 +69,7 @@ def place(api: Api, settings: KubernetesSettings, output: str | None, default: s
 
 class ClaimWorkspace(ShippedWorkspace):
     def __init__(self, record: Record, backends_claim: str | None, in_pod: Callable[[str], RunPython | None]) -> None:
-        """`in_pod` gives the Python of a node, if its pod still runs."""
+        """Make the workspace. `in_pod` gives the Python of a node, if its pod still runs."""
         super().__init__(record)
         self._in_pod = in_pod
         address = _ADDRESS.fullmatch(record.place.output)
@@ -111,7 +111,7 @@ class ClaimWorkspace(ShippedWorkspace):
         return {name: source for name, source in sources.items() if is_address(source)} | uploaded
 
     def volumes(self) -> dict[str, Object]:
-        """A pod's volumes, by name. One that names a claim twice never starts."""
+        """Give a pod's volumes, by name. A pod that names a claim twice never starts."""
         claims = {name: {"persistentVolumeClaim": {"claimName": claim}} for claim, name in self._volume_names().items()}
         return {"scratch": {"emptyDir": {}}, "output": {"emptyDir": {}}, **claims}
 
@@ -131,7 +131,7 @@ class ClaimWorkspace(ShippedWorkspace):
             mounts += [
                 each | {"mountPath": self.read_only[each["mountPath"]], "readOnly": True} for each in (scratch, cache)
             ]
-        # Whole, since a subPath that is absent would be made as an empty folder.
+        # The entire claim, since a subPath that is absent would be made as an empty folder.
         for claim in sorted(set(map(claim_of, self.inputs_on_claims().values()))):
             mounts.append({"name": names[claim], "mountPath": f"{CLAIMS}/{claim}", "readOnly": True})
         return mounts
@@ -144,7 +144,7 @@ class ClaimWorkspace(ShippedWorkspace):
 
 
 class ClaimStore(RemoteStore):
-    """`helper_pods` gives the Python of a pod that mounts some claims of one cluster."""
+    """A `FileStore` on a claim. `helper_pods` gives the Python of a pod that mounts some claims of one cluster."""
 
     def __init__(self, address: str, helper_pods: Callable[[frozenset[str]], RunPython]) -> None:
         self._helper_pods, self._claims = helper_pods, frozenset([claim_of(address)])
