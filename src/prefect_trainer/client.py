@@ -44,9 +44,10 @@ _POLL = 0.05
 
 
 class Client:
-    """`backend` says where new jobs run. Any client can follow, stop or delete any job of this machine's user.
+    """Runs and manages jobs without a flow.
 
-    Given a backend, it can also read and stop the jobs that others run there. A unique prefix stands for an id.
+    `backend` says where new jobs run. Any client can follow, stop or delete any job of this machine's user. Given a
+    backend, it can also read and stop the jobs that others run there. A unique prefix stands for an id.
     """
 
     def __init__(
@@ -66,13 +67,13 @@ class Client:
         return result
 
     def submit(self, job: JobLike) -> str:
-        """Start a job under a background process, which retries it and cleans up, and give its id."""
+        """Start a job under a background process, which retries it and cleans up, and return its id."""
         if early_stop.conditions.get():
             raise InvalidJob("stop_when: a submitted job is watched by another process. Use `run`, or `train`.")
         return prepare(as_job(job), self._catalog, self._context, detached=True).id
 
     def dry_run(self, job: JobLike) -> dict[str, Any]:
-        """Check a job, and give what would be sent to the engine. Nothing is started or written."""
+        """Check a job, and return what would be sent to the engine. Nothing is started or written."""
         return dry_run(as_job(job), self._catalog, self._context)
 
     def get(self, job_id: str) -> JobResult:
@@ -80,7 +81,7 @@ class Client:
         return job.result() if isinstance(job, ForeignJob) else self._result(self._current(job))
 
     def list(self) -> builtins.list[JobResult]:
-        """This home's jobs and, given a backend, those that others have there. Oldest first."""
+        """List the jobs recorded in our home folder and, given a backend, those of others there. Oldest first."""
         return self._list(only_backend=False)
 
     def wait(self, job_id: str, timeout: float | None = None) -> JobResult:
@@ -111,7 +112,7 @@ class Client:
         while not (record := records.load(record.id)).cleaned:
             if not record.is_watched():
                 clean_up(record.id, self._context)
-            elif owners.is_suspended(record.owner):  # as by Ctrl-Z. It does the rest when it goes on.
+            elif owners.is_suspended(record.owner):  # as by Ctrl-Z. It does the rest when it resumes.
                 stop_nodes(engine_of(record, self._context.backend), record.id, record.labels())
                 return record.result().model_copy(update={} if record.ended else {"status": "cancelled"})
             else:
@@ -126,7 +127,7 @@ class Client:
         self._delete(job_id, output)
 
     def download(self, job_id: str, to: str | os.PathLike[str], pattern: str = "**") -> builtins.list[Path]:
-        """Copy the files of the job's output that match `pattern` into the folder `to`, and give their paths."""
+        """Copy the files of the job's output that match `pattern` into the folder `to`, and return their paths."""
         job = self._find(job_id)
         return outputs.download(job if isinstance(job, ForeignJob) else self._current(job), to, pattern, self._context)
 
@@ -151,7 +152,10 @@ class Client:
         regex: str | None = None,
         stream: Literal["stdout", "stderr"] | None = None,
     ) -> Iterator[LogLine]:
-        """The job's lines, of every attempt unless one is named. `node` is a number from 0, or a name."""
+        """Iterate over the job's log lines, of every attempt unless one is named.
+
+        `node` is a number from 0, or a name.
+        """
         job = self._find(job_id)
         name = None
         if node is not None:
@@ -167,15 +171,15 @@ class Client:
         return reading.own_lines(job, self._context, wanted, tail, follow)
 
     def metrics(self, job_id: str) -> builtins.list[Report]:
-        """Every report of every rank and attempt."""
+        """Return every report of every rank and attempt."""
         return job_metrics.reports(self._find(job_id), self._context)
 
     def usage(self, job_id: str) -> builtins.list[Usage]:
-        """Each node's use of CPUs, memory and GPUs, as last sampled."""
+        """Return each node's use of CPUs, memory and GPUs, as last sampled."""
         return job_metrics.usage(self._find(job_id), self._context)
 
     def stacks(self, job_id: str) -> str:
-        """Every rank's Python stack now, with equal ones folded. The first line says who is where."""
+        """Return every rank's current Python stack, with equal ones folded. The first line says who is where."""
         return live_nodes.stacks_of(*self._nodes_of(job_id))
 
     def _execute(self, job_id: str, node: int | str, command: builtins.list[str], console: Console) -> int:
@@ -221,7 +225,7 @@ class Client:
         yield record.result()
 
     def _delete(self, job_id: str, with_output: bool = False, dry_run: bool = False) -> JobResult | None:
-        """The job as it ended. None if its record was damaged."""
+        """Delete a job and return its last result, or None if its record was damaged."""
         try:
             record = self._find(job_id)
         except DamagedRecord as error:

@@ -1,4 +1,4 @@
-"""`Job.fingerprint()`: a name for all that decides a job's result."""
+"""`Job.fingerprint()`: a digest of all that decides a job's result."""
 
 from __future__ import annotations
 

@@ -37,7 +37,10 @@ def look(gpus):
 
 
 class RuntimeContents(BaseModel):
-    """`packages` is name to version. `gpus` are the lines of `nvidia-smi -L`, and `shared_memory` is in bytes."""
+    """What was found in a runtime's image.
+
+    `packages` maps name to version. `gpus` are the lines of `nvidia-smi -L`, and `shared_memory` is in bytes.
+    """
 
     runtime: str
     image: str | None
@@ -48,9 +51,9 @@ class RuntimeContents(BaseModel):
 
 
 def inspect_runtime(client: Client, runtime_name: str, image: str | None = None, gpus: bool = False) -> RuntimeContents:
-    """What a node of this runtime has, on the client's backend. With `gpus`, it waits until all of them are free.
+    """Run a small job on the client's backend, and return what a node of this runtime has.
 
-    Raises `JobFailed` if the image cannot be run.
+    With `gpus`, it waits until all of them are free. Raises `JobFailed` if the image cannot be run.
     """
     runtime = find_runtime(runtime_name, client._catalog)
     backend = client._context.backend

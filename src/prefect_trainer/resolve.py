@@ -20,7 +20,7 @@ _SEE_BLOCKS = "See `prefect block ls`."
 
 
 def backend(given: object) -> BackendSettings | None:
-    """None stays None: the job then decides."""
+    """Resolve a backend's name, block or saved block into its settings. None stays None: the job then decides."""
     if given is None or given == "":
         return None
     try:
@@ -65,7 +65,10 @@ def _shown(given: object) -> str:
 
 
 def _fields(what: str, block: BaseModel, model: type[BaseModel]) -> dict[str, Any]:
-    """Blocks take any field, so a misspelt one is caught here. So is a value that was changed after the check."""
+    """Return a block's fields, checked against `model`.
+
+    Blocks take any field, so a misspelt one is caught here. So is a value that was changed after the first check.
+    """
     if unknown := [name for name in block.model_extra or () if name != "block_type_slug" and not name.startswith("_")]:
         raise InvalidJob(f"{what}: {unknown[0]}: unknown field.{suggest(unknown[0], model.model_fields)}")
     fields = {name: getattr(block, name) for name in model.model_fields}

@@ -1,4 +1,4 @@
-"""The backend blocks. Their fields are in `spec`."""
+"""The backend blocks. They inherit their fields from each engine's settings."""
 
 from __future__ import annotations
 

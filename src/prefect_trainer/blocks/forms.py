@@ -10,7 +10,7 @@ Schema = dict[str, Any]
 
 
 class FormFields(BaseModel):
-    """For a block: its form is plain, and a box that was left empty means the default."""
+    """A mixin for blocks, which simplifies the form and gives a field that was left empty its default."""
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler, /) -> Schema:
@@ -27,9 +27,9 @@ class FormFields(BaseModel):
 
 
 def make_plain(schema: Schema, handler: GetJsonSchemaHandler) -> None:
-    """In place, with the models below it. `X | None` would show as tabs, so it becomes X with no default.
+    """Simplify a model's schema in place, and those of the models nested in it.
 
-    Prefect's own check lets such a field be null.
+    `X | None` would show as tabs, so it becomes X with no default. Prefect's own check lets such a field be null.
     """
     schema = handler.resolve_ref_schema(schema)
     for position, (name, field) in enumerate(schema.get("properties", {}).items()):

@@ -12,7 +12,7 @@ _OPTIONS = {"context", "kubeconfig", "optional"}
 
 
 def read(source: str) -> list[dict[str, Any]]:
-    """The namespace's TrainingRuntimes, then the ClusterTrainingRuntimes. The first of a name is the one to use."""
+    """Fetch the namespace's TrainingRuntimes, then the ClusterTrainingRuntimes. The first of a name wins."""
     # Imported here, since engines import the catalog's users.
     from prefect_trainer.engines.kubernetes.api import log_in
     from prefect_trainer.engines.kubernetes.settings import OBJECT_NAME

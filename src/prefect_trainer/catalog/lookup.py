@@ -14,7 +14,7 @@ from prefect_trainer.spec.runtime import CatalogSettings, Runtime
 
 
 def list_runtimes(catalog: CatalogSettings) -> list[Runtime]:
-    """Every runtime; of two with one name, the first stands."""
+    """List every runtime. Of two with one name, the first wins."""
     found: dict[str, Runtime] = {}
     for runtime in _by_priority(catalog):
         found.setdefault(runtime.name, runtime)
@@ -22,7 +22,7 @@ def list_runtimes(catalog: CatalogSettings) -> list[Runtime]:
 
 
 def find_runtime(name: str, catalog: CatalogSettings) -> Runtime:
-    """Sources after the one that has it are not read."""
+    """Find a runtime by its name. Sources after the one that has it are not read."""
     known = set()
     for runtime in _by_priority(catalog):
         if runtime.name == name:
@@ -40,6 +40,6 @@ def _by_priority(catalog: CatalogSettings) -> Iterator[Runtime]:
 
 
 def runtime_of(job: Job, catalog: CatalogSettings) -> Runtime:
-    """One that came in the job's own manifest wins."""
+    """Find a job's runtime. One that came in the job's own manifest wins over the catalog's."""
     own = map(runtime_from_manifest, job._manifest.runtimes if job._manifest else ())
     return next((each for each in own if each.name == job.runtime), None) or find_runtime(job.runtime, catalog)

@@ -33,7 +33,7 @@ Texts = dict[str, str]  # by the file's name
 
 
 class _Unreachable(Exception):
-    """A fault that may pass, so an older copy will do."""
+    """A transient error in fetching a source, after which an older copy may be used."""
 
 
 def read(source: str, catalog: CatalogSettings, parse: Callable[[str, Texts], list[Runtime]]) -> list[Runtime]:
@@ -71,13 +71,16 @@ def _load(copy: Path) -> tuple[float, Texts]:
 
 
 def _require_tls(request: httpx.Request) -> None:
-    """A runtime decides what code runs, so no one on the way may change it. Redirects pass through here too."""
+    """Refuse any request but HTTPS, or HTTP to this machine. Redirects are checked too.
+
+    A runtime decides what code runs, so no one on the way may change it.
+    """
     if request.url.scheme != "https" and not (request.url.scheme == "http" and request.url.host in _THIS_MACHINE):
         raise ValueError(f"{request.url.scheme}:// is not read. Give a path, https://, github:// or kubernetes://.")
 
 
 class _Fetcher:
-    """All requests for one source share one deadline."""
+    """Downloads the files of one source. All its requests share one deadline."""
 
     def __init__(self, client: httpx.Client, timeout: str) -> None:
         self._client, self._timeout, self._deadline = client, timeout, time.monotonic() + seconds(timeout)

@@ -65,7 +65,10 @@ def _runtimes(source: str, files: dict[str, list[Any]]) -> list[Runtime]:
 
 
 def _in_documents(documents: list[Any], named: bool) -> Iterator[Runtime]:
-    """`named`: the user pointed at these very documents. In a folder, those about other things are passed over."""
+    """Yield the runtimes in parsed documents.
+
+    `named` means that the user pointed at these very documents. In a folder, those about other things are skipped.
+    """
     for document in documents:
         if isinstance(document, list):
             yield from _in_documents(document, named)

@@ -1,4 +1,4 @@
-"""`prefect-trainer doctor`: what is in order, and how to mend what is not. It starts no Prefect server."""
+"""`prefect-trainer doctor`: checks the setup, and says how to fix what is wrong. It starts no Prefect server."""
 
 from __future__ import annotations
 

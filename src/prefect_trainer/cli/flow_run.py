@@ -22,7 +22,7 @@ SERVER_START = 180  # a temporary server's first start can take longer than Pref
 
 
 def run_flow(job: Job, backend: str | None, catalog: str | None, terminal: Observer) -> tuple[str, bool]:
-    """The job's id, however it ended, and whether we were interrupted."""
+    """Run the `train` flow. Return the job's id, however it ended, and whether we were interrupted."""
     for handler in logging.getLogger().handlers:
         handler.addFilter(_is_news)
     with ThreadPoolExecutor(1) as pool:
@@ -45,7 +45,10 @@ def run_flow(job: Job, backend: str | None, catalog: str | None, terminal: Obser
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """The terminal is told about the job directly. Of Prefect's own messages, its link and its troubles are shown."""
+    """Filter Prefect's log down to its link to the run and its own warnings and errors.
+
+    The terminal is told about the job directly.
+    """
     if record.module == "flow_engine" and str(record.msg).startswith("View at "):
         return True
     return record.levelno >= logging.WARNING and record.name not in ("prefect.flow_runs", "prefect.task_runs")

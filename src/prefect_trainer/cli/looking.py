@@ -55,7 +55,7 @@ def execute(arguments: Namespace) -> int:
 
 
 def _rows(usage: Usage) -> Iterator[tuple[str, ...]]:
-    """One for each GPU."""
+    """Yield a node's rows for `top`: one for each GPU, or a single one if it has none."""
     age = f"{span_text((datetime.now(timezone.utc) - usage.time).total_seconds())} ago"
     node = (usage.node, MISSING if usage.cpus is None else f"{usage.cpus:.2f}", _size(usage.memory))
     for number, gpu in enumerate(usage.gpus):

@@ -49,7 +49,7 @@ def print_fields(fields: Mapping[str, object]) -> None:
 
 
 def say(text: str) -> None:
-    """For people. Standard output is kept for data."""
+    """Print a message for people on standard error. Standard output is kept for data."""
     print(text, file=sys.stderr, flush=True)
 
 
@@ -76,13 +76,13 @@ def exit_status(result: JobResult) -> int:
 
 
 def _one_line(cell: object) -> str:
-    """A job's text must not move the cursor, or break a row."""
+    """Render a cell with spaces for unprintable characters, so a job's text cannot move the cursor or break a row."""
     text = "" if cell is None else str(cell)
     return "".join(char if char.isprintable() else " " for char in text)
 
 
 def _strict(data: object) -> object:
-    """JSON has no NaN or infinity, so they become text."""
+    """Convert data for strict JSON, which has no NaN or infinity: they become text."""
     if isinstance(data, BaseModel):
         return _strict(data.model_dump())
     if isinstance(data, dict):

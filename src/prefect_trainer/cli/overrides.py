@@ -55,7 +55,10 @@ def _key(place: object, part: str, field: str) -> Any:
 
 
 def _value(path: list[str], text: str, field: str) -> object:
-    """Brackets are YAML only where a list or a mapping can stand. Anywhere else they are part of the text."""
+    """Parse the VALUE of a `--set`.
+
+    Brackets are YAML only where a list or a mapping can stand. Anywhere else they are part of the text.
+    """
     if path[:1] == ["kwargs"]:
         is_yaml = text.startswith(("[", "{", "'", '"'))
     else:

@@ -27,7 +27,10 @@ def _count(text: str) -> int:
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """What follows `--` in `exec` is the command's own. argparse would look for our options in it."""
+    """Parse the command line.
+
+    What follows `--` in `exec` is the command to run. It is split off, as argparse would look for our options in it.
+    """
     end = argv.index("--") if "--" in argv and argv[0] == "exec" else len(argv)
     return build_parser().parse_args(argv[:end], argparse.Namespace(command=list(argv[end + 1 :])))
 

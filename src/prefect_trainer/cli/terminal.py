@@ -28,7 +28,7 @@ PLAIN_PROGRESS_EVERY = 30
 
 
 class Terminal(Observer):
-    """The job's lines go to `lines`, and our own to standard error."""
+    """An observer that prints the job's lines to `lines`, and our own to standard error."""
 
     def __init__(self, lines: IO[str]) -> None:
         super().__init__()
@@ -98,7 +98,7 @@ class Terminal(Observer):
             self._tell(f"{name}: {fact}" if fact else "")
 
     def _without_repeats(self, failure: Failure) -> Failure:
-        """A traceback that has only just scrolled past is not shown again."""
+        """Drop a failure's traceback or last lines if they have only just scrolled past."""
         shown = self._was_just_shown(failure.traceback or "\n".join(failure.last_lines))
         return failure.model_copy(update={"traceback": None, "last_lines": []}) if shown else failure
 

@@ -20,7 +20,10 @@ R = TypeVar("R")
 
 
 class InstalledFlow(Flow[P, R]):
-    """Its deployments name it by module. Prefect's default, the path of its file, is of no use on another machine."""
+    """A flow whose deployments name it by module.
+
+    Prefect's default, the path of its file, is of no use on another machine.
+    """
 
     def with_options(self, **options: Any) -> Flow[P, R]:
         changed = super().with_options(**options)
@@ -28,7 +31,10 @@ class InstalledFlow(Flow[P, R]):
         return changed
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """What a call's run shows. It is never run from that, as a deployment's is from its own."""
+        """Serialize a direct call's parameters for display, with secrets masked.
+
+        Unlike a deployment's run, the call never takes its values from this copy.
+        """
         shown = super().serialize_parameters(parameters)
         return dict(Masker(secret_names.values_in(shown))(shown))
 
@@ -39,7 +45,10 @@ class InstalledFlow(Flow[P, R]):
         return await super(InstalledFlow, self._as_form()).ato_deployment(*args, **_deployable(options))
 
     def _as_form(self) -> InstalledFlow[P, R]:
-        """A run form follows the signature. There the backend comes first, or a job's many fields would hide it."""
+        """Copy the flow with `backend` first in its signature, which the run form follows.
+
+        Otherwise a job's many fields would hide the backend.
+        """
         signature, form = inspect.signature(self.fn, eval_str=True), copy.copy(self)
         ordered = sorted(signature.parameters.values(), key=lambda each: each.name != "backend")
         by_name = [each.replace(kind=each.KEYWORD_ONLY) for each in ordered]
@@ -53,6 +62,9 @@ def _deployable(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def installed_flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
-    """We check the parameters ourselves, so that bad input raises `InvalidJob` with its file, field and cause."""
+    """Return a decorator like `@flow` that makes an `InstalledFlow`, with Prefect's validation off.
+
+    We check the parameters ourselves, so that bad input raises `InvalidJob` with its file, field and cause.
+    """
     tracebacks.keep_quiet()
     return lambda function: InstalledFlow(function, validate_parameters=False, **options)

@@ -30,7 +30,7 @@ _MAPPING_HINTS = {"roles": "As in a job file.", "files": "As in a job file."}
 
 
 class _Tabs:
-    """One tab for each model, and one for text."""
+    """An annotation that shows a parameter in the run form as tabs: one for each model, and one for text."""
 
     def __init__(self, *tabs: type | str) -> None:
         self._tabs = tabs
@@ -70,14 +70,20 @@ def _simplify(model: Schema, handler: GetJsonSchemaHandler) -> None:
 
 
 def _is_storable(value: object) -> bool:
-    """A tuple or a path becomes its list or text. A key that became text would no longer be found."""
+    """Return whether a deployment can store a value as JSON, which needs every key to be text.
+
+    A tuple or a path may become a list or text. A key that became text would no longer be found.
+    """
     if isinstance(value, dict):
         return all(isinstance(key, str) and _is_storable(item) for key, item in value.items())
     return all(map(_is_storable, value)) if isinstance(value, list | tuple) else True
 
 
 def storable(name: str, value: object) -> object:
-    """As a deployment keeps it: a job without the defaults that would override its runtime's, and a block by name."""
+    """Convert a parameter to the form that a deployment stores.
+
+    A job loses the defaults that would override its runtime's, and a block becomes its name.
+    """
     if isinstance(value, Job):
         parts: list[Job | Role] = [value, *value.roles.values()]
         for function in (function_name(part.function) for part in parts if callable(part.function)):

@@ -26,7 +26,7 @@ FINAL_REPORT_TIMEOUT = 3  # seconds, of the few that a cancelled run has left af
 
 
 def _run_name() -> str:
-    """The name that the run had is kept, as someone may have chosen it."""
+    """Put the job's name before the run's own, which is kept because someone may have chosen it."""
     job, given = name_of(flow_run.parameters["job"]), flow_run.name or ""
     return given if given.startswith(f"{job} · ") or given == job else f"{job} · {given}"
 

@@ -46,7 +46,7 @@ class TrainerClient:
         self._not_found = RuntimeError if self._backend.kind == "kubernetes" else ValueError
 
     def list_runtimes(self) -> list[Runtime]:
-        """Those of the config's sources or cluster, and then the built-in ones."""
+        """List the runtimes of the config's sources or cluster, and then the built-in ones."""
         return [views.runtime_view(runtime, self._backend.kind) for runtime in lookup.list_runtimes(self._catalog)]
 
     def get_runtime(self, name: str) -> Runtime:
@@ -74,7 +74,7 @@ class TrainerClient:
         trainer: Trainer | None = None,
         options: list[Any] | None = None,
     ) -> str:
-        """Start a job under a background process, and give its name."""
+        """Start a job under a background process, and return its name."""
         chosen, initializer = read_options(options), initializer or Initializer()
         if "annotations" in chosen and self._backend.kind != "kubernetes":
             raise InvalidJob("Annotations: exist only on Kubernetes. Use Labels.")
@@ -90,7 +90,7 @@ class TrainerClient:
         return name
 
     def list_jobs(self, runtime: Runtime | None = None) -> list[TrainJob]:
-        """Oldest first."""
+        """List the jobs, or only those of `runtime`, oldest first."""
         jobs = [self._view(record) for record in self._records()]
         return [job for job in jobs if runtime is None or job.runtime.name == runtime.name]
 
@@ -98,7 +98,10 @@ class TrainerClient:
         return self._view(self._record(name))
 
     def get_job_logs(self, name: str, step: str = "node-0", follow: bool | None = False) -> Iterator[str]:
-        """Off Kubernetes `node-0` stands for every node. Pieces are cut as by Kubeflow's own backend."""
+        """Yield a step's logs, in the same chunks as Kubeflow's own backend.
+
+        Outside Kubernetes, `node-0` stands for every node.
+        """
         record, kind = self._record(name), self._backend.kind
         everything = (step == "node-0" and kind != "kubernetes") or (step == "train" and kind == "process")
         nodes = [node for node in record.plan.node_names() if everything or node == step]
@@ -112,7 +115,7 @@ class TrainerClient:
             yield from ["".join(f"{text}\n" for text in texts)] if kind == "container" else texts
 
     def get_job_events(self, name: str) -> list[Event]:
-        """Oldest first. A reason is a word such as Started, Retried or Succeeded."""
+        """List the job's events, oldest first. A reason is a word such as Started, Retried or Succeeded."""
         events = self._client.events(self._record(name).id)
         return [Event("TrainJob", name, event.message, event.verb.capitalize(), event.time) for event in events]
 
@@ -124,8 +127,9 @@ class TrainerClient:
         polling_interval: int = 2,
         callbacks: list[Callable[[TrainJob], None]] | None = None,
     ) -> TrainJob:
-        """Raises `RuntimeError` if the job fails, unless that is waited for, and `TimeoutError` after `timeout` s.
+        """Wait until the job has one of the statuses in `status`, and return it.
 
+        Raises `RuntimeError` if the job fails, unless that is waited for, and `TimeoutError` after `timeout` seconds.
         Callbacks are called every `polling_interval` seconds, and at once when the status changes.
         """
         if not 0 < polling_interval < timeout:

@@ -26,13 +26,13 @@ class TrainingRuntimeSource(_Config):
 
 
 class LocalProcessBackendConfig(_Config):
-    """Nodes are local processes. An environment with extra packages is cached, whatever `cleanup_venv` says."""
+    """Runs nodes as local processes. An environment with extra packages is cached, whatever `cleanup_venv` says."""
 
     cleanup_venv: bool = True
 
 
 class ContainerBackendConfig(_Config):
-    """Nodes are Docker or Podman containers. A job's files are kept, whatever `auto_remove` says."""
+    """Runs nodes as Docker or Podman containers. A job's files are kept, whatever `auto_remove` says."""
 
     pull_policy: str = "IfNotPresent"
     auto_remove: bool = True
@@ -45,7 +45,7 @@ class ContainerBackendConfig(_Config):
 
 
 class KubernetesBackendConfig(_Config):
-    """Nodes are the pods of plain Jobs. `storage_claim` is our addition: the claim that keeps a job's files."""
+    """Runs nodes as the pods of plain Jobs. `storage_claim` is our addition: the claim that keeps a job's files."""
 
     namespace: str | None = None
     config_file: str | None = None

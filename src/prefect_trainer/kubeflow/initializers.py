@@ -75,7 +75,11 @@ class Initializer:
 
 
 def inputs_of(initializer: Initializer, *, whole_repository: bool) -> dict[str, str]:
-    """In Kubeflow a path after the repository's name only tells the built-in trainer which files to read."""
+    """Translate an initializer into a job's `inputs`.
+
+    `whole_repository` drops any path after a repository's name. In Kubeflow such a path only tells the built-in trainer
+    which files to read.
+    """
     inputs = {}
     for name, part in _parts(initializer).items():
         source = part.storage_uri

@@ -26,7 +26,10 @@ ImageProgram = Callable[[str], tuple[list[str], list[str]] | None]
 def job_fields(
     runtime: Runtime, trainer: Trainer | None, options: dict[str, Any], image_program: ImageProgram
 ) -> dict[str, Any]:
-    """What is None is left to the runtime. Kubeflow ships no folder, so neither do we."""
+    """Translate a trainer and its options into the fields of a `Job`.
+
+    What is None is left to the runtime. Kubeflow ships no folder, so neither do we.
+    """
     if not isinstance(trainer, Trainer | None):
         raise InvalidJob(f"trainer: {type(trainer).__name__} is not a trainer of {__package__}")
     fields: dict[str, Any] = {"runtime": runtime.name, "code": False}
@@ -62,7 +65,10 @@ def _function(trainer: CustomTrainer) -> dict[str, Any]:
 
 
 def _survives_json(value: object) -> bool:
-    """Kubeflow passes arguments as Python text, so tuples, sets and number keys arrive as they were."""
+    """Return whether a value is unchanged by a round trip through JSON.
+
+    Kubeflow passes arguments as Python text, so tuples, sets and number keys must arrive as they were.
+    """
     with ignoring(TypeError, ValueError):
         return bool(json.loads(json.dumps(value)) == value)
     return False

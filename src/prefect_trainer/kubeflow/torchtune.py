@@ -18,7 +18,7 @@ _MLP_LAYERS = ["gate_proj", "up_proj", "down_proj"]
 
 
 def finetune_kwargs(config: TorchTuneConfig) -> dict[str, Any]:
-    """`loss` needs no setting: its one value is cross-entropy."""
+    """Translate the config into `kwargs`. `loss` needs no setting: its one value is cross-entropy."""
     kwargs: dict[str, Any] = {
         "dtype": config.dtype and DataType(config.dtype).value,
         "batch_size": config.batch_size,

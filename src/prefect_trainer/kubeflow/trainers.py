@@ -69,7 +69,7 @@ class TorchTuneInstructDataset:
 
 @dataclass
 class LoraConfig:
-    """Train low-rank adapters instead of every weight."""
+    """The settings for training low-rank adapters instead of every weight."""
 
     apply_lora_to_mlp: bool | None = None
     apply_lora_to_output: bool | None = None

@@ -35,7 +35,10 @@ def runtime_view(runtime: ours.Runtime, backend_kind: str) -> Runtime:
 
 
 def status_of(record: Record) -> str:
-    """A job has ended only once it is cleaned up, so that its files are home."""
+    """Return a job's status in Kubeflow's terms.
+
+    A job counts as ended only once it is cleaned up, so that its files have reached its output.
+    """
     if record.cleaned:
         return COMPLETE if record.status == "succeeded" else FAILED
     return RUNNING if record.watch.started or len(record.attempts) > 1 else CREATED

@@ -1,1 +1,1 @@
-"""The launching machine: our home folder, its processes, and slow work on it."""
+"""The client's machine: our home folder, its processes, and slow work on it."""

@@ -18,7 +18,10 @@ from prefect_trainer.local.debug import ignoring
 
 @dataclass(frozen=True)
 class Console:
-    """`stdin` is a descriptor. With `is_terminal`, the command gets a terminal of the same size."""
+    """The local streams that a command in a node is connected to.
+
+    `stdin` is a file descriptor. With `is_terminal`, the command gets a terminal of the same size.
+    """
 
     stdin: int | None
     stdout: IO[bytes]
@@ -26,14 +29,17 @@ class Console:
     is_terminal: bool = False
 
     def write(self, channel: int, data: bytes) -> None:
-        """Engines number standard output 1, and standard error 2."""
+        """Write the command's output to our stream. Engines number standard output 1, and standard error 2."""
         stream = self.stderr if channel == 2 else self.stdout
         stream.write(data)
         stream.flush()
 
     @contextmanager
     def attached(self, send: Callable[[bytes], object], resize: Callable[[os.terminal_size], object]) -> Iterator[None]:
-        """`send` is given our input, and at its end no bytes."""
+        """Forward our input to `send` and, on a terminal, its size to `resize`.
+
+        At the end of the input, `send` is called with no bytes.
+        """
         if self.stdin is not None:
             threading.Thread(target=_forward, args=(self.stdin, send), daemon=True).start()
         if self.stdin is None or not self.is_terminal:

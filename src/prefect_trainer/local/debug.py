@@ -1,4 +1,4 @@
-"""The debug log: each call to an engine or host, and each error that is passed over. Secrets are masked."""
+"""The debug log: each call to an engine or host, and each error that is ignored. Secrets are masked."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Our folder on the launching machine, and safe ways to write in it."""
+"""Our folder on the client's machine, and safe ways to write in it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from prefect_trainer.local.debug import ignoring
 
 
 def home(*parts: str) -> Path:
-    """A folder under $PREFECT_TRAINER_HOME, created if absent and if the disk has room. Only we can enter it."""
+    """Return a folder under $PREFECT_TRAINER_HOME that only we can enter.
+
+    It is created if it is absent and the disk has space.
+    """
     root = Path(os.environ.get("PREFECT_TRAINER_HOME") or "~/.prefect-trainer").expanduser().absolute()
     folder = root.joinpath(*parts)
     try:
@@ -35,7 +38,7 @@ def _make_private(folder: Path) -> None:
 
 
 def read_notes(path: Path) -> dict[str, Any]:
-    """A JSON object that we can do without, such as a cache. It is empty if the file is absent or damaged."""
+    """Read a JSON object that we can do without, such as a cache. It is empty if the file is absent or damaged."""
     try:
         notes = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
@@ -44,6 +47,6 @@ def read_notes(path: Path) -> dict[str, Any]:
 
 
 def write_notes(path: Path, notes: dict[str, Any]) -> None:
-    """For a cache, which a full disk must not turn into a failure."""
+    """Write a JSON object for `read_notes`, ignoring OS errors: a full disk must not turn a cache into a failure."""
     with ignoring(OSError):
         files.write_bytes(path, json.dumps({"format": 1, **notes}).encode())

@@ -11,7 +11,10 @@ from filelock import FileLock
 
 
 def locked(path: Path, timeout: float = -1) -> AbstractContextManager[object]:
-    """Raises `filelock.Timeout` after `timeout` seconds, if one is given."""
+    """Return a context manager that holds a file lock.
+
+    It raises `filelock.Timeout` after `timeout` seconds, if one is given.
+    """
     return FileLock(path, timeout, poll_interval=0.01, preserve_lock_file=True, fallback_to_soft=False)
 
 
@@ -31,7 +34,10 @@ def is_locked(path: Path) -> bool:
 
 @contextmanager
 def locked_for_a_child(path: Path) -> Iterator[int | None]:
-    """A descriptor that holds the lock for as long as a process that inherits it lives; None if the lock is taken."""
+    """Take a lock and yield its descriptor, or None if the lock is already held.
+
+    The lock stays held for as long as a process that inherits the descriptor lives.
+    """
     with path.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

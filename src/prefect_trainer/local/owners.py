@@ -14,7 +14,10 @@ from prefect_trainer.local.debug import ignoring, log_ignored
 
 
 def _machine() -> str:
-    """A container has process ids of its own, even under its host's name."""
+    """Identify this machine by host name and PID namespace.
+
+    A container has process ids of its own, even under its host's name.
+    """
     namespace = Path("/proc/self/ns/pid")
     return f"{socket.gethostname()}/{namespace.stat().st_ino if namespace.exists() else 0}"
 
@@ -30,7 +33,7 @@ def identify(pid: int | None = None) -> str:
 
 
 def person() -> str:
-    """USER@MACHINE, for people to read."""
+    """Return USER@MACHINE, for people to read."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
@@ -44,7 +47,7 @@ def pid_of(owner: str) -> int:
 
 
 def is_alive(owner: str) -> bool | None:
-    """None for a process on another machine."""
+    """Return whether the process that `owner` names is alive, or None if it is on another machine."""
     if not (parts := re.fullmatch(r"(.*) (\d{1,9}) (-?\d+)", owner)) or parts[1] != _machine():
         return None
     _, pid, birth = parts.groups()

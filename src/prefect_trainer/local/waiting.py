@@ -14,7 +14,7 @@ U = TypeVar("U")
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
-    """On a thread that does not hold up the program's exit."""
+    """Start work on a daemon thread, which does not hold up the program's exit, and return its future."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -36,7 +36,10 @@ def interruptibly(work: Callable[[], T], progress: Progress) -> T:
 
 
 def in_parallel(work: Callable[[T], U], items: Iterable[T]) -> list[U]:
-    """Nothing is still under way when this raises, so a roll-back sees all that was made."""
+    """Apply `work` to each item on a pool of threads, and return the results in order.
+
+    Nothing is still under way when this raises, so a roll-back sees all that was made.
+    """
     pool = ThreadPoolExecutor(16)
     try:
         return list(pool.map(work, items))

@@ -63,7 +63,10 @@ class Build(BaseModel):
                 archive.add(self.context / name, name, recursive=False, filter=as_root)
 
     def _names(self) -> list[str]:
-        """Nothing, for a Dockerfile that takes nothing from its context, so that edits to the code build nothing."""
+        """List the paths in the build context that are not ignored.
+
+        The list is empty for a Dockerfile that takes nothing from its context, so that edits to the code build nothing.
+        """
         from docker.utils.build import exclude_paths  # slow to import
 
         text = self.dockerfile.read_text("utf-8-sig")

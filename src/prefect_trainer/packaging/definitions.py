@@ -17,7 +17,7 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
 
 
 class Sources:
-    """It notes the lines that were asked for, as only those travel."""
+    """Finds definitions in source files, and records which lines are used, as only those are shipped."""
 
     def __init__(self) -> None:
         self.tree = cache(_parse)
@@ -36,7 +36,10 @@ class Sources:
         return candidates[0]
 
     def class_(self, cls: type, namespace: Namespace) -> tuple[ast.ClassDef, str] | None:
-        """Its methods say where it is. Failing those it is in its module's file, or the latest cell that defines it."""
+        """Find a class's definition and its file, or return None.
+
+        Its methods say where it is. Failing those it is in its module's file, or the latest cell that defines it.
+        """
         code = next((method.__code__ for method in written_methods(cls)), None)
         cells = [name for name in reversed(linecache.cache) if "ipykernel" in name or "ipython-input" in name]
         for file in [code.co_filename] if code else [namespace["__file__"]] if "__file__" in namespace else cells:
@@ -50,7 +53,7 @@ class Sources:
         self._used.setdefault(file, set()).add(line)
 
     def excerpts(self) -> dict[str, str]:
-        """Each file with the top-level statements that were used, and empty lines for the rest."""
+        """Return each file's text with the top-level statements that were used, and empty lines for the rest."""
         texts = {}
         for file, used in self._used.items():
             spans = [range(first_line(node), (node.end_lineno or 0) + 1) for node in self.tree(file).body]
@@ -65,7 +68,7 @@ class Sources:
 
 
 def text_of(node: Definition, file: str) -> str:
-    """Padded, so that it stands at its own column."""
+    """Return a definition's source, padded so that it starts at its original column."""
     lines = [line.encode() for line in linecache.getlines(file)[first_line(node) - 1 : node.end_lineno]]
     lines[-1] = lines[-1][: node.end_col_offset]
     if isinstance(node, ast.Lambda):
@@ -82,7 +85,7 @@ def first_line(node: ast.stmt | Definition) -> int:
 
 
 def written_methods(cls: type) -> list[FunctionType]:
-    """Without those that were generated, as a dataclass's are."""
+    """List a class's methods, without those that were generated, as a dataclass's are."""
     found = [_function_behind(value) for name, value in vars(cls).items() if name != "__annotate_func__"]
     own = [each for each in found if isinstance(each, FunctionType) and each.__module__ == cls.__module__]
     return [each for each in own if linecache.getlines(each.__code__.co_filename)]

@@ -32,7 +32,10 @@ def _digest(value: object, context: Context) -> str:
 
 
 class _Describer(BytecodePickler):
-    """Its pickle is never loaded. It leaves out addresses, paths, line numbers and the order of sets."""
+    """A pickler whose output is hashed, never loaded.
+
+    It leaves out addresses, paths, line numbers and the order of sets.
+    """
 
     def persistent_id(self, value: Any) -> Any:
         if isinstance(value, str) and type(value) is str:

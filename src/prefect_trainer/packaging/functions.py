@@ -70,7 +70,7 @@ def pack(function: Callable[..., Any], kwargs: dict[str, Any], root: Path | None
 
 
 def pack_kwargs(kwargs: dict[str, Any]) -> dict[str, bytes]:
-    """For a named function, if JSON would change them. Their classes are imported on the node."""
+    """Pickle a named function's `kwargs` if JSON would change them. Their classes are imported on the node."""
     if survives_json(kwargs):
         return {}
     with one_at_a_time:

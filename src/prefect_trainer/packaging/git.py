@@ -36,7 +36,7 @@ def run(folder: Path, *arguments: str, feed: bytes = b"") -> bytes:
 
 
 class Tree:
-    """A whole commit, with `/` for the repository's top. `start` is the folder that it was opened in."""
+    """All files of a commit, with `/` for the repository's top. `start` is the folder that it was opened in."""
 
     def __init__(self, folder: Path, commit: str) -> None:
         self._folder = folder
@@ -60,7 +60,10 @@ class Tree:
         return contents
 
     def resolve(self, path: Path) -> tuple[Path, Entry | None]:
-        """Follows links. There is no entry for one that dangles, loops or leaves the repository."""
+        """Follow the links in a path, and return the real path and its entry.
+
+        The entry is None for a link that dangles, loops or leaves the repository.
+        """
         here, rest, links = _TOP, list(path.parts[1:]), 0
         while rest:
             name = rest.pop(0)

@@ -23,15 +23,17 @@ Rules = list[tuple[Path, Patterns]]  # each file's folder and patterns, the oute
 
 
 def parse_rules(content: bytes, file: str = ".prefectignore") -> Patterns:
-    """Git matches a pattern against one entry at a time. pathspec's also match all that lies inside, so that
-    `!keep/` would bring back what `*.bin` ignores there; the entry's end is therefore marked and matched too.
+    """Parse an ignore file into patterns that match as git's do.
+
+    Git matches a pattern against one entry at a time. pathspec's also match all that lies inside, so that `!keep/`
+    would bring back what `*.bin` ignores there; the entry's end is therefore marked and matched too.
     """
     patterns = []
     for line in content.decode("utf-8-sig", "replace").splitlines():
         line = re.sub(r"(?<!\\) +$", "", line)
         body = re.sub(r"/\*\*$", "/**/*", line.removesuffix("/"))
         if body.removeprefix("!") and not line.startswith("#"):
-            with ignoring(ValueError, re.error):  # git passes over a pattern that it cannot read
+            with ignoring(ValueError, re.error):  # git skips a pattern that it cannot read
                 for pattern in GitIgnoreSpec.from_lines([_marked(body)]).patterns:
                     if regex := getattr(pattern, "regex", None):
                         patterns.append(
@@ -45,7 +47,7 @@ def _marked(body: str) -> str:
 
 
 def ignored(path: Path, is_folder: bool, rules: Rules) -> str | None:
-    """The rule that leaves it out, if one does. The last pattern that matches decides."""
+    """Return the rule that ignores a path, if one does. The last pattern that matches decides."""
     for base, patterns in reversed(rules):
         name = str(path)[len(str(base)) :].lstrip("/") + "\0"
         for regex, ignores, only_folders, shown in reversed(patterns):

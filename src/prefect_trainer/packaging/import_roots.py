@@ -15,12 +15,12 @@ from prefect_trainer.packaging.module_locations import is_installed
 from prefect_trainer.packaging.snapshot import File
 from prefect_trainer.spec.errors import InvalidJob
 
-BORROWED = ".imports"  # in the working directory: modules from the launcher's roots outside the code
+BORROWED = ".imports"  # in the working directory: modules from the client's roots outside the code
 _IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+(\w+)[\w.]*[ \t]+import|import[ \t]+([\w., \t]+))", re.MULTILINE)
 
 
 def of_the_launcher(root: Path | None, files: dict[str, File]) -> tuple[list[str], list[str]]:
-    """The shipped folders on our own `sys.path`: those before the standard library, and those after it."""
+    """Return the shipped folders on the client's `sys.path`: those before the standard library, and those after it."""
     early: list[str] = []
     late: list[str] = []
     found = early
@@ -34,7 +34,7 @@ def of_the_launcher(root: Path | None, files: dict[str, File]) -> tuple[list[str
 
 
 def packages_in(roots: list[str], files: dict[str, File]) -> dict[str, str]:
-    """Each package's root, the first of those that have it."""
+    """Map each shipped package to the first of `roots` that has it."""
     found: dict[str, str] = {}
     for root in roots:
         for file in files:
@@ -45,7 +45,10 @@ def packages_in(roots: list[str], files: dict[str, File]) -> dict[str, str]:
 
 
 def borrow(root: Path, files: dict[str, File]) -> dict[str, File]:
-    """What the code imports from roots that the launcher has added outside it, as far as the size limit allows."""
+    """Collect the modules that the code imports from folders outside it on the client's `sys.path`.
+
+    Those that would exceed the size limit are left out.
+    """
     outside = [folder for folder in _added_roots() if not folder.is_relative_to(root)]
     borrowed: dict[str, File] = {}
     seen = {"prefect_trainer", *sys.stdlib_module_names, *(Path(name).parts[0].removesuffix(".py") for name in files)}
@@ -63,7 +66,10 @@ def borrow(root: Path, files: dict[str, File]) -> dict[str, File]:
 
 
 def _added_roots() -> list[Path]:
-    """Not what is installed, if only as editable or with `--target`: that is for the image to have."""
+    """List the folders that the user has added to `sys.path`.
+
+    What is installed, if only as editable or with `--target`, is left out: that is for the image to have.
+    """
     listings = [path for folder in site.getsitepackages() for path in Path(folder).glob("*.pth")]
     editable = {line for path in listings for line in path.read_text(errors="replace").splitlines()}
     folders = [Path(os.path.abspath(entry)) for entry in dict.fromkeys(sys.path) if entry not in editable]

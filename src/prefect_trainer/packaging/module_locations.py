@@ -16,7 +16,7 @@ Namespace = dict[str, Any]
 
 
 def origin(function: Callable[..., Any]) -> tuple[str, Path | None]:
-    """The function's module, and its file unless it comes from a notebook or a prompt."""
+    """Return the function's module, and its file unless it comes from a notebook or a prompt."""
     while isinstance(function := inspect.unwrap(function), partial):
         function = function.func
     module = function.__module__
@@ -32,7 +32,7 @@ def is_installed(file: Path) -> bool:
 
 
 def owner(value: object) -> str:
-    """The name of the module that a value comes from."""
+    """Return the name of the module that a value comes from."""
     if isinstance(value, ModuleType):
         return value.__name__
     return str((value if isinstance(value, type | FunctionType) else type(value)).__module__)
@@ -44,11 +44,14 @@ def is_prefects(module: str) -> bool:
 
 
 class ModuleLocations:
-    """The callable's own module travels, and so does any of the user's whose import would bring in Prefect."""
+    """Decides which modules travel, that is, are pickled by value, and where their files are on a node.
+
+    The callable's own module travels, and so does any of the user's whose import would bring in Prefect.
+    """
 
     def __init__(self, module: str | None, root: Path | None, shipped: Collection[str]) -> None:
-        """With no `module`, as for the `kwargs` of a named function, nothing travels."""
-        self.namespaces: dict[str, Namespace] = {}  # of those that were met
+        """Start from the callable's `module`. With none, as for the `kwargs` of a named function, nothing travels."""
+        self.namespaces: dict[str, Namespace] = {}  # of the modules that `meet` has recorded
         self._module, self._root, self._shipped = module, root, shipped
         self._decided: dict[str, bool] = {}
 
@@ -61,7 +64,10 @@ class ModuleLocations:
         return self._decided[name]
 
     def meet(self, namespace: Namespace) -> str | None:
-        """The module's name, if it travels and this is its namespace. Its packages are met too."""
+        """Record a travelling module's namespace, and those of its packages, and return the module's name.
+
+        Return None if the module does not travel, or this is not its namespace.
+        """
         name = namespace.get("__name__")
         if not isinstance(name, str) or not self.travels(name):
             return None
@@ -72,7 +78,7 @@ class ModuleLocations:
         return name
 
     def on_node(self, path: str) -> str | None:
-        """`./NAME` for a file that is shipped, or a folder that holds some."""
+        """Return `./NAME`, the path on a node, for a shipped file or a folder that holds some. Otherwise None."""
         if not self._root or not self._shipped or path.startswith("<"):
             return None
         for folder, file in ((self._root, os.path.abspath(path)), (self._root.resolve(), os.path.realpath(path))):
@@ -104,7 +110,10 @@ def _brings_prefect(name: str) -> bool:
 
 
 def _imports_from(module: ModuleType, other: str) -> bool:
-    """A package holds its submodules, whether it imports them or not."""
+    """Return whether `module` holds a value that comes from the module `other`.
+
+    For a package of `other`, modules do not count: it holds its submodules whether it imports them or not.
+    """
     is_its_package = other.startswith(f"{module.__name__}.")
     values = [each for each in list(vars(module).values()) if not (is_its_package and isinstance(each, ModuleType))]
     return any(owner(value) == other for value in values)

@@ -33,7 +33,7 @@ Reduced = tuple[Any, ...]
 
 
 class Call:
-    """Pickles as the result of a call."""
+    """A stand-in that unpickles as the result of a call."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self.reduced = (function, arguments)
@@ -100,7 +100,7 @@ class PicklerBase:
         return self._other(value)
 
     def _code(self, function: FunctionType) -> tuple[Callable[..., Any], Reduced]:
-        """What makes the bare function, and its first arguments."""
+        """Return the callable that rebuilds the bare function, and its first arguments."""
         raise NotImplementedError
 
     def _class(self, cls: type) -> Any:
@@ -129,7 +129,10 @@ class PicklerBase:
         return make, arguments, state, None, None, deserialize.fill_function
 
     def _namespace(self, original: Namespace) -> Call | Namespace:
-        """A function of a library, such as a decorator's wrapper, gets a copy of the globals that it uses."""
+        """Return what stands for a function's globals in the pickle.
+
+        A function of a library, such as a decorator's wrapper, gets a copy of the globals that it uses.
+        """
         if name := self._meet(original):
             return Call(modules.namespace, name)
         if self._is_imported(original):
@@ -144,7 +147,7 @@ class PicklerBase:
     def _globals(
         self, code: CodeType, original: Namespace, visible: Namespace, inner_only: bool = False
     ) -> tuple[Namespace, list[Call]]:
-        """The values that code uses, and the calls that make its modules' attributes ready."""
+        """Return the global values that code uses, and the calls that make its modules' attributes ready."""
         names = [name for name in references.global_names(code, inner_only) if name in visible]
         used, module = {name: visible[name] for name in names}, self._meet(original)
         if not module and self._is_imported(original):
@@ -166,7 +169,10 @@ class PicklerBase:
 
 
 class BytecodePickler(PicklerBase, cloudpickle.Pickler):  # type: ignore[misc]
-    """For a node with our Python version. cloudpickle takes classes by value from the modules that it was told of."""
+    """Pickles functions as bytecode, for a node with our Python version.
+
+    cloudpickle takes classes by value from the modules that are registered with it.
+    """
 
     def _code(self, function: FunctionType) -> tuple[Callable[..., Any], Reduced]:
         file = self._file(function.__code__.co_filename)
@@ -237,7 +243,7 @@ class SourcePickler(PicklerBase, pickle.Pickler):
 
 
 def _changeable(cls: type) -> Namespace:
-    """The plain attributes of a class, which may have been changed since it was defined."""
+    """Return the plain attributes of a class, which may have been changed since it was defined."""
     if issubclass(cls, enum.Enum | tuple):
         return {}
     own = {name: value for name, value in vars(cls).items() if not name.endswith("_")}

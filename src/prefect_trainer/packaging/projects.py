@@ -50,7 +50,7 @@ def dependencies(path: Path, extras: list[str]) -> list[str]:
 
 
 def locked(path: Path, extras: list[str], has_indexes: bool) -> list[str]:
-    """Exactly the lock's versions, from its indexes unless the job has its own."""
+    """Export uv.lock as requirement lines: its exact versions, from its indexes unless the job has its own."""
     places = [each.get("source", {}).get("registry") for each in _read(path).get("package", ())]
     argv = [_uv(), "export", "--locked", "--no-hashes", "--no-emit-project", "--no-default-groups", "--no-header"]
     env = os.environ | {"UV_PYTHON_DOWNLOADS": "never", "NO_COLOR": "1"}
@@ -72,9 +72,10 @@ def locked(path: Path, extras: list[str], has_indexes: bool) -> list[str]:
 
 
 def as_editable(folder: Path, shipped: Collection[str]) -> tuple[str, bytes] | None:
-    """A wheel with the project's name, version and programs, and none of its code, which is shipped anyway.
+    """Build a wheel with the project's name, version and programs, and return its file name and content.
 
-    So an edit installs nothing. None for a project that must be built, or whose package is not plain to see.
+    It holds none of the code, which is shipped anyway, so an edit installs nothing. Return None for a project that must
+    be built, or whose package is not in the usual place.
     """
     document = _read(folder / PROJECT) if (folder / PROJECT).exists() else {}
     project, backend = document.get("project", {}), document.get("build-system", {}).get("build-backend", "setuptools")

@@ -24,20 +24,23 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
 
 
 def global_names(code: CodeType, inner_only: bool = False) -> list[str]:
-    """`inner_only` leaves out those of a class's own body."""
+    """List the global names that code reads. `inner_only` leaves out those of a class's own body."""
     loads = _GLOBAL_LOADS[:1] if inner_only else _GLOBAL_LOADS
     return sorted({step.argval for part in code_objects(code) for step in _steps(part) if step.opname in loads})
 
 
 def looks_names_up(code: CodeType) -> bool:
-    """Whether it may reach any name of its module, as by `globals()[name]`."""
+    """Return whether code may reach any name of its module, as by `globals()[name]`."""
     names = set(global_names(code))
     by_module = "__name__" in names and any("modules" in part.co_names for part in code_objects(code))
     return by_module or bool(names & {"globals", "eval", "exec"})
 
 
 def submodules(code: CodeType, used: Namespace) -> list[str]:
-    """`import a.b` binds only `a`, so `a.b` has to be imported again."""
+    """List the loaded submodules that code may reach through the modules that it uses.
+
+    `import a.b` binds only `a`, so `a.b` has to be imported again.
+    """
     attributes = {name for part in code_objects(code) for name in part.co_names}
     prefixes = [f"{value.__name__}." for value in used.values() if isinstance(value, ModuleType)]
     return sorted(
@@ -49,7 +52,7 @@ def submodules(code: CodeType, used: Namespace) -> list[str]:
 
 
 def module_attributes(code: CodeType, visible: Namespace) -> Iterator[tuple[ModuleType, str]]:
-    """What it reads as `module.name`, or imports in its own body."""
+    """Yield each module and name that code reads as `module.name`, or imports in its own body."""
     for part in code_objects(code):
         steps, variables = _steps(part), dict(visible)
         top: Any = None  # the value that the last step gave, if it is known
@@ -70,7 +73,7 @@ def module_attributes(code: CodeType, visible: Namespace) -> Iterator[tuple[Modu
 
 
 def names_at_definition(node: ast.AST, lazy_annotations: bool) -> set[str]:
-    """The names that a statement evaluates, which those in the bodies of its functions are not."""
+    """Return the names that a statement evaluates when it runs, which excludes the bodies of its functions."""
     if isinstance(node, ast.Name):
         return {node.id}
     names: set[str] = set()

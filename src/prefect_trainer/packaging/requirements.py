@@ -28,7 +28,10 @@ Code = tuple[Path | None, Collection[str]]  # the folder that is shipped, and th
 
 @dataclass
 class Requirements:
-    """pip runs in a folder that holds `files`. Their paths hold a digest, so the lines alone say what is installed."""
+    """The lines of a requirements file, and the local files that they name.
+
+    pip runs in a folder that holds `files`. Their paths hold a digest, so the lines alone say what is installed.
+    """
 
     lines: list[str] = field(default_factory=list)
     files: dict[str, File] = field(default_factory=dict)
@@ -47,7 +50,7 @@ def read_requirements(
         *(f"--index-url {url}" for url in index_urls[:1]),
         *(f"--extra-index-url {url}" for url in index_urls[1:]),
     ]
-    # pip passes over a plain HTTP index unless its host is named like this.
+    # pip ignores a plain HTTP index unless its host is named like this.
     hosts = [urlsplit(url).netloc.rpartition("@")[2] for url in index_urls if url.startswith("http://")]
     lines = [*indexes, *(f"--trusted-host {host}" for host in dict.fromkeys(hosts)), *lines]
     if lower := re.search(r"\$\{\w*[a-z]\w*\}", "\n".join(lines)):
@@ -75,7 +78,10 @@ class _Reader:
         return lines
 
     def _local(self, item: LocalItem, folder: Path, reading: tuple[Path, ...]) -> list[str]:
-        """pip reads a wheel's path from where it is run, which is as a rule the folder of the first file."""
+        """Turn an item that names a local file or folder into requirement lines, shipping its files if they fit.
+
+        pip reads a wheel's path from where it is run, which is usually the folder of the first file.
+        """
         given = os.path.expanduser(item.path)
         places = [Path(os.path.abspath(each / given)) for each in (folder, *(p.parent for p in reading), Path.cwd())]
         path = next((each for each in places if each.exists()), places[0])
@@ -124,7 +130,10 @@ class _Reader:
         return lines
 
     def _contents(self, path: Path, is_index: bool) -> dict[str, File]:
-        """A folder of wheels is as a rule ignored by git, and meant all the same."""
+        """Read the files to ship for a local file, project or folder of wheels.
+
+        Ignore rules do not apply to a folder of wheels: git usually ignores it, but it is wanted all the same.
+        """
         if not path.is_file() and not is_index:
             return snapshot.working_tree(path, self._not_code).files
         paths = [path] if path.is_file() else [each for each in path.iterdir() if _DISTRIBUTION.search(each.name)]

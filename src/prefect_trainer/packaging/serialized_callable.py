@@ -1,4 +1,4 @@
-"""One form of a callable, with its modules. `_remote.rank.modules` opens it.
+"""A callable serialized with its modules, as bytecode or as source. `_remote.rank.modules` loads it.
 
 It is a pickled dict of:
 - `callable`: a pickle of it and all that it uses;
@@ -50,7 +50,7 @@ class _Bounded(io.BytesIO):
 
 class SerializedCallable:
     def __init__(self, pickler_type: PicklerType, context: Context, function: object) -> None:
-        """Raises one of `CANNOT_PICKLE`."""
+        """Pickle the callable. Raises one of `CANNOT_PICKLE` if that is not possible."""
         self._pickler_type, self._context, self._namespaces = pickler_type, context, context.locations.namespaces
         self._arrived: dict[int, int] = {}  # by id, the place of each object that the callable's own pickle names
         self._bound: set[Name] = set()
@@ -59,7 +59,7 @@ class SerializedCallable:
         self._callable = self._dump(function, io.BytesIO(), is_first=True)
 
     def pickled(self, value: object) -> bytes:
-        """A value that shares the callable's classes, as its `kwargs` do."""
+        """Pickle a value that shares the callable's classes, as its `kwargs` do."""
         return self._dump(value, io.BytesIO())
 
     def close(self) -> bytes:
@@ -73,7 +73,7 @@ class SerializedCallable:
         return pickle.dumps(serialized, PROTOCOL)
 
     def _excerpts(self) -> dict[str, str]:
-        """A shipped file needs none."""
+        """Return the source excerpts of the files that are not shipped. A shipped file needs none."""
         excerpts = self._context.sources.excerpts()
         return {file: text for file, text in excerpts.items() if not self._context.locations.on_node(file)}
 
@@ -109,7 +109,7 @@ class SerializedCallable:
         return buffer.getvalue()
 
     def _extras(self, definition: Any, hints: dict[str, Any]) -> list[tuple[Any, str, list[bytes]]]:
-        """Attributes that a node can do without, each with its forms from the best down."""
+        """Pickle the attributes that a node can do without, each in its forms from the best down."""
         extras = []
         is_class = isinstance(definition, type)
         if is_class and self._pickler_type is SourcePickler:
@@ -149,7 +149,10 @@ class SerializedCallable:
         return stand_in
 
     def _spares(self) -> dict[Name, bytes]:
-        """Those that are wanted, and all of a shipped module. A name that cannot travel is left out."""
+        """Pickle the module-level names that the callable's own pickle does not bind, each by itself.
+
+        These are the names that are wanted, and all of a shipped module. One that cannot be pickled is left out.
+        """
         spares: dict[Name, bytes] = {}
         tried = set(self._bound)
         secrets = [text.encode(errors="replace") for text in self._secrets()]
@@ -168,7 +171,10 @@ class SerializedCallable:
         return name in self._wanted or bool(file and self._context.locations.on_node(file))
 
     def _is_harmless(self, value: Any, module: str) -> bool:
-        """The callable does not use it, so it travels only if it tells nothing that the source does not."""
+        """Return whether a value reveals nothing that its module's source does not.
+
+        A value that the callable does not use is shipped only then.
+        """
         if (
             isinstance(value, _HARMLESS)
             or owner(value) in ("typing", "types")
@@ -187,7 +193,10 @@ class SerializedCallable:
         return "".join(linecache.getlines(self._namespaces[module].get("__file__") or ""))
 
     def _secrets(self) -> list[str]:
-        """What might reach a spare by way of a default or a class's attribute."""
+        """List the values of environment variables and globals whose names look secret.
+
+        They might get into the pickle of an unused name by way of a default or a class's attribute.
+        """
         variables = [*os.environ.items(), *((name, value) for (_, name), value in self._members())]
         return [
             text for name, text in variables if isinstance(text, str) and len(text) >= 8 and _LOOKS_SECRET.search(name)

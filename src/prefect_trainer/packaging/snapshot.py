@@ -64,7 +64,7 @@ class WorkingTree:
 
 
 def working_tree(root: Path, outputs: set[Path], within: str = "", inputs: Collection[str] = ()) -> WorkingTree:
-    """The files under `root`, or only those `within` one of its folders, by their path from `root`."""
+    """Read the files under `root`, or only those `within` one of its folders, by their path from `root`."""
     sizes: dict[str, int] = {}
     left_out: dict[Path, str] = {}
     for path, size in _walk(root / within, _rules_above(root), outputs, set(), left_out):
@@ -87,7 +87,10 @@ def fits(files: dict[str, File]) -> bool:
 
 
 def commit_tree(root: Path, commit: str) -> dict[str, File]:
-    """As `working_tree`, from git's objects. `git archive` would drop and rewrite files as .gitattributes says."""
+    """Read a commit's files under `root` from git's objects, as `working_tree` does from disk.
+
+    `git archive` would drop and rewrite files as .gitattributes says.
+    """
     tree = git.Tree(root, commit)
     rules = [rule for folder in reversed(tree.start.parents) for rule in _committed_rules(tree, folder, folder)]
     found = _walk_commit(tree, tree.start, tree.start, [] if ignored(tree.start, True, rules) else rules, set())
@@ -126,7 +129,7 @@ def _rules_in(folder: Path, names: tuple[str, ...] = _IGNORE_FILES) -> Rules:
 
 
 def _rules_above(root: Path, names: tuple[str, ...] = _IGNORE_FILES) -> Rules:
-    """The repository's rules, unless they ignore the very folder that was asked for."""
+    """Return the repository's ignore rules from the folders above `root`, or none if they ignore `root` itself."""
     repository = _repository(root)
     above = [path for path in reversed(root.parents) if repository and path.is_relative_to(repository)]
     rules = [rule for folder in above for rule in _rules_in(folder, names)]
@@ -140,7 +143,10 @@ def _is_never_shipped(name: str) -> bool:
 def _walk(
     folder: Path, rules: Rules, outputs: set[Path], above: set[Path], left_out: dict[Path, str]
 ) -> Iterator[tuple[Path, int]]:
-    """Links are followed, since their targets will not be on the node."""
+    """Yield each file to ship under a folder, with its size, and record the ignored ones in `left_out`.
+
+    Links are followed, since their targets will not be on the node.
+    """
     real = folder.resolve()
     if real in above:
         return
@@ -166,7 +172,7 @@ def _is_code(folder: Path, outputs: set[Path]) -> bool:
 
 
 def _committed_anyway(root: Path, left_out: Collection[Path], outputs: set[Path]) -> dict[str, int]:
-    """The sizes of the files that git tracks in spite of .gitignore, and that no .prefectignore lists."""
+    """Return the sizes of the files that git tracks in spite of .gitignore, and that no .prefectignore lists."""
     listing = b""
     with ignoring(InvalidJob):  # there is no git to ask
         listing = git.run(root, "ls-files", "-z", "--cached", "--ignored", "--exclude-per-directory=.gitignore")
@@ -186,7 +192,10 @@ def _committed_anyway(root: Path, left_out: Collection[Path], outputs: set[Path]
 
 
 def _committed_rules(tree: git.Tree, real: Path, shown: Path) -> Rules:
-    """Only .prefectignore counts: what was committed in spite of .gitignore is meant to be there."""
+    """Return the rules of a folder's committed .prefectignore.
+
+    .gitignore does not count: what was committed in spite of it is meant to be there.
+    """
     entry = tree.folders[real].get(".prefectignore")
     return [(shown, parse_rules(tree.read([entry])[0]))] if entry and entry.kind == "file" else []
 
@@ -194,7 +203,10 @@ def _committed_rules(tree: git.Tree, real: Path, shown: Path) -> Rules:
 def _walk_commit(
     tree: git.Tree, real: Path, shown: Path, rules: Rules, above: set[Path]
 ) -> Iterator[tuple[Path, git.Entry]]:
-    """`shown` is the folder's name on the node, which differs from `real` behind a link."""
+    """Yield each file to ship under a folder of a commit, with its entry.
+
+    `shown` is the folder's name on the node, which differs from `real` behind a link.
+    """
     if real in above:
         return
     rules = rules + _committed_rules(tree, real, shown)

@@ -43,7 +43,7 @@ class Program:
 
 
 def default_code(role: Role, job: Job) -> tuple[Path, str] | None:
-    """The folder to ship when the job names none, and the part of it to ship if it is full of other packages."""
+    """Choose the folder to ship when the job names none, and the part of it to ship if it is full of other packages."""
     if file := _file_of(role):
         path = _local(file, job)
         return (default_code_folder(_import_root(path)), "") if file not in job.files and path.parent.is_dir() else None
@@ -63,7 +63,7 @@ def default_code(role: Role, job: Job) -> tuple[Path, str] | None:
 
 
 def program(role: Role, job: Job, root: Path | None, files: dict[str, File]) -> Program:
-    """How to run a role. A script that the snapshot left out is added to `files`."""
+    """Work out how to run a role. A script that the snapshot left out is added to `files`."""
     found = _target(role, job, root, files)
     if isinstance(role.function, str):
         found.payloads = functions.pack_kwargs(role.kwargs)
@@ -86,7 +86,10 @@ def program(role: Role, job: Job, root: Path | None, files: dict[str, File]) -> 
 
 
 def _target(role: Role, job: Job, root: Path | None, files: dict[str, File]) -> Program:
-    """Python itself puts a script's folder first, and for a module the working directory."""
+    """Build the program for a role's command, module, script or function.
+
+    Python itself puts a script's folder first on `sys.path`, and for a module the working directory.
+    """
     if role.command:
         return Program(role.command)
     if role.module:
@@ -130,7 +133,7 @@ def _local(file: str, job: Job) -> Path:
 
 
 def _place(field_name: str, file: str, job: Job, root: Path | None, files: dict[str, File]) -> tuple[str, str]:
-    """A file's path on the node, and that of its import root."""
+    """Return a file's path on the node, and that of its import root. A file left out of `files` is added."""
     path = _local(file, job)
     if file in job.files:
         return file, os.path.dirname(file) or "."

@@ -76,7 +76,7 @@ class TopLevels:
         return lost
 
     def _changed(self, module: ModuleType | None) -> Iterator[str]:
-        """The public constants of a shipped module that no longer have the value that its source gives them."""
+        """Yield the public constants of a shipped module whose value differs from the one in its source."""
         if not module or not self._locations.is_shipped(module) or self._locations.travels(module.__name__):
             return
         statements = self._sources.tree(module.__file__).body
@@ -122,7 +122,10 @@ class TopLevels:
                     self._lost.setdefault(file, []).append(f"line {statement.lineno} on the seeded random generator")
 
     def _setting(self, statement: ast.stmt, namespace: Namespace) -> dict[str, Any] | None:
-        """None unless it needs nothing but libraries and plain values, and means the same on a node."""
+        """Describe a top-level statement so that a node can repeat it.
+
+        Return None unless it needs nothing but libraries and plain values, and means the same on a node.
+        """
         text, values = ast.unparse(statement), {}
         imports: dict[str, tuple[str, str | None]] = {}
         calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
@@ -160,14 +163,17 @@ def _is_no_loss(target: str, text: str) -> bool:
 
 
 def _shown(statement: ast.stmt, target: str) -> str:
-    """Without its arguments, which may be secret."""
+    """Render a statement for a warning, without its arguments, which may be secret."""
     head = statement.value.func if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call) else None
     written = head or next(iter(getattr(statement, "targets", ())), None)
     return f"{ast.unparse(written) if written else target}{'(...)' if head else ' = ...'}"[:80]
 
 
 def _target(statement: ast.stmt, namespace: Namespace) -> str:
-    """What a statement calls or sets for its effect, by its full name. Empty if the effect travels with a value."""
+    """Return the full name of what a statement calls or sets for its effect.
+
+    It is empty if the effect travels with a value.
+    """
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
         called = statement.value.func
         is_method = isinstance(called, ast.Attribute) and isinstance(_root(called, namespace), type)
@@ -219,7 +225,7 @@ def _may_draw(statement: ast.stmt, namespace: Namespace) -> bool:
 
 
 def _flattened(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """With those inside `if`, `try`, `with` and loops."""
+    """Yield the statements, with each `if`, `try`, `with` and loop replaced by those inside it."""
     for statement in statements:
         if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) or not hasattr(
             statement, "body"
@@ -237,7 +243,7 @@ def _bound(statement: ast.stmt) -> set[str]:
 
 
 def _parts(values: list[Any]) -> Iterator[Any]:
-    """These values, and what they hold: items, attributes and defaults, a few levels deep."""
+    """Yield these values, and what they hold: items, attributes and defaults, a few levels deep."""
     for _ in range(5):
         yield from values
         inner: list[Any] = []
@@ -252,7 +258,10 @@ def _parts(values: list[Any]) -> Iterator[Any]:
 
 
 def _line_reached(namespace: Namespace) -> float:
-    """A script that is launching the job has not run the rest of its lines."""
+    """Return the line that a module's top level is running, or infinity if it has finished.
+
+    A script that is launching the job has not run the rest of its lines.
+    """
     for innermost in sys._current_frames().values():
         frame: FrameType | None = innermost
         while frame:

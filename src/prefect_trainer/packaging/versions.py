@@ -1,4 +1,4 @@
-"""A name for what a local file or folder holds now."""
+"""A digest of the current contents of a local file or folder."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ MOST_READ = 256 << 20
 
 
 def local_version(root: Path) -> str:
-    """By content as far as that is quick, so that a fresh clone is the same. Beyond that, by place, size and times."""
+    """Return a digest of a file or folder.
+
+    Files are hashed by content as far as that is quick, so that a fresh clone has the same digest. Beyond that, they
+    are hashed by path, size and times.
+    """
     paths, seen = [root] if root.is_file() else [], set()
     for parent, folders, files in os.walk(root, followlinks=True):
         real = os.path.realpath(parent)

@@ -1,4 +1,4 @@
-"""What is refused once a role has all that it inherits."""
+"""Checks on a role, made once it has all that it inherits."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def check_role(job: Job, role: Role) -> None:
 
 
 def _check_resume_args(words: list[str]) -> None:
-    """A variable that is not put in would start the script over, in silence."""
+    """Refuse a variable in `resume_args` that would not be replaced: the script would silently start over."""
     for word in words:
         rest = re.sub(rf"\$\{{{_VARIABLE}\}}|\${_VARIABLE}\b", "", word)
         if found := re.search(r"[$%{(]*TRAINER_\w*[})%]*|\$[{(]?[A-Za-z_]\w*[})]?", rest):
@@ -48,7 +48,10 @@ def _check_globs(job: Job) -> None:
 
 
 def _check_accelerate(role: Role) -> None:
-    """With several GPUs, `accelerate launch` makes a world of each machine unless it is told of the others."""
+    """Refuse an `accelerate launch` that would train an unrelated copy on each node.
+
+    With several GPUs, it makes a world of each machine unless it is told of the others.
+    """
     words, gpus = [os.path.basename(word) for word in role.command[:2]], role.resources.gpus
     has_several = gpus == "all" or max(gpus if isinstance(gpus, int) else len(gpus), role.processes_per_node or 1) > 1
     is_told = any(word.startswith(_ACCELERATES_OWN_PLAN) for word in role.command)

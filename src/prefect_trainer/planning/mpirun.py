@@ -14,7 +14,10 @@ _AS_OURS = {"bind-to": "none", "map-by": "slot"}
 
 
 def unwrap(role: Role, ranks: int | None) -> Role:
-    """With the command of one rank, and the flags' variables. `ranks` is None if the GPUs will decide it."""
+    """Strip mpirun from a role's command, leaving that of one rank, and turn its flags into variables.
+
+    `ranks` is the job's number of ranks, or None if the GPUs will decide it.
+    """
     words, env = list(role.command), dict(role.env)
     if os.path.basename(words[0]) not in _PROGRAMS:
         if any(re.search(r"(^|[\s;&/])(mpirun|mpiexec)\s", word) for word in words):

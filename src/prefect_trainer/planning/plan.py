@@ -45,24 +45,27 @@ class Plan(BaseModel):
     build: Build | None = None
 
     def mounts_over(self, defaults: list[str]) -> list[Mount]:
-        """The job's own win over the backend's."""
+        """Merge the job's mounts with the backend's `defaults`. At the same destination, the job's wins."""
         return list({mount.dst: mount for mount in (*map(parse_mount, defaults), *self.mounts)}.values())
 
     def node_names(self) -> list[str]:
         return [name for group in self.groups for name in group.node_names()]
 
     def written_secrets(self) -> dict[str, str]:
-        """Those that stand in the job's own fields, as variables that tell the nodes to mask them."""
+        """Return the secrets written in the job's own fields, as variables that tell the nodes to mask them."""
         fields = [[group.env, group.argv] for group in self.groups]
         found = dict.fromkeys(secret_names.values_in([fields, self.job.kwargs, self.job.resume_args, self.job.wrapper]))
         return {f"TRAINER_SECRET_{number}": value for number, value in enumerate(found)}
 
     def with_nodes(self, count: int) -> Plan:
-        """For `min_nodes`. The job still says how many it wants."""
+        """Copy the plan with `count` nodes, for `min_nodes`. Its `job` still says how many are wanted."""
         return self.model_copy(update={"groups": [self.groups[0].model_copy(update={"nodes": count})]})
 
     def packages_key(self, base: str) -> str:
-        """A name for what pip would install over `base`. No secret is part of it, so a new token costs no install."""
+        """Return a cache key for what pip would install over `base`.
+
+        No secret is part of it, so a new token costs no install.
+        """
         text = "\n".join(self.requirements)
         variables = {
             (name, value)

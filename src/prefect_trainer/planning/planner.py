@@ -45,7 +45,7 @@ def job_name(job: Job) -> str:
 
 
 def with_defaults(job: Job, runtime: Runtime) -> Job:
-    """The runtime's defaults fill what the job left out."""
+    """Fill what the job left out with the runtime's defaults."""
     if not runtime.defaults:
         return job
     fields = {name: value for name, value in job if name in job.model_fields_set or value != _default(name)}
@@ -68,7 +68,7 @@ def with_defaults(job: Job, runtime: Runtime) -> Job:
 
 
 def make_blueprint(job: Job, runtime: Runtime, job_id: str, not_code: set[Path]) -> Blueprint:
-    """`not_code` are folders that are never shipped."""
+    """Check a job, and build its plan and the files to stage. `not_code` are folders that are never shipped."""
     if runtime.unsupported:
         raise InvalidJob(f"runtime: {runtime.name} cannot be launched: {runtime.unsupported}. Choose another runtime.")
     context = Path(os.path.abspath(os.path.expanduser(job.code))) if job.code else None
@@ -119,7 +119,7 @@ def make_blueprint(job: Job, runtime: Runtime, job_id: str, not_code: set[Path])
 
 
 def _leave_out_job_file(file: str, plan: Plan, code: dict[str, File]) -> None:
-    """Only if it holds a token: the code goes into the output, which others may read."""
+    """Drop the job file from the code if it holds a token: the code goes into the output, which others may read."""
     if not file or not plan.code.folder:
         return
     name = os.path.relpath(os.path.realpath(file), os.path.realpath(plan.code.folder))
@@ -133,7 +133,10 @@ def _default(field: str) -> object:
 
 
 def _roles(job: Job, runtime: Runtime) -> dict[str, Role]:
-    """Each role with what it inherits. The first node is the head: the chief if there is one, and never a service."""
+    """Return each role with what it inherits, in node order.
+
+    The first node is the head: the chief if there is one, and never a service.
+    """
     roles = job.roles or {"node": Role(nodes=job.nodes)}
     services = launchers.get(runtime.launcher).services(roles)
     roles = {

@@ -32,7 +32,7 @@ class TooSlow(Exception):
 
 
 def key_of(name: str) -> str:
-    """Jobs of one name share it, so that the UI shows them as a history."""
+    """Make an artifact key from a job's name. Jobs of one name share it, so the UI shows them as a history."""
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode().lower()
     key = re.sub(r"[^a-z0-9]+", "-", plain).strip("-")
     if key and len(key) <= 80 and name.isascii():
@@ -76,13 +76,16 @@ class Board:
                 if (run, key) not in self._ids:
                     new = ArtifactCreate(key=key, type=kind, flow_run_id=run, metadata_={_JOB: self._job_id}, **body)
                     self._create(client, (run, key), new)
-                # A live update that was held up must not overwrite the last word.
+                # A live update that was held up must not overwrite the final one.
                 elif _CLOSING.get() or not ((record := records.find(self._job_id)) and record.ended):
                     # Not `update_artifact`, which would repeat all of the data in an event.
                     client.request("PATCH", "/artifacts/{id}", json=body, path_params={"id": self._ids[run, key]})
 
     def _create(self, client: SyncPrefectClient, place: tuple[str | None, str], new: ArtifactCreate) -> None:
-        """A request whose answer was lost has made one all the same, and the client sends it again after a pause."""
+        """Create an artifact, and remove any duplicate of it.
+
+        A request whose answer was lost has made one all the same, and Prefect's client sends it again after a pause.
+        """
         began = time.monotonic()
         try:
             self._ids[place] = client.create_artifact(new).id
@@ -91,7 +94,10 @@ class Board:
         self._find_existing(client)
 
     def _find_existing(self, client: SyncPrefectClient) -> None:
-        """Those that another process has made, before a retry, a resumption or a hand-over."""
+        """Look up the job's existing artifacts, if there may be any, and delete duplicates.
+
+        Another process may have made them, before a retry, a resumption or a hand-over.
+        """
         with self._locks["all"]:
             if self._may_exist and all(self.runs):
                 keys = [f"{self._key}-{part}" for part in ("summary", "progress", "nodes")]
@@ -120,7 +126,7 @@ def record(result: JobResult, timeout: float | None = None) -> None:
     """Write all of a job's artifacts at once. Raises what the API raises, or `TooSlow` after `timeout`."""
     target = board(result.id, result.name)
     status = summary.status_of(result, records.find(result.id))
-    if target.pace.step is None or not flow_run.id:  # we have not heard its reports
+    if target.pace.step is None or not flow_run.id:  # we have not received its reports
         target.pace.take([Report(0, 0, result.step, result.total, result.metrics)])
     writes = (
         partial(target.show_summary, result),
@@ -135,7 +141,10 @@ def record(result: JobResult, timeout: float | None = None) -> None:
 
 
 def _closing(write: Callable[[], None]) -> Future[None]:
-    """On a daemon thread: the client's own retries must not hold up a process that is being ended."""
+    """Start a final write on a daemon thread, and return its future.
+
+    The retries of Prefect's client must not hold up a process that is being ended.
+    """
     future: Future[None] = Future()
 
     def work() -> None:

@@ -41,7 +41,7 @@ class _Axis:
 
 
 def as_url(picture: str) -> str:
-    """Prefect strips inline SVG from markdown, but shows it as an image."""
+    """Encode an SVG as a data URL. Prefect strips inline SVG from markdown, but shows it as an image."""
     return f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}"
 
 

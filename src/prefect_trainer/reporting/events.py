@@ -14,10 +14,13 @@ CHECKPOINTS_A_SECOND = 0.2
 
 
 class Announcer:
-    """`emit_event` only queues. Of a flood of checkpoints, the newest is announced as the allowance comes back."""
+    """Emits a job's events to Prefect, with a rate limit on checkpoints.
+
+    `emit_event` only queues. Of a flood of checkpoints, the newest is announced as the allowance comes back.
+    """
 
     def __init__(self, job: JobHandle, run_id: str | None = None) -> None:
-        """`run_id` is for a process that is in no run."""
+        """Relate the events to the flow run `run_id`, if given. That is for a process that is in no run."""
         run = {"prefect.resource.id": f"prefect.flow-run.{run_id}", "prefect.resource.role": "flow-run"}
         self._job, self._related = job, [run] if run_id else None
         self._held: Event | None = None

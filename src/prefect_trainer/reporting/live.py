@@ -32,7 +32,10 @@ class LiveArtifacts(threading.Thread):
             self._run_context.run(self._update)
 
     def _update(self) -> None:
-        """A job's first curves come at once. A long job is updated more rarely, down to once a minute."""
+        """Update the progress and the summary, if they are stale and due.
+
+        A job's first curves come at once. A long job is updated more rarely, down to once a minute.
+        """
         now = time.monotonic()
         age = SUMMARY_EVERY if self._first_report_at is None else now - self._first_report_at
         pause = paced(min(PROGRESS_EVERY + age / 100, 60), len(self.board.runs))

@@ -20,7 +20,10 @@ _UNSHOWABLE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f\ud800
 
 
 class LogShare:
-    """Pure: it is given lines and the time, and gives records. Of a flood it keeps the start, then the newest."""
+    """Batches a job's lines into log records, within a rate limit.
+
+    It is pure: it is given lines and the time, and returns records. Of a flood it keeps the start, then the newest.
+    """
 
     def __init__(self, hint: str, now: float) -> None:
         self._hint = hint
@@ -42,7 +45,7 @@ class LogShare:
             self._left_out += dropped.count("\n") + 1
 
     def due(self, now: float, pause: float) -> list[str]:
-        """Records that are not full go at most every `pause` seconds."""
+        """Take the records that are due. Those that are not full go at most every `pause` seconds."""
         self._allowance = min(BURST, self._allowance + (now - self._filled_at) * RATE)
         self._filled_at = now
         if self._size > self._allowance or self._left_out:
@@ -83,7 +86,7 @@ class LogShare:
 
 
 def records_of(text: str, most: int = 3) -> list[str]:
-    """One message of any length, with its start and its end."""
+    """Split a message of any length into log records. If it needs more than `most`, its middle is left out."""
     records = list(_packed(map(_cut, text.split("\n"))))
     return records if len(records) <= most else [records[0], "(its middle is left out)", *records[2 - most :]]
 

@@ -11,7 +11,7 @@ def text(value: object) -> str:
 
 
 def code(value: object) -> str:
-    """For outside a table, where `|` needs no escape."""
+    """Format a value as inline code. Use it outside a table, where `|` needs no escape."""
     line = _one_line(value)
     ticks = _ticks(line, 1)
     return f"{ticks} {line} {ticks}" if "`" in line else f"`{line}`"

@@ -28,7 +28,7 @@ from prefect_trainer.supervision.observer import Observer
 
 @dataclass
 class Audience:
-    """Someone who hears all that the job says, beside Prefect. `job_id` is filled in once it is known."""
+    """An observer that gets all that the job says, beside Prefect. `job_id` is filled in once it is known."""
 
     observer: Observer
     job_id: str | None = None
@@ -132,7 +132,7 @@ class FlowObserver(Observer):
             self._send(level, text)
 
     def _send(self, level: int, text: str) -> None:
-        """Also to the root run, whose page is the one that people open."""
+        """Log a record to the run, and also to the root run, whose page is the one that people open."""
         self.logger.log(level, "%s", text)
         if self._root and self._job and self.logger.isEnabledFor(level):
             facts = {"name": "prefect.flow_runs", "levelno": level, "flow_run_id": self._root}
@@ -143,7 +143,10 @@ class FlowObserver(Observer):
 
 @contextmanager
 def observing(record: Record | None, is_suspending: bool = False) -> Iterator[Observer]:
-    """For the length of one task. `record` is None while the job is being prepared."""
+    """Yield an observer that reports to Prefect for the length of one task.
+
+    `record` is None while the job is being prepared.
+    """
     with watching_for_cancel(lineage_of(record) if record else None) as halt:
         observer = FlowObserver(record, halt)
         if is_suspending:

@@ -12,7 +12,10 @@ from prefect_trainer.supervision.account import is_number
 
 
 class Pace:
-    """Follows the lowest rank that reports. The rate is that of recent steps, so a resumed job is judged fairly."""
+    """Tracks a job's progress from the lowest rank that reports.
+
+    The rate is that of recent steps, so a resumed job is judged fairly.
+    """
 
     def __init__(self) -> None:
         self.step: float | None = None
@@ -39,7 +42,7 @@ class Pace:
 
     @property
     def share(self) -> float | None:
-        """From 0 to 1."""
+        """The fraction of the steps that is done, from 0 to 1, or None if unknown."""
         return None if self.step is None or not self.total else min(max(self.step / self.total, 0), 1)
 
     @property
@@ -53,7 +56,7 @@ class Pace:
         return min((self.total - self.step) * (self._time - since) / (self.step - first), 1e9)
 
     def describe(self, *, running: bool = True) -> str:
-        """The most telling parts come first, as the UI cuts the text short."""
+        """Describe the progress in one line. The most useful parts come first, as the UI cuts the text short."""
         parts = [] if self.share is None else [f"{math.floor(round(self.share * 100, 6))}%"]
         if running and self.remaining is not None:
             parts.append(f"{span_text(self.remaining)} left")

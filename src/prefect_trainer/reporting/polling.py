@@ -98,16 +98,22 @@ def watching_for_cancel(lineage: Lineage | None) -> Iterator[Halt]:
 
 
 def paced(pause: float, requests: int = 1) -> float:
-    """How long a job should wait between updates of so many requests, if it would like one every `pause` seconds."""
+    """Return how long a job should wait between updates, given the other jobs and any back-off.
+
+    `pause` is the wait that it would like, and `requests` is how many an update makes.
+    """
     return max(pause, len(_poller.watches) * requests * SECONDS_A_JOB) * _poller.back_off
 
 
 @contextmanager
 def minding_the_limit() -> Iterator[None]:
-    """For a request that will be repeated anyway. No failure of it says anything about the job."""
+    """Ignore a request's errors, and slow all polling down after a 429.
+
+    Use it for a request that will be repeated anyway. No failure of it says anything about the job.
+    """
     try:
         yield
         _poller.back_off = max(_poller.back_off * 0.8, 1)
-    except Exception as error:  # the API may be away, or its client closed under us at a run's end
+    except Exception as error:  # the API may be down, or its client closed under us at a run's end
         if isinstance(error, httpx.HTTPStatusError) and error.response.status_code == 429:
             _poller.back_off = min(_poller.back_off * 2, LONGEST_BACK_OFF)

@@ -29,7 +29,10 @@ T = TypeVar("T")
 
 
 def workspace_id() -> str:
-    """Tells our runs from those of another Prefect that shares the engine. It is a hash: a URL can hold a password."""
+    """Return an id that tells our runs from those of another Prefect that shares the engine.
+
+    It is a hash, since a URL can hold a password.
+    """
     settings = get_current_settings()
     place = (settings.api.url or str(settings.home)).rstrip("/").replace("//localhost", "//127.0.0.1")
     if urlsplit(place).hostname in (None, "127.0.0.1", "::1"):
@@ -54,7 +57,7 @@ def current_origin() -> Origin | None:
 
 
 def _starts(run: FlowRun) -> int:
-    """How often the run has begun from its top. Prefect's count leaves out the resumptions."""
+    """Count how often the run has begun from its top. Prefect's count leaves out the resumptions."""
     if not run.deployment_id:  # only a deployment's run can be suspended
         return run.run_count
     states = get_client(sync_client=True).read_flow_run_states(run.id)
@@ -62,7 +65,7 @@ def _starts(run: FlowRun) -> int:
 
 
 def end_as_suspended() -> None:
-    """Prefect would leave a subflow of a suspended run as Running for ever."""
+    """End the current run as Suspended if it is a subflow, which Prefect would leave as Running for ever."""
     context = FlowRunContext.get()
     if context and context.flow_run and context.flow_run.parent_task_run_id and not context.flow_run.deployment_id:
         state: State[None] = Cancelled(
@@ -86,7 +89,7 @@ def current_workspace() -> Workspace:
 
 
 def retrying_outages(work: Callable[[], T]) -> T:
-    """Ride out an API that is away: a job must not fail only because Prefect is being restarted."""
+    """Call `work`, retrying while the API is down: a job must not fail only because Prefect is being restarted."""
     return Retrying(
         retry=retry_if_exception(_is_outage), stop=stop_after_delay(API_RETRY_TIMEOUT), wait=wait_fixed(1), reraise=True
     )(work)

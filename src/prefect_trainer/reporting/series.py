@@ -20,7 +20,7 @@ class Point(NamedTuple):
 
 
 class Series:
-    """Keeps the lowest and highest point of each stretch, so that thinning hides no spike."""
+    """A metric's points, thinned to the lowest and highest of each stretch so that no spike is hidden."""
 
     def __init__(self, rank: int, buckets: int = MOST_BUCKETS) -> None:
         self.rank, self._most = rank, buckets
@@ -51,7 +51,7 @@ class Series:
 
 
 def collect(reports: Iterable[Report]) -> dict[str, Series]:
-    """The first numeric metrics to be reported, each as the lowest rank that has it tells it."""
+    """Build a series for each of the first numeric metrics to be reported, from the lowest rank that reports it."""
     found: dict[str, Series] = {}
     for report in reports:
         for name, value in report.metrics.items():

@@ -39,7 +39,10 @@ def read_runs(client: SyncPrefectClient, ids: Collection[str]) -> dict[str, Flow
 
 
 def has_kept_its_runs(client: SyncPrefectClient, since: float) -> bool:
-    """False for a server that has lost its database since then. A run that it lacks was not deleted by anyone."""
+    """Return whether the server's database is older than `since`.
+
+    If it is not, the server has lost its database, and a run that it lacks was not deleted by anyone.
+    """
     try:
         created = client.read_block_type_by_slug("secret").created  # it comes with each new database
     except ObjectNotFound:
@@ -84,7 +87,10 @@ def forget(job_id: str) -> None:
 
 
 def means_stop(error: BaseException, record: Record) -> bool:
-    """For what is no `Exception`, and ends a flow. False also if the reason cannot be learnt."""
+    """Return whether an interruption of a flow means that its job should stop.
+
+    `error` is what ends the flow, and is no `Exception`. The answer is also False if the reason cannot be learnt.
+    """
     lineage = lineage_of(record)
     if isinstance(error, KeyboardInterrupt | Pause) or not lineage or not record.origin or _has_timed_out():
         return True
@@ -105,7 +111,10 @@ def means_stop(error: BaseException, record: Record) -> bool:
 
 
 def _is_undisturbed(run: FlowRun) -> bool:
-    """An async flow is also cancelled when it is evicted, or has lost its deployment's concurrency slot."""
+    """Return whether a run is still Running and has no concurrency slot to lose.
+
+    An async flow is also cancelled when it is evicted, or has lost its deployment's concurrency slot.
+    """
     return bool(run.state and run.state.is_running() and not run.state.state_details.deployment_concurrency_lease_id)
 
 

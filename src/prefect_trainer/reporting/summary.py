@@ -29,7 +29,7 @@ def status_of(result: JobResult, record: Record | None) -> str:
 
 
 def summary(result: JobResult, record: Record | None, series: Mapping[str, Series], usage: Usage | None = None) -> str:
-    """`record` is None for a job that this machine does not know."""
+    """Render a job's summary as markdown. `record` is None for a job that this machine does not know."""
     status = status_of(result, record)
     verb = {"cancelled": "was cancelled", "failed": "failed", "succeeded": "succeeded"}.get(status, f"is {status}")
     parts = [f"## {md.text(shortened(result.name, 80))} {verb}"]

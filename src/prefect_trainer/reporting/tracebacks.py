@@ -1,4 +1,4 @@
-"""Our errors say all that a user needs, so Prefect's traceback of its own engine is kept out of the run's log."""
+"""Keeps Prefect's traceback of its own engine out of the run's log, since our errors say all that a user needs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def keep_quiet() -> None:
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:
-    """Only Prefect's own records are touched."""
+    """Shorten or drop a log record about one of our errors. Only Prefect's own records are touched."""
     if record.module not in ("flow_engine", "task_engine"):
         return True
     if isinstance(record.msg, str) and (ending := _ENDING.match(record.getMessage())):

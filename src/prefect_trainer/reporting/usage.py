@@ -15,7 +15,10 @@ _GIB = 1 << 30
 
 @dataclass
 class Usage:
-    """`curves` are by title and then by node, over minutes. A point's `attempt` changes wherever there is a gap."""
+    """A job's use of CPUs, memory and GPUs over time.
+
+    `curves` are by title and then by node, over minutes. A point's `attempt` changes wherever there is a gap.
+    """
 
     curves: dict[str, dict[str, Series]] = field(default_factory=dict)
     gpu_names: set[str] = field(default_factory=set)

@@ -19,11 +19,11 @@ class BackendSettings(BaseModel):
     )
 
     def public(self) -> dict[str, Any]:
-        """The settings without their secrets, and without what a block adds to them."""
+        """Return the settings without their secrets, and without what a block adds to them."""
         return self.model_dump(mode="json", include=type(self).model_fields.keys() - set(self.secret_fields))
 
     def hidden(self) -> dict[str, Any]:
-        """What `public` leaves out."""
+        """Return the secret fields, which `public` leaves out."""
         return {name: getattr(self, name) for name in self.secret_fields}
 
     @classmethod

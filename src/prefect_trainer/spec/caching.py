@@ -1,4 +1,7 @@
-"""Prefect makes a cache key of a `Job` from its JSON or its pickle, and has no way for a type to give its own."""
+"""Makes a `Job`'s fingerprint its cache key in Prefect.
+
+Prefect makes the key from an object's JSON or its pickle, and has no way for a type to give its own.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,10 @@ from prefect_trainer.spec.errors import TrainerError
 
 
 def key_if_hashed(fingerprint: Callable[[], str]) -> str | None:
-    """None unless Prefect is hashing. A job whose fingerprint cannot be had is like no other."""
+    """Return the fingerprint if Prefect is hashing the job, and else None.
+
+    A job whose fingerprint cannot be computed gets a random key, which matches no other.
+    """
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not _compute.__code__:
         if frame.f_code.co_name == "hash_objects" and frame.f_globals["__name__"].startswith("prefect."):

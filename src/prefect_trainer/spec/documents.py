@@ -79,7 +79,10 @@ def parse_documents(content: bytes | str, source: str) -> list[Any]:
 
 
 def _hint(content: bytes | str) -> str:
-    """For what pasting leaves behind, which is hard to see and which the parser reports somewhere else."""
+    """Name the first line with a stray no-break space, tab or Markdown fence, if there is one.
+
+    Pasting leaves these behind. They are hard to see, and the parser reports them somewhere else.
+    """
     text = content.decode(errors="replace") if isinstance(content, bytes) else content
     lines = enumerate(text.splitlines(), 1)
     return next((f". Line {n} {hint}." for n, line in lines for sign, hint in _PASTED if re.match(sign, line)), "")

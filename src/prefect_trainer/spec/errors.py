@@ -43,7 +43,7 @@ class EngineUnavailable(EngineError):
 
 
 class NetworkInUse(EngineError):
-    """All else of a job is removed, but the engine holds on to its network."""
+    """The engine will not remove a job's network, though all else of the job is removed."""
 
 
 class FilesLost(TrainerError):
@@ -69,6 +69,6 @@ def located(error: InvalidJob, file: str) -> InvalidJob:
 
 
 def shown(path: object) -> str:
-    """A path for a message. It is quoted if it holds what the eye would miss, such as a space at its end."""
+    """Format a path for a message. It is quoted if it holds what the eye would miss, such as a space at its end."""
     text = str(path)
     return text if text.isprintable() and all(part == part.strip() for part in text.split("/")) else repr(text)

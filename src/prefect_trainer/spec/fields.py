@@ -35,7 +35,7 @@ def function_name(function: Callable[..., Any] | str) -> str:
 
 def _function(value: object) -> object:
     if type(value).__module__.startswith("prefect.") and hasattr(value, "fn"):
-        return value.fn  # a task or flow: Prefect stays on this side
+        return value.fn  # a task or flow: Prefect stays on the client
     if callable(value):
         return value
     if isinstance(value, str) and re.fullmatch(r".+:[\w.<>]+", value.strip()):
@@ -68,7 +68,7 @@ def survives_json(value: object) -> bool:
 
 
 def _keyword_arguments(value: object) -> object:
-    """They must have a JSON form, for records and forms, but are kept as they were given."""
+    """Check that `kwargs` have a JSON form, for records and forms, but keep them as they were given."""
     as_json(value)
     return {str(name): _kept(item) for name, item in value.items()} if isinstance(value, dict) else value
 
@@ -84,14 +84,14 @@ def _kept(value: Any) -> Any:
 
 
 def _key(key: object) -> object:
-    """In a file, `0` is a number as a key too."""
+    """Read an unquoted key as a number if it is one: in a file, `0` is a number as a key too."""
     if not isinstance(key, Bare):
         return key
     return number if type(number := typed(key)) in (int, float) else str(key)
 
 
 def _mapping(value: object) -> object:
-    """Text, as a form's box gives it, is NAME=value on each line, or else YAML or JSON."""
+    """Parse text, as a form's box gives it, into a mapping: NAME=value on each line, or else YAML or JSON."""
     lines = value.splitlines() if isinstance(value, str) else value
     if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
         return value

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Image:
-    """Nodes are made from its id, so that all of them run the same image even if its name is moved meanwhile."""
+    """An image's id and configuration.
+
+    Nodes are made from its id, so that all of them run the same image even if its name is moved meanwhile.
+    """
 
     id: str
     digest: str = ""

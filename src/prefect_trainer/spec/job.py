@@ -111,7 +111,7 @@ class Job(Strict):
     wrapper: Argv = Field(default_factory=list, description="Put before each process, such as a profiler.")
 
     _file: str = PrivateAttr("")
-    _manifest: kubeflow_jobs.Translation | None = PrivateAttr(None)  # that it was read from
+    _manifest: kubeflow_jobs.Translation | None = PrivateAttr(None)  # the one that the job was read from
 
     def __init__(self, /, **fields: Any) -> None:
         try:
@@ -126,7 +126,7 @@ class Job(Strict):
         return job_from_document(*read_job_file(path), path)
 
     def fingerprint(self, catalog: Any = None) -> str:
-        """A digest of its fields, shipped code, captured values and its inputs' versions, as they are now.
+        """Return a digest of the job's current fields, shipped code, captured values and inputs' versions.
 
         Give the `catalog` that defines its runtime, unless that is built in.
         """
@@ -243,7 +243,7 @@ def check_target(what: Job | Role) -> None:
 
 
 def as_job(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Job:
-    """A checked job from any of the ways to give one. A `Job` is checked again: it may have been changed."""
+    """Make a checked job from any of the ways to give one. A `Job` is checked again: it may have been changed."""
     if kubeflow_jobs.is_manifest(job) or (isinstance(job, str) and re.search(r"\n\s*\"?kind\"?:", f"\n{job}")):
         manifest = kubeflow_jobs.translate(parse_documents(job, "job") if isinstance(job, str) else [job])
         translated = Job(**manifest.fields)
@@ -265,7 +265,7 @@ def as_job(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Job:
 
 
 def read_job_file(path: Path) -> tuple[object, kubeflow_jobs.Translation | None]:
-    """A job's fields, and the manifest that they come from, if they do."""
+    """Read a job file. Return its fields, and the Kubeflow manifest that they come from, if any."""
     documents = read_documents(path)
     if documents and all(map(kubeflow_jobs.is_manifest, documents)):
         try:

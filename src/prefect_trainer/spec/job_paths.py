@@ -33,7 +33,10 @@ class LocalItem(NamedTuple):
 
 
 def local_item(item: str, folder: Path) -> LocalItem | None:
-    """A file that exists is never taken for a package's name. As for pip, a folder must be written as a path."""
+    """Parse an item of `packages` that names a local file or folder. Return None for any other.
+
+    A file that exists is never taken for a package's name. As for pip, a folder must be written as a path.
+    """
     given = _OPTION.fullmatch(item)
     option, path = (_SHORT.get(given[1], given[1]), given[2].strip("'\"")) if given else ("", item)
     if address := re.fullmatch(r"(?:[\w.-]+(\[.*\])?\s*@\s*)?file:(?://(?=/))?([^\s#;]+)(?:#\S*)?(.*)", path):
@@ -54,7 +57,10 @@ def local_item(item: str, folder: Path) -> LocalItem | None:
 
 
 def is_address(text: str) -> bool:
-    """Also one that has lost a slash, as by way of `pathlib`, and must not be taken for a folder's name."""
+    """Return whether text is a URL, and not a path.
+
+    One that has lost a slash, as by way of `pathlib`, counts too: it must not be taken for a folder's name.
+    """
     return "://" in text or bool(re.match(r"(?i)(s3a?|gs|az|pvc|ssh|hf):", text))
 
 
@@ -71,7 +77,10 @@ def anchor(job: Job, folder: Path) -> None:
         return path if is_address(path) else os.path.abspath(folder / os.path.expanduser(path))
 
     def source_file(path: str) -> str:
-        """Left as it is where it names one of `files`, a file inside `code`, or with no code one on the node."""
+        """Make a script's path absolute.
+
+        It is left as it is where it names one of `files`, a file inside `code`, or with no code one on the node.
+        """
         return absolute(path) if path not in job.files and (job.code is None or (folder / path).exists()) else path
 
     def package(item: str) -> str:

@@ -147,7 +147,7 @@ class _Reader:
         return role | _given(own) | {"env": meeting | role.get("env", {})}
 
     def _role(self, where: str, replica: Fields, runs: bool) -> Fields:
-        """An MPIJob's workers run nothing of their own."""
+        """Translate a replica spec into a role's fields. `runs` is false for an MPIJob's workers, which run nothing."""
         self._note(replica, where, "replicas restartPolicy template")
         self._note(at(replica, "template", dict), f"{where}.template", "spec")
         pod, where = at(replica, "template.spec", dict), f"{where}.template.spec"
@@ -208,7 +208,7 @@ class _Reader:
 
 
 def _mount(mount: Fields, pod: Fields, where: str) -> str | None:
-    """None for /dev/shm, which is roomy already."""
+    """Translate a volume mount into our syntax. Return None for an emptyDir at /dev/shm, which is large already."""
     name, path = at(mount, "name", str), at(mount, "mountPath", str)
     volume: Fields = next((each for each in at(pod, "volumes", list) if at(each, "name", str) == name), {})
     more = ",readonly" if at(mount, "readOnly", str).lower() == "true" else ""

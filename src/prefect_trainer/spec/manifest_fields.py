@@ -18,12 +18,15 @@ FIELD_REFERENCES = {
 
 
 def input_source(name: str, uri: str) -> str:
-    """For Kubeflow, a data set's hf:// address does not say that it is one."""
+    """Turn an initializer's URI into an input's source.
+
+    For Kubeflow, a data set's hf:// address does not say that it is one.
+    """
     return re.sub("^hf://(?!datasets/)", "hf://datasets/", uri) if name == "dataset" else uri
 
 
 def at(value: Any, path: str, kind: type) -> Any:
-    """What lies at a dotted path, or an empty `kind`."""
+    """Return the value at a dotted path, checked to be a `kind`, or an empty `kind` if there is none."""
     for key in path.split("."):
         if not isinstance(value, Mapping):
             raise InvalidJob(f"{path}: expected a mapping that holds {key}")
@@ -36,7 +39,7 @@ def at(value: Any, path: str, kind: type) -> Any:
 
 
 def refuse_typos(part: Mapping[Any, Any], where: str, known: Collection[str]) -> None:
-    """A field that is nearly one that we read was meant to be that one, so the job would not be as intended."""
+    """Refuse a field whose name is nearly one of `known`: it is a typo, and the job would not be as intended."""
     spellings = {name.lower(): name for name in known}
     for name in part:
         if name not in known and (close := difflib.get_close_matches(str(name).lower(), spellings, 1, 0.85)):
@@ -44,7 +47,7 @@ def refuse_typos(part: Mapping[Any, Any], where: str, known: Collection[str]) ->
 
 
 def resources_of(resources: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """What a container's `resources` ask for. Nothing that may have meant GPUs is passed over."""
+    """Return what a container's `resources` ask for. Nothing that may have meant GPUs is ignored."""
     refuse_typos(resources, where, ("requests", "limits"))
     if unknown := [name for name in resources if name not in ("requests", "limits", "claims")]:
         raise InvalidJob(f"{where}.{unknown[0]}: unknown field. Put it under `limits`.")

@@ -38,7 +38,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def explain(error: ValidationError, source: str = "") -> str:
-    """One `source: field: cause` line for each fault. Values are left out of it where they might be secret."""
+    """Format a validation error as one `source: field: cause` line for each fault.
+
+    Values are left out of it where they might be secret.
+    """
     lines = []
     for fault in error.errors():
         field = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))

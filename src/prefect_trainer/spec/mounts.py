@@ -33,7 +33,10 @@ class Mount(BaseModel):
         return ",".join(key if value is True else f"{key}={value}" for key, value in options.items())
 
     def anchored(self, folder: Path = Path()) -> Mount:
-        """With a relative source taken from `folder`. The current one need not exist for an absolute source."""
+        """Return the mount with a relative bind source resolved against `folder`.
+
+        The current folder need not exist for an absolute source.
+        """
         if self.type != "bind":
             return self
         return self.model_copy(update={"src": os.path.abspath(folder / os.path.expanduser(self.src))})
@@ -105,5 +108,5 @@ MountText = Annotated[str, AfterValidator(_checked)]
 
 
 def covers_shm(mount: Mount) -> bool:
-    """Whether it puts something that others may use at /dev/shm, or below."""
+    """Return whether a mount puts something that others may use at /dev/shm, or below."""
     return mount.type != "tmpfs" and (mount.dst == "/dev" or f"{mount.dst}/".startswith("/dev/shm/"))

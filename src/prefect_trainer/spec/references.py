@@ -23,17 +23,20 @@ _KUBEFLOWS = {
 
 
 class Substitution:
-    """For one container. Variables that name each other can double in size with every line, so there is a limit."""
+    """Expands `$(NAME)` for one container.
+
+    Variables that name each other can double in size with every line, so there is a limit.
+    """
 
     def __init__(self, before: Mapping[str, str] | None = None) -> None:
         self._known, self._room = {**_KUBEFLOWS, **(before or {})}, MOST_ADDED
 
     def of(self, text: str) -> str:
-        """An unknown name is left alone, and `$$(NAME)` stands for `$(NAME)` itself."""
+        """Expand the references in text. An unknown name is left alone, and `$$(NAME)` stands for `$(NAME)` itself."""
         return re.sub(r"\$(\$?)\((\w+)\)", self._value, text)
 
     def define(self, name: str, text: str) -> str:
-        """Gives a variable's value. Those that come later see it."""
+        """Define a variable for later references, and return its expanded value."""
         self._known[name] = self.of(text)
         return self._known[name]
 

@@ -31,7 +31,10 @@ class Failure(BaseModel):
         return "\n".join(filter(None, parts))
 
     def _detail(self) -> str:
-        """Last lines are labelled: they may be long past, and have nothing to do with the cause."""
+        """Return the traceback, or else the last lines.
+
+        Those are labelled: they may be long past, and have nothing to do with the cause.
+        """
         return self.traceback or "\n".join(["Its last lines were:", *self.last_lines] if self.last_lines else [])
 
 

@@ -17,7 +17,7 @@ _OUTPUT = "${TRAINER_OUTPUT_DIR}/"
 
 
 def from_output(glob: str) -> str:
-    """A `checkpoint_glob` as a path from the output folder."""
+    """Return a `checkpoint_glob` as a path from the output folder."""
     glob = re.sub(r"^\$TRAINER_OUTPUT_DIR/", _OUTPUT, glob)
     return posixpath.normpath(glob.removeprefix(_OUTPUT) if glob.startswith(_OUTPUT) else posixpath.join("work", glob))
 

@@ -17,7 +17,7 @@ _LONGEST = 100 * 365 * 86_400
 
 
 def size_in_bytes(value: object) -> int:
-    """Every unit is binary, as in Docker: `4g`, `4GB` and `4Gi` are one size."""
+    """Parse a size into bytes. Every unit is binary, as in Docker: `4g`, `4GB` and `4Gi` are one size."""
     match = re.fullmatch(_NUMBER + r"\s*(?:([kmgt])i?)?b?", str(value).strip().lower())
     if not match:
         raise ValueError(f"{value!r} is not a size; write one such as 512Mi or 4Gi")

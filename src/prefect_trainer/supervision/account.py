@@ -1,4 +1,4 @@
-"""What a node's words mean for the attempt's state, and which entries they make in the journal."""
+"""What a node's messages mean for the attempt's state, and which entries they make in the journal."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ STEP_TIME, STEPS_COMPARED, SLOWER = "step_time", 20, 1.25
 
 @dataclass(frozen=True)
 class Lines:
-    """For a node's log file. `time` is None for a line that came in no frame, and so has neither time nor masks."""
+    """Lines for a node's log file.
+
+    `time` is None for a line that came in no frame, and so has no time and has not been masked.
+    """
 
     node: str
     time: float | None
@@ -94,7 +97,10 @@ def _take_report(state: WatchState, report: frames.Report) -> None:
 
 
 def _name_straggler(state: WatchState, node: str, reports: list[frames.Report]) -> list[frames.Notice]:
-    """Ranks that train in step all report at the same time, so only a time that they measure themselves can tell."""
+    """Record a node's step times, and return a notice if it is steadily slower than its peers.
+
+    Ranks that train in step all report at the same time, so only a time that they measure themselves can tell.
+    """
     progress, times = (
         state.nodes[node],
         [each for report in reports if is_number(each := report.metrics.get(STEP_TIME))],
@@ -119,7 +125,7 @@ def is_sign_of_life(item: Item) -> bool:
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    """Reports come from the job, so they may hold anything."""
+    """Return whether a value is a finite number of a usable size. Reports come from the job, and may hold anything."""
     return isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value)
 
 
@@ -139,5 +145,5 @@ def _shown(checkpoint: str, step: int | None = None) -> str:
 
 
 def _name(checkpoint: str | None) -> str | None:
-    """A checkpoint's name, if it is one: what a node sends is never trusted as a path."""
+    """Return a checkpoint's name if it is valid, and else None: what a node sends is never trusted as a path."""
     return checkpoint if checkpoint and checkpoints.is_name(checkpoint) else None

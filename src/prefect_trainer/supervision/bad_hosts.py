@@ -16,7 +16,7 @@ _HARDWARE = re.compile(
 
 
 def judge(known: HostRecord, attempt: Attempt, lost: list[str], now: float) -> list[str]:
-    """Brings `known` up to date with an attempt that has ended. Gives warnings."""
+    """Update the bans in `known` after an attempt has ended, and return a warning for a host that is newly blamed."""
     for name in lost:
         known.bans[name] = Ban(until=now + LOST_FOR)
     hosts, failure = {node.host for node in attempt.nodes if node.host}, attempt.failure

@@ -1,4 +1,4 @@
-"""From how each node ended to the one cause. By kind first and by time second, because clocks differ."""
+"""Finds the one cause of a failure from how each node ended: by kind first and by time second, as clocks differ."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ _FROM_OUTSIDE = (128 + signal.SIGKILL, 128 + signal.SIGTERM, 255, 0, None)
 
 
 class _Evidence(IntEnum):
-    """The earlier, the more likely to be the cause. docs/failures.md gives this order."""
+    """Kinds of evidence, from the most likely to be the cause to the least. docs/failures.md gives this order."""
 
     DEADLINE = auto()  # past it a job has timed out, whatever became of it during its grace period
     SETUP = auto()
     MEMORY = auto()
     VANISHED = auto()
     OWN_ERROR = auto()
-    OUT_OF_TIME = auto()  # the nodes did not meet, or the monitor heard nothing
+    OUT_OF_TIME = auto()  # the nodes did not meet, or the monitor received nothing
     SILENT = auto()
     STALL = auto()
     RESET = auto()
@@ -45,7 +45,7 @@ class _Suspect(NamedTuple):
 
 @dataclass(frozen=True)
 class Ending:
-    """How an attempt ended. `transient` is of a `setup` failure that another attempt may not meet."""
+    """How an attempt ended. `transient` marks a `setup` failure that another attempt may not meet."""
 
     status: Literal["succeeded", "failed", "cancelled"]
     failure: Failure | None = None
@@ -67,7 +67,7 @@ def conclude(plan: Plan, state: WatchState, stop_requested: bool, output: str = 
 
 
 def diagnose(plan: Plan, state: WatchState, output: str = "the output") -> Failure | None:
-    """None if the attempt succeeded."""
+    """Return the cause of an attempt's failure, or None if it succeeded."""
     nodes = [(group, state.nodes[name]) for group in plan.groups for name in group.node_names()]
     if all(node.end and node.end.outcome == "succeeded" for group, node in nodes if not group.service):
         return None
@@ -103,7 +103,7 @@ def diagnose(plan: Plan, state: WatchState, output: str = "the output") -> Failu
 
 
 def never_met(plan: Plan, state: WatchState) -> str | None:
-    """A warning, if the ranks of a torch job have used torch and have formed no group."""
+    """Return a warning if the ranks of a torch job have used torch and have formed no process group."""
     reports = _reports(state)
     workers = [state.nodes[name] for group in plan.groups if not group.service for name in group.node_names()]
     ranks = sum(len(node.end.exit_report.values) for node in workers if node.end and node.end.exit_report)
@@ -140,11 +140,11 @@ def _from_report(job: Job, number: int, node: NodeProgress, report: Exit) -> Ite
         failure = Failure(
             kind="interrupted", node=number if report.lost is None else report.lost, message=report.message
         )
-        yield _Suspect(_Evidence.SILENT, number, failure)  # both ends of a cut say so, and the head's word counts
+        yield _Suspect(_Evidence.SILENT, number, failure)  # both ends of a cut say so, and the head's report wins
 
 
 def _from_exit_code(job: Job, number: int, node: NodeProgress, end: NodeEnd) -> Iterator[_Suspect]:
-    """For a node whose output could not be read."""
+    """Yield the suspected cause for a node whose output could not be read, from how it exited."""
     unread = "and its output could not be read"
     if end.is_missed:
         message = "it was restarted in place, and the engine no longer has that part of its output"
@@ -248,7 +248,10 @@ def _stalled(job: Job, field: str) -> Failure:
 
 
 def _add_stacks(failure: Failure, state: WatchState) -> None:
-    """At a deadline the ranks may be anywhere, so none is blamed."""
+    """Add the ranks' stacks to a failure, and for a stall blame the rank that stands out.
+
+    At a deadline the ranks may be anywhere, so none is blamed.
+    """
     reports = {name: node.end and node.end.exit_report for name, node in state.nodes.items()}
     seen = stacks.overview({name: report.dumps if report else None for name, report in reports.items()})
     parts = [seen.sentence if failure.kind == "timeout" else "", seen.stacks]

@@ -55,7 +55,7 @@ class Follower:
         self._copied_at = time.monotonic()
 
     def run(self, timeout: float | None = None) -> bool:
-        """False if the nodes still run after `timeout` seconds."""
+        """Follow the attempt until every node has ended. Return False if they still run after `timeout` seconds."""
         readers: list[Reader | HostPoller] = [
             Reader(
                 self._engine, self._handle, name, Cursor(progress, len(self._record.attempts)), self._poller, self._news

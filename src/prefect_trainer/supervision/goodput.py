@@ -18,7 +18,10 @@ def add_attempt(spent: TimeSpent, state: WatchState, has_succeeded: bool) -> Non
 
 
 def shares(spent: TimeSpent, attempts: list[Attempt]) -> dict[str, float]:
-    """By what the time went into, the kept steps first. Nothing, for a job that reported no steps."""
+    """Split a job's time into shares by what it went into, the kept steps first.
+
+    The result is empty for a job that reported no steps.
+    """
     ended = [each for each in attempts if each.ended_at]
     if not ended or not ended[-1].ended_at or spent.kept + spent.lost <= 0:
         return {}

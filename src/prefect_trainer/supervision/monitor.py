@@ -26,7 +26,7 @@ SLACK = 8  # beyond a limit that the nodes enforce
 TIME_TO_TELL = 20  # for a node's last frame, once a peer's has said that the gang restarts in place
 TIME_TO_DIE = 15  # for killed nodes to be seen gone
 TIME_TO_ANSWER = 4  # the same, for a node that its gang has not heard for `node_timeout`
-REDRAW = 60  # a progress bar that is redrawn in place is heard only this often
+REDRAW = 60  # a progress bar that is redrawn in place is sent only this often
 LONGEST_TICK = 2  # after a longer one, we were not listening
 WARN_EVERY = 60
 
@@ -46,7 +46,7 @@ class Heard:
 
 @dataclass(frozen=True)
 class Polled:
-    """A node's stream has ended with no last frame. `state` is None for a node that no longer exists."""
+    """A node's state, polled because its stream ended with no last frame. `state` is None if the node is gone."""
 
     node: str
     state: NodeState | None
@@ -59,7 +59,7 @@ class EngineAway:
 
 @dataclass(frozen=True)
 class Unreadable:
-    """The engine tells a node's state, but does not give its output. With no `error`, it does so again."""
+    """The engine gives a node's state, but not its output. With no `error`, the output can be read again."""
 
     node: str
     error: str | None
@@ -105,9 +105,10 @@ class Monitor:
     def __init__(
         self, plan: Plan, attempt: int, state: WatchState, now: float, uploads: bool = False, noticed_after: float = 40
     ) -> None:
-        """`now` is the time of day, as is the state's deadline. Nodes that have `uploads` to end take longer to go.
+        """Start from `state` at `now`, which is the time of day, as is the state's deadline.
 
-        A machine has been silent for `noticed_after` when the engine calls it unreachable.
+        Nodes that have `uploads` to finish get longer to end. A machine has been silent for `noticed_after` when the
+        engine calls it unreachable.
         """
         self._job, self._attempt, self._state = plan.job, attempt, state
         self._workers = [name for group in plan.groups if not group.service for name in group.node_names()]
@@ -157,7 +158,10 @@ class Monitor:
         return actions
 
     def _take_item(self, node: str, item: Item) -> list[account.Entry]:
-        """A frame of a later attempt shows that this one's end was missed. It is left for that attempt to read."""
+        """Apply one item of a node's output to the state, unless it starts or ends another attempt.
+
+        A frame of a later attempt shows that this one's end was missed. It is left for that attempt to read.
+        """
         frame = item.frame if isinstance(item, Framed) else None
         if not isinstance(frame, frames.Hello | frames.Exit) or frame.attempt in (None, self._attempt):
             return account.apply(self._state, self._attempt, node, item)
@@ -166,7 +170,7 @@ class Monitor:
         return []
 
     def _is_restarting(self) -> bool:
-        """Whether the nodes that have ended say that the gang goes on in place. Then the others must not be killed."""
+        """Return whether the ended nodes say that the gang restarts in place. Then the others must not be killed."""
         ends = [node.end for node in self._state.nodes.values() if node.end]
         return bool(ends) and all(end.is_missed or (end.exit_report and end.exit_report.waits_at) for end in ends)
 
@@ -208,13 +212,16 @@ class Monitor:
         return [Note(logging.WARNING, f"The output of {event.node} cannot be read: {event.error}. {consequence}")]
 
     def _note_unreachable(self, nodes: frozenset[str]) -> None:
-        """A gang that runs finds out for itself whether a node is lost, as long as one of it is left to say so."""
+        """Record which live nodes are unreachable, and time them if their gang cannot.
+
+        A gang that runs finds out for itself whether a node is lost, as long as one of it is left to say so.
+        """
         self._unreachable = nodes & self._live
         is_left_to_us = self._unreachable and (self._unreachable == self._live or not self._state.started)
         self._unreachable_since = min(self._unreachable_since, self._listened) if is_left_to_us else math.inf
 
     def _silent_nodes(self) -> set[str]:
-        """The live ones that their gang, or the engine, has waited for in vain."""
+        """Return the live nodes that have stopped answering their gang, or the engine."""
         names = list(self._state.nodes)
         reports = (node.end.exit_report for node in self._state.nodes.values() if node.end)
         lost = {report.lost for report in reports if report and report.lost_in_silence}
@@ -246,7 +253,7 @@ class Monitor:
         return actions
 
     def _note_waiting(self, elapsed: float, listened: float) -> list[Action]:
-        """Time in a queue counts toward no limit."""
+        """Extend the limits by time spent in a queue, which counts toward none, and report what nodes wait for."""
         state = self._state
         state.queued = any(node.phase == "queued" for node in self._waiting.values())
         if state.queued:
@@ -263,7 +270,7 @@ class Monitor:
         return [Note(logging.INFO, f"Waiting: {reasons}")]
 
     def _time_to_end(self, stop_requested: bool, now: float) -> float | None:
-        """How much longer the nodes may take, if they have a reason to end."""
+        """Return how much longer the nodes may take, or None if they have no reason to end."""
         state, slack = self._state, 0 if self._waiting else SLACK
         may_have_started = state.started or bool(self._unread)
         if stop_requested and self._waiting:

@@ -1,4 +1,4 @@
-"""Whoever wants to hear of a job while it runs."""
+"""Observers, which receive a job's output, reports and events while it runs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from prefect_trainer.spec.result import Event
 
 
 class Observer:
-    """Writes to the `prefect_trainer` logger. Only `note` is called from more than one thread."""
+    """The base observer, which writes to the `prefect_trainer` logger.
+
+    Only `note` is called from more than one thread.
+    """
 
     def __init__(self, logger: logging.Logger | logging.LoggerAdapter[Any] | None = None) -> None:
         self.logger = logger or logging.getLogger("prefect_trainer")
@@ -21,15 +24,15 @@ class Observer:
         self.logger.log(level, "%s", text)
 
     def output(self, source: str, text: str) -> None:
-        """One or more whole lines from `source`, such as `node-0 rank 1`."""
+        """Log one or more complete lines from `source`, such as `node-0 rank 1`."""
         if self.logger.isEnabledFor(logging.INFO):
             self.logger.info("%s", labelled(f"[{source}] ", text))
 
     def reports(self, reports: list[Report]) -> None:
-        """What ranks gave to `node.report`."""
+        """Receive what ranks gave to `node.report`."""
 
     def sampled(self) -> None:
-        """A node has told its use of CPUs, memory and GPUs."""
+        """Called when a node has reported its use of CPUs, memory and GPUs."""
 
     def event(self, event: Event) -> None:
         self.note(logging.WARNING if event.verb in ("failed", "stalled", "retried") else logging.INFO, event.message)
@@ -41,12 +44,12 @@ class Observer:
         return False
 
     def is_suspending(self) -> bool:
-        """Whether the stop that it wants is only until the job is resumed."""
+        """Return whether the stop that it wants lasts only until the job is resumed."""
         return False
 
 
 class Guarded(Observer):
-    """Passes all on, and gives each warning to `keep` as well. No fault of the other observer reaches the job."""
+    """Wraps another observer so that none of its errors reach the job, and gives each warning to `keep` as well."""
 
     def __init__(self, other: Observer, keep: Callable[[str], None]) -> None:
         super().__init__(other.logger)

@@ -24,7 +24,10 @@ News = queue.Queue[Event | BaseException]
 
 
 def gathered(batch: list[Event | BaseException]) -> Iterator[Event | BaseException]:
-    """The same news in fewer events. An engine hands a log over line by line, and each event costs a write to disk."""
+    """Merge a batch into fewer events, by joining each node's output between other events.
+
+    An engine hands a log over line by line, and each event costs a write to disk.
+    """
     heard: dict[str, list[Item]] = {}
     for news in [*batch, None]:
         if isinstance(news, Heard):
@@ -37,7 +40,10 @@ def gathered(batch: list[Event | BaseException]) -> Iterator[Event | BaseExcepti
 
 
 class Poller:
-    """One poll answers every reader that has asked by then, so it costs the same for 2 nodes as for 200."""
+    """Polls the engine for the nodes' states, on behalf of all readers.
+
+    One poll answers every reader that has asked by then, so it costs the same for 2 nodes as for 200.
+    """
 
     def __init__(self, engine: AnyEngine, handle: Handle) -> None:
         self._engine, self._handle = engine, handle
@@ -126,7 +132,7 @@ class Reader(_ReaderThread):
             may_yet_be_read = self._note(error if phase in ("running", "exited") else None)
             if phase == "exited" and (before != phase or may_yet_be_read):
                 self.closed.wait(0.5 if error else 0)
-                continue  # read once more: the stream may have dropped before the node's last words
+                continue  # read once more: the stream may have dropped before the node's final output
             self._tell(Polled(self._node, state))
             if state is None or state.is_over:
                 return
@@ -150,7 +156,7 @@ class Reader(_ReaderThread):
         return None
 
     def _note(self, error: EngineError | None) -> bool:
-        """Tell the monitor whether the output can be read. True for an error that may still pass."""
+        """Tell the monitor whether the output can be read. Return True for an error that may be transient."""
         if error is None:
             if self._failing_since:
                 self._tell(Unreadable(self._node, None))

@@ -23,7 +23,10 @@ _BY_PATTERN = (
 
 
 def evidence(fault: Fault, message: str) -> str:
-    """What a rank printed earlier says nothing about an exception that it raised later, or about a kill."""
+    """Return the text to search for a fault's cause: its message, with its traceback or its last lines.
+
+    What a rank printed earlier says nothing about an exception that it raised later, or about a kill.
+    """
     if fault.traceback:
         return f"{fault.traceback}\n{message}"
     was_killed = -fault.status in (signal.SIGKILL, signal.SIGTERM)
@@ -44,7 +47,7 @@ def remedy(fault: Fault, message: str, output: str) -> str | None:
 
 
 def left_out(message: str, rules: dict[str, str]) -> str | None:
-    """For an error that names a module or a file which an ignore rule has kept from being shipped."""
+    """Return advice if an error names a module or a file which an ignore rule has kept from being shipped."""
     if not _NOT_FOUND.search(message):
         return None
     quoted = re.findall(r"'([^']+)'", message)
@@ -65,5 +68,8 @@ def left_out(message: str, rules: dict[str, str]) -> str | None:
 
 
 def is_plain_reset(fault: Fault) -> bool:
-    """Whether a connection was reset that no library for collectives had made. It may as well be a download's."""
+    """Return whether the fault is the reset of a connection that no library for collectives had made.
+
+    It may as well be a download's.
+    """
     return bool(_PLAIN_RESET.search(fault.message or "\n".join(fault.last_lines[-3:])))

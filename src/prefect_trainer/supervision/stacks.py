@@ -41,7 +41,7 @@ Thread = tuple[Call, ...]  # the innermost call first
 
 
 class Whereabouts(NamedTuple):
-    """What is said of one rank, and of several."""
+    """A phrase for where a rank is, in the singular and the plural."""
 
     of_one: str
     of_several: str
@@ -50,7 +50,10 @@ class Whereabouts(NamedTuple):
 
 @dataclass(frozen=True)
 class Overview:
-    """`sentence` is empty if no rank has anything to tell. `odd_one` is a node's name and a rank."""
+    """A summary of all ranks' stacks.
+
+    `sentence` is empty if no rank has anything to tell. `odd_one` is a node's name and a rank.
+    """
 
     sentence: str
     stacks: str
@@ -58,7 +61,7 @@ class Overview:
 
 
 def overview(nodes: Mapping[str, list[Dump] | None]) -> Overview:
-    """None stands for a node that did not answer."""
+    """Summarize the stack dumps of all nodes. None stands for a node that did not answer."""
     by_rank: dict[int, list[Dump]] = defaultdict(list)
     nodes_by_rank: dict[int, str] = {}
     for name, dumps in nodes.items():
@@ -88,7 +91,7 @@ def overview(nodes: Mapping[str, list[Dump] | None]) -> Overview:
 
 
 def _odd_one(places: list[tuple[Whereabouts, list[int]]]) -> int | None:
-    """The one rank that the others wait for, or the one that is not where all others are."""
+    """Return the one rank that the others wait for, or the one that is not where all others are."""
     working = [rank for place, ranks in places if not place.is_waiting for rank in ranks]
     if len(working) == 1 and len(places) > 1:
         return working[0]
@@ -97,13 +100,13 @@ def _odd_one(places: list[tuple[Whereabouts, list[int]]]) -> int | None:
 
 
 def _precedence(dump: Dump) -> tuple[bool, bool, int]:
-    """Which of a rank's processes stands for it."""
+    """Return a sort key that puts first the process which best represents its rank."""
     is_launcher = any(_LAUNCHER.search(call.file) for thread in _threads(dump) for call in thread)
     return not dump.is_in_group, is_launcher, dump.pid
 
 
 def _threads(dump: Dump) -> tuple[Thread, ...]:
-    """The main one, which Python writes last, and then those that run the user's code."""
+    """Parse a dump's threads: the main one, which Python writes last, and then those that run the user's code."""
     text = _ESCAPE.sub(lambda found: chr(int(found[1][1:], 16)), dump.text)
     threads = [tuple(map(Call._make, _CALL.findall(block))) for block in reversed(_THREAD.split(text))]
     threads = [thread for thread in threads if thread]

@@ -23,9 +23,10 @@ _ITEM = re.compile(rb"(([\dT:.-]{26})Z #(\d{1,15}) \[(?:rank (\d{1,9})|launcher)
 
 @dataclass(frozen=True)
 class Framed:
-    """`frame` is None for one that we do not know, or that does not hold what its kind should.
+    """A frame from a node, with its number and time.
 
-    A frame of many lines may come in pieces. `last_line` is the number of this piece's last, counted from 0.
+    `frame` is None for one that we do not know, or that does not hold what its kind should. A frame of many lines may
+    come in pieces. `last_line` is the number of this piece's last, counted from 0.
     """
 
     number: int
@@ -76,12 +77,12 @@ def _typed(kind: str, fields: dict[str, Any]) -> frames.Frame | None:
 
 
 def _showable(text: str) -> str:
-    """An error about a file name that is not UTF-8 holds surrogates, which no log or API takes."""
+    """Escape surrogates, which no log or API takes. An error about a file name that is not UTF-8 holds them."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def joined(items: list[Item]) -> list[Item]:
-    """A node's items, with the pieces of each frame in one."""
+    """Join the pieces of each frame among a node's items."""
     whole: list[Item] = []
     for item in items:
         match whole[-1:], item:
@@ -104,11 +105,11 @@ class Cursor:
         self.reopen()
 
     def reopen(self) -> None:
-        """The bytes that follow start anywhere before our position."""
+        """Prepare for a new stream, whose bytes may start anywhere before our position."""
         self._here, self._partial = (0, 0), bytearray()
 
     def feed(self, chunk: bytes) -> list[Item]:
-        """The items that are new."""
+        """Parse a chunk of output, and return the items that are new."""
         self._partial += chunk
         if b"\n" not in chunk:
             return []
@@ -117,7 +118,7 @@ class Cursor:
         return [new for found in _ITEM.finditer(lines) if (new := self._advance(_parse(found))) is not None]
 
     def _advance(self, item: Item) -> Item | None:
-        """The part of an item that lies past our position."""
+        """Move past an item, and return the part of it that is new, if any."""
         frame, line = self._here
         if not isinstance(item, Framed):
             self._here = (frame, line + 1)

@@ -21,7 +21,7 @@ SNAPSHOT_LINES = 2000  # lines
 
 
 def snapshot(engine: AnyEngine, handle: Handle, states: dict[str, NodeState]) -> WatchState:
-    """What the last lines tell: the first node's while any runs, and else those of all."""
+    """Build an attempt's state from its last lines: each role's first node's while any runs, and else those of all."""
     seen = WatchState(nodes={name: NodeProgress() for name in states})
     has_ended = all(state.is_over for state in states.values())
     for name in [name for name in states if has_ended or name.endswith("-0")]:
@@ -49,7 +49,7 @@ def has_later_frames(engine: AnyEngine, handle: Handle, node: str, read: NodePro
 
 
 class Viewer:
-    """One attempt's lines."""
+    """Reads one attempt's log lines from the engine."""
 
     def __init__(self, engine: AnyEngine, handle: Handle, nodes: Iterable[str]) -> None:
         self._engine, self._handle = engine, handle
@@ -57,7 +57,7 @@ class Viewer:
         self._attempts = dict.fromkeys(self._cursors, handle.attempt or 0)  # a node may be restarted in place
 
     def read(self, tail: int | None) -> Iterator[LogLine]:
-        """So far, merged by time. With `tail`, it may leave out what lies well before the last so many."""
+        """Read the lines so far, merged by time. With `tail`, it may leave out those well before the last `tail`."""
         wanted = None if tail is None else tail + SNAPSHOT_LINES  # not every line of a node's output is a job's
         each = (
             self._lines(name, _items(self._engine, self._handle, name, cursor, wanted))
@@ -66,7 +66,7 @@ class Viewer:
         return heapq.merge(*each, key=lambda line: line.time)
 
     def follow(self) -> Iterator[LogLine]:
-        """From where `read` has left off, until the nodes have ended."""
+        """Yield the lines from where `read` has left off, until the nodes have ended."""
         news: News = queue.Queue(32)
         poller = Poller(self._engine, self._handle)
         readers = [
@@ -89,7 +89,10 @@ class Viewer:
                 reader.closed.set()
 
     def _lines(self, node: str, items: Iterable[Item]) -> Iterator[LogLine]:
-        """Without those that came in no frame: only the job's watcher knows what to mask in them."""
+        """Yield the log lines in a node's items.
+
+        Those that came in no frame are skipped: only the job's watcher knows what to mask in them.
+        """
         for item in items:
             if isinstance(item, Framed) and isinstance(item.frame, frames.Hello) and item.frame.attempt:
                 self._attempts[node] = item.frame.attempt

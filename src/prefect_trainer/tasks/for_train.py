@@ -47,7 +47,10 @@ def steps_of(handle: JobHandle, backend: Backend) -> Steps:
         return outcome.result
 
     def minding_suspension(step: Callable[[], Any]) -> Any:
-        """Once a run is suspended, Prefect starts no more tasks: not the clean-up either."""
+        """Run a step, and clean up directly if the run is suspended.
+
+        Once a run is suspended, Prefect starts no more tasks: not the clean-up either.
+        """
         try:
             return step()
         except Pause:
@@ -66,7 +69,10 @@ def steps_of(handle: JobHandle, backend: Backend) -> Steps:
 
 @contextmanager
 def stopping_left_jobs() -> Iterator[None]:
-    """For a cancel that comes before a retried run has attached to the jobs that its last try left running."""
+    """On a cancel or suspension, stop the jobs that this run's last try left running.
+
+    It covers the time before a retried run has attached to them.
+    """
     try:
         yield
     except (TerminationSignal, Pause) as error:
@@ -100,7 +106,7 @@ def wait_for_job(handle: JobHandle, backend: Backend, outcome: _Outcome) -> Stat
 def _state_after(
     step: Callable[[str, Context], JobResult], handle: JobHandle, backend: Backend, outcome: _Outcome
 ) -> State[Any] | None:
-    """None for a task that has completed."""
+    """Run a step, fill in `outcome`, and return the task's final state, or None for a task that has completed."""
     try:
         with context_for(backend, handle) as context:
             result = step(handle.id, context)

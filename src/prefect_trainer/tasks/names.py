@@ -24,7 +24,7 @@ def name_of(job: Any) -> str:
 
 
 def task_name(template: str) -> Callable[..., str]:
-    """`template` may hold {job}, and {attempt}: the live one, or else the next."""
+    """Make a `task_run_name` function. `template` may hold {job}, and {attempt}: the live one, or else the next."""
 
     def name(parameters: dict[str, Any]) -> str:
         job, attempt = next(iter(parameters.values())), 1

@@ -1,4 +1,4 @@
-"""Each task resolves its backend and calls the step of the same name in `lifecycle`."""
+"""A job's steps as Prefect tasks. Each resolves its backend and calls the step of the same name in `lifecycle`."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ def clean_up(handle: JobHandle, backend: Backend = None) -> None:
 
 
 def _being_handled() -> list[BaseException]:
-    """The exception that has set off the `finally` which calls us, and those that it arose from."""
+    """List the exception that has set off the `finally` which calls us, and those that it arose from."""
     errors, error = [], sys.exc_info()[1]
     while error:
         errors.append(error)

@@ -1,4 +1,4 @@
-"""The names of Kubeflow's that programs compare statuses and steps with."""
+"""Kubeflow's constants, which programs compare statuses and steps with."""
 
 from prefect_trainer.kubeflow.initializers import DATASET_PATH as DATASET_PATH
 from prefect_trainer.kubeflow.initializers import MODEL_PATH as MODEL_PATH

@@ -17,21 +17,21 @@ class Name:
 
 @dataclass
 class Labels:
-    """Put on all that is created for the job."""
+    """Labels for all that is created for the job."""
 
     labels: dict[str, str]
 
 
 @dataclass
 class Annotations:
-    """Put on the Kubernetes Jobs and their pods."""
+    """Annotations for the Kubernetes Jobs and their pods."""
 
     annotations: dict[str, str]
 
 
 @dataclass
 class ActiveDeadlineSeconds:
-    """The job fails once it has run for this long."""
+    """A time limit: the job fails once it has run for this long."""
 
     seconds: int
 
@@ -49,7 +49,7 @@ class TrainerCommand:
 
 @dataclass
 class TrainerArgs:
-    """The arguments of that program."""
+    """The arguments of the program that a `CustomTrainerContainer` runs."""
 
     args: list[str]
 
@@ -58,7 +58,7 @@ _OPTIONS = (Name, Labels, Annotations, ActiveDeadlineSeconds, TrainerCommand, Tr
 
 
 def read_options(options: list[Any] | None) -> dict[str, Any]:
-    """Each option's one field, by its name. Of two of a kind, the later stands."""
+    """Collect each option's one field into a dict, by the field's name. Of two of a kind, the later wins."""
     values: dict[str, Any] = {}
     for option in options or ():
         if not isinstance(option, _OPTIONS):

@@ -17,7 +17,10 @@ from prefect_trainer.spec.model import explain
 
 
 def check(job: Job, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Every setting, for the node; and the job's inputs. A setting is None where an input stands for it."""
+    """Check the settings, and return all of them, for the node, and the job's inputs.
+
+    A setting is None where an input stands for it.
+    """
     try:
         settings = FinetuneSettings(**kwargs).model_dump()
     except ValidationError as error:
@@ -37,7 +40,10 @@ def check(job: Job, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, s
 
 
 def _source(name: str, given: str, job: Job) -> str | None:
-    """None for a path that only the nodes have: in `files`, the image or a mount."""
+    """Resolve a model or data set setting into an input's source.
+
+    Return None for a path that only the nodes have: in `files`, the image or a mount.
+    """
     if re.match(r"(hf|s3|gs|az|pvc)://[^/]", given):
         return given
     if given in job.files:

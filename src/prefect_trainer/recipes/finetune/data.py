@@ -17,7 +17,7 @@ Row = dict[str, Any]
 
 
 def load(settings: dict[str, Any], chat: bool, cache: str) -> tuple[Any, Any]:
-    """The examples to train on, and those held out, if any. `chat`: the tokenizer has a chat template."""
+    """Load the examples to train on, and those held out, if any. `chat`: the tokenizer has a chat template."""
 
     def examples(kind: str, files: list[str]) -> Any:
         return _shaped(_read(kind, files, cache), settings["columns"], chat)

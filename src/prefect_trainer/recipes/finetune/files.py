@@ -1,4 +1,4 @@
-"""Which files make up a data set. The launching side asks too, so this needs only the standard library."""
+"""Which files make up a data set. The client uses it too, so this needs only the standard library."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ class DataFiles(NamedTuple):
 
 
 def data_files(path: Path) -> DataFiles:
-    """In a folder, the files of one format. Those named for validation, or else for testing, are held out."""
+    """Find a data set's files: in a folder, those of one format.
+
+    Those named for validation, or else for testing, are held out.
+    """
     if not path.exists():
         raise ValueError(f"{path} does not exist")
     found = {path.name: path} if path.is_file() else {str(file.relative_to(path)): file for file in path.rglob("*")}
