@@ -1,1 +1,1 @@
-"""All that we ship to nodes and hosts. It needs only the standard library of Python 3.9, and fsspec for a store."""
+"""The code that we ship to nodes and hosts. It needs only Python 3.9's standard library, and fsspec for a store."""

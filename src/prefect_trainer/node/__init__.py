@@ -23,18 +23,24 @@ def report(step: int | None = None, total: int | None = None, **metrics: object)
 
 
 def output_dir() -> Path:
-    """The folder that all nodes and attempts share. Outside a job, the current folder."""
+    """Return the folder that all nodes and attempts share. Outside a job, it is the current folder."""
     return Path(os.environ.get("TRAINER_OUTPUT_DIR") or os.getcwd())
 
 
 def should_stop() -> bool:
-    """True once the job was asked to stop. A job that asks is left to end by itself, within its grace period."""
+    """Return True once the job was asked to stop.
+
+    A job that calls this is left to end by itself, within its grace period.
+    """
     return channel.stop_requested()
 
 
 @contextmanager
 def checkpoint(step: int, writers: int | None = None) -> Iterator[Path]:
-    """A folder to save into. It counts once `writers` ranks, by default all, have left the block without error."""
+    """Yield a folder to save a checkpoint into.
+
+    The checkpoint is complete once `writers` ranks, by default all, have left the block without error.
+    """
     if os.environ.get("TRAINER_OUTPUT_KEPT") == "false":
         raise RuntimeError("node.checkpoint: this job's nodes share no disk. Give the backend a `storage_claim`.")
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
@@ -57,7 +63,7 @@ def checkpoint(step: int, writers: int | None = None) -> Iterator[Path]:
 
 
 def latest_checkpoint() -> Path | None:
-    """The checkpoint to resume from: the same on every rank, and fixed for the whole attempt."""
+    """Return the checkpoint to resume from, or None. It is the same on every rank, and fixed for the entire attempt."""
     if "TRAINER_JOB_ID" not in os.environ:
         from prefect_trainer._remote.rank import saving
 

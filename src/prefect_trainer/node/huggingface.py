@@ -32,7 +32,10 @@ class NodeCallback(TrainerCallback):  # type: ignore[misc]
 
     @staticmethod
     def latest() -> str | None:
-        """The newest complete checkpoint. The Trainer's own search takes the newest folder, even a torn one."""
+        """Return the newest complete checkpoint.
+
+        The Trainer's own search takes the newest folder, even a partial one.
+        """
         folder = node.latest_checkpoint()
         return str(folder) if folder else None
 
@@ -73,7 +76,10 @@ class NodeCallback(TrainerCallback):  # type: ignore[misc]
         return node.checkpoint(state.global_step)
 
     def _transfer_with(self, args: Any) -> Transfer:
-        """No hard link: a later attempt may write to the Trainer's file in place."""
+        """Choose how the Trainer's files get into our checkpoint: copied if it reads them again, and else moved.
+
+        They are never hard-linked, since a later attempt may write to the Trainer's file in place.
+        """
         reads_them_again = args.load_best_model_at_end or args.metric_for_best_model or args.push_to_hub
         return shutil.copy2 if reads_them_again else shutil.move
 

@@ -26,7 +26,7 @@ class NodeCallback(Reporting, Callback):  # type: ignore[misc]
 
     @staticmethod
     def latest() -> str | None:
-        """The newest complete checkpoint."""
+        """Return the file of the newest complete checkpoint, or None."""
         folder = node.latest_checkpoint()
         return str(folder / FILE) if folder else None
 

@@ -27,7 +27,10 @@ _PIPE_SIZE = 1 << 20
 
 
 class Child:
-    """A rank, or with `rank` None the launcher's helper. Each has its own pipes, so that lines never mix."""
+    """One process that the agent has started: a rank, or with `rank` None the launcher's helper.
+
+    Each has its own pipes, so that lines never mix.
+    """
 
     def __init__(
         self,
@@ -44,9 +47,9 @@ class Child:
         self.python_pid: int | None = None  # differs from pid under a wrapper
         self.error: tuple[str, str] | None = None  # message and traceback
         self.failed_at: float | None = None
-        self.meant_status = 1  # that it would have exited with, had it not been killed on its way out
+        self.meant_status = 1  # what it would have exited with, had it not been killed on its way out
         self.has_torch = False
-        self.places: set[int] = set()  # of its processes, in torch's groups of several
+        self.places: set[int] = set()  # its processes' ranks in torch groups of more than one
         self.returned = False
         self.value: Any = None
         self.full_disk = ""
@@ -71,7 +74,7 @@ class Child:
             loop.watch(pipe, partial(self._read, name, pipe))
 
     def exited(self, wait_status: int, by_us: bool) -> None:
-        """Settle its status. `by_us`: we have asked it to end, or killed it."""
+        """Record the process's exit status. `by_us` says that we asked it to end, or killed it."""
         self.status = self._process.returncode = os.waitstatus_to_exitcode(wait_status)
         aborted = self.status == -signal.SIGABRT  # as Gloo and JAX sometimes do while the interpreter shuts down
         if self.failed_at and (aborted or (by_us and self.status == -signal.SIGKILL)):
@@ -105,7 +108,7 @@ class Child:
         return Fault(self.rank, when, status, message, traceback, last_lines, oom_killer_ran and killed, self.full_disk)
 
     def _printed_exception(self) -> str:
-        """For a program that has printed its exception last, and left in a way that we cannot see."""
+        """Return the exception that the process printed last, for one that exited in a way that we cannot see."""
         lines = [line for line in self.last_lines if line.strip()]
         is_traceback = len(lines) > 1 and lines[-2].startswith(("  ", "╰"))
         return lines[-1] if is_traceback and re.match(r"[\w.]+(Error|Exception)(:|$)", lines[-1]) else ""
@@ -118,9 +121,9 @@ class Child:
 
 
 def kill_descendants(but: int | None = None) -> bool:
-    """Kill and reap all that is below this process, so that no GPU is still held when we say that we are done.
+    """Kill and reap all descendants, so that no GPU is still held when we say that we are done.
 
-    False if some would not die.
+    Return False if some would not die.
     """
     deadline = time.monotonic() + 30
     while time.monotonic() < deadline:

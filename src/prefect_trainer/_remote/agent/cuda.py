@@ -20,7 +20,7 @@ ADVICE = {
 
 
 def _look(framework: str) -> tuple[bool, bool]:
-    """Whether it is built for CUDA, and whether it can use a GPU."""
+    """Return whether the framework is built for CUDA, and whether it can use a GPU."""
     module = importlib.import_module(framework)
     if framework == "tensorflow":
         return module.test.is_built_with_cuda(), bool(module.config.list_physical_devices("GPU"))

@@ -12,7 +12,7 @@ MARGIN = 5  # for a job that has used all of its grace period. The watcher and K
 
 
 class Drain:
-    """A node that has succeeded waits as long as it takes, and any other for its grace period."""
+    """A node's wait for its uploads: as long as it takes if the node has succeeded, and otherwise its grace period."""
 
     def __init__(self, report: Exit, grace_period: float, stopping_since: float | None, now: float) -> None:
         self._report, self._limit = report, grace_period + MARGIN
@@ -30,7 +30,10 @@ class Drain:
         self.deadline = min(self.deadline, now if event is Happened.REAPER_DIED else now + self._limit)
 
     def conclude(self, missing: str, error: str) -> str | None:
-        """`missing` is what the store lacks, and with no `error` the time ran out. Gives a warning."""
+        """Update the node's exit report for an upload that did not finish, and return a warning if one is due.
+
+        `missing` is what the store lacks. An empty `error` means that the time ran out.
+        """
         report = self._report
         if report.outcome == "succeeded" and error:
             report.outcome, report.exit_code = "setup", 1

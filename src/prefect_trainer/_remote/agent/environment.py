@@ -22,21 +22,27 @@ def variable_name(name: str) -> str:
 
 
 def expand(text: str, env: Env, needs_braces: bool = False) -> str:
-    """Put in the values of ${TRAINER_...} and $TRAINER_..., and of nothing else."""
+    """Substitute ${TRAINER_...} and $TRAINER_... in a text, and no other variables."""
     known = {"TRAINER_CHECKPOINT": "", **env}
     pattern = r"\$\{(TRAINER_\w+)\}" if needs_braces else r"\$\{(TRAINER_\w+)\}|\$(TRAINER_\w+)"
     return re.sub(pattern, lambda match: known.get(match[match.lastindex or 1], match[0]), text)
 
 
 def expand_command(words: list[str], env: Env) -> list[str]:
-    """What follows `-c` may be a shell's script. That expands $NAME by itself, and quotes it rightly."""
+    """Substitute our variables in a command's arguments.
+
+    In a shell's script, after `-c`, only ${NAME} is replaced: the shell expands $NAME itself, and quotes it correctly.
+    """
     shell_at = next((n for n, word in enumerate(words) if re.fullmatch(r"(.*/)?(ba|da|k|z)?sh", word)), len(words))
     script_at = next((n + 1 for n, word in enumerate(words) if n > shell_at and re.fullmatch(r"-[a-z]*c", word)), None)
     return [expand(word, env, needs_braces=n == script_at) for n, word in enumerate(words)]
 
 
 def python_path(folders: list[str], env: Env, links: Path) -> str:
-    """`folders`, before those that `env` has. One with a colon is named by a link, which `hooks` resolves again."""
+    """Build a PYTHONPATH with `folders` before the entries that `env` has.
+
+    A folder with a colon in its path is named by a link, which `hooks` resolves again.
+    """
     entries = []
     for number, folder in enumerate(folders):
         if os.pathsep in folder:
@@ -47,7 +53,10 @@ def python_path(folders: list[str], env: Env, links: Path) -> str:
 
 
 def base_env(spec: NodeSpec, group: Group) -> Env:
-    """What is known before the nodes have met. The job's own variables, already in ours, win over our defaults."""
+    """Return the variables that are known before the nodes have met.
+
+    The job's own variables, which are already in our environment, win over our defaults.
+    """
     cpus = spec.cpus or machine.cpu_count() / spec.neighbours
     defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(max(1, int(cpus / group.processes)))}
     size = sum(each.nodes * (each.processes if each.per_process else 1) for each in spec.groups if not each.service)
@@ -60,7 +69,7 @@ def base_env(spec: NodeSpec, group: Group) -> Env:
 
 
 def node_env(world: World, checkpoint: str | None) -> Env:
-    """What all processes of this node share."""
+    """Return the variables that all processes of this node share."""
     spec, me, group = world.spec, world.me, world.me.group
     env = base_env(spec, group)
     env.update(

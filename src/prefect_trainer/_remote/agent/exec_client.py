@@ -18,7 +18,10 @@ NO_ANSWER = 125  # as `docker exec` exits for a fault of its own
 
 
 def name() -> str:
-    """From the node's own variables, so no stranger can take it before the agent has."""
+    """Return the name of the agent's socket.
+
+    It is derived from the node's own variables, so no stranger can take it before the agent has.
+    """
     spec = json.loads(os.environ["TRAINER_NODE_SPEC"])
     words = f"{spec['token']} {spec['role']} {os.environ['TRAINER_ROLE_RANK']}"
     return f"prefect-trainer-{hashlib.sha256(words.encode()).hexdigest()[:32]}"
@@ -43,7 +46,7 @@ def _ask(question: str) -> str:
 
 
 def _signal(name: str) -> None:
-    """The agent need not be the container's first process, so its socket tells its id."""
+    """Send a signal to the agent. Its pid comes from its socket, since it need not be the container's first process."""
     with socket.socket(socket.AF_UNIX) as agent:
         if agent.connect_ex(address()):
             sys.exit(NO_ANSWER)

@@ -1,4 +1,4 @@
-"""Runs the program `cuda`, once on a node. A check that crashes or hangs says nothing, and fails nothing."""
+"""Runs the program `cuda`, once on a node. A check that crashes or hangs reports nothing, and fails nothing."""
 
 from __future__ import annotations
 

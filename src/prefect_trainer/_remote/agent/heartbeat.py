@@ -1,4 +1,4 @@
-"""Noticing a node that has stopped answering. A machine that loses power sends no goodbye."""
+"""Detecting a node that has stopped answering. A machine that loses power does not close its connections."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Heartbeat:
         self._connections.add(connection)
 
     def remove(self, connection: Connection) -> bool:
-        """Whether it was silent for too long."""
+        """Stop watching a connection. Return whether it was silent for too long."""
         self._connections.discard(connection)
         return connection.silent_for >= self._timeout
 

@@ -19,7 +19,7 @@ from prefect_trainer._remote.protocol.spec import HEAD, LINK_FD, NodeSpec
 
 
 class HeadLink:
-    """Node 0's end. A connection counts once it has sent the gang's token, and a `Join`."""
+    """Node 0's end of the link. A connection counts once it has sent the gang's token, and a `Join`."""
 
     def __init__(
         self, loop: Loop, port: int, spec: NodeSpec, hear: Callable[[Envelope | Disconnected | Doubt], None]
@@ -33,7 +33,7 @@ class HeadLink:
         loop.watch(self._gate, self._accept)
 
     def send(self, node: int | None, envelope: Envelope) -> None:
-        """To one node, or with None to all."""
+        """Send a message to one node, or with None to all."""
         line = encode(envelope.fields())
         for number in self._connections if node is None else self._connections.keys() & {node}:
             self._connections[number].send(line)
@@ -60,9 +60,10 @@ class HeadLink:
 
 
 class MemberLink:
-    """Any other node's end. `on_open` is given our own address on the way to the head.
+    """The end of the link on any node but node 0.
 
-    `on_close` is told whether the head fell silent. A head that `may_be_late` is not timed until it has answered.
+    `on_open` is given our own address on the way to the head. `on_close` is told whether the head fell silent. A head
+    that `may_be_late` is not timed until it has answered.
     """
 
     def __init__(
@@ -86,7 +87,7 @@ class MemberLink:
         )
 
     def connect(self, after: float = 0) -> None:
-        """Keep trying, on a thread: the head may not exist yet, and looking up its name may block."""
+        """Connect to the head, retrying on a thread: the head may not exist yet, and looking up its name may block."""
         threading.Thread(target=self._knock, args=(after,), daemon=True).start()
 
     def send(self, envelope: Envelope) -> None:

@@ -1,4 +1,4 @@
-"""A node's lines in its output, where that is a disk which the watcher does not see."""
+"""Copies a node's log lines into its output, where that is a disk which the watcher does not see."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ MOST_WAITING = 32 << 20
 
 
 class CopyingFrameWriter(FrameWriter):
-    """It writes from a thread, and drops what a slow or full disk does not take. The watcher has every line."""
+    """A `FrameWriter` that also appends the log lines to a file in the output.
+
+    It does so from a thread, and drops what a slow or full disk does not take. The watcher has every line.
+    """
 
     def __init__(self, stream: Stream, spec: NodeSpec, node: str) -> None:
         super().__init__(stream)

@@ -44,13 +44,13 @@ class Loop:
         signal.signal(number, lambda *_: self._soon.append(action))
 
     def soon(self, action: Callable[[], None]) -> None:
-        """Safe to call from another thread."""
+        """Schedule an action for the loop's next turn. Safe to call from another thread."""
         self._soon.append(action)
         with suppress(BlockingIOError):
             self._waker.send(b".")
 
     def within(self, delay: float, action: Callable[[], None]) -> None:
-        """Run an action after a delay, unless it is due already."""
+        """Run an action after a delay, unless it is already scheduled."""
         self._timers.setdefault(action, time.monotonic() + delay)
 
     def read_ready(self, timeout: float = 0) -> bool:
@@ -72,7 +72,7 @@ class Loop:
                 action()
 
     def close(self) -> None:
-        """Close all that it watches, and give its signals back. No other thread may still use it."""
+        """Close all watched sources, and reset the loop's signal handlers. No other thread may still use the loop."""
         signal.set_wakeup_fd(-1)
         for number in self._signals:
             signal.signal(number, signal.SIG_DFL)
@@ -103,16 +103,16 @@ class Connection:
         loop.watch(peer, self._read)
 
     def send(self, line: bytes) -> None:
-        """Safe to call from another thread."""
+        """Send a line to the peer. Safe to call from another thread."""
         with self._sending, suppress(OSError):  # the reading side meets the same fault, and reports it
             self._socket.sendall(line)
 
     def send_aside(self, line: bytes) -> None:
-        """For a peer that may not read it."""
+        """Send a line from a new thread, for a peer that may not read it."""
         threading.Thread(target=self.send, args=(line,), daemon=True).start()
 
     def hang_up(self) -> None:
-        """Both ends then find it closed."""
+        """Shut the connection down, so that both ends find it closed."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 

@@ -1,4 +1,4 @@
-"""What supervisors and their head say to each other."""
+"""The messages between supervisors and their head."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ from prefect_trainer._remote.protocol.topology import Member
 
 @data
 class Join:
-    """To the head, as a node's first words."""
+    """To the head: a node asks to join. It is the node's first message."""
 
     member: Member
 
 
 @data
 class Welcome:
-    """The node has joined. Until then, whatever took its connection may not have been the head."""
+    """To a node: it has joined. Until then, whatever took its connection may not have been the head."""
 
 
 @data
 class Round:
-    """All have joined: the members in the order of their nodes, and the one checkpoint to resume from."""
+    """To all: every node has joined. It has the members in node order, and the one checkpoint to resume from."""
 
     members: list[Member]
     checkpoint: str | None
@@ -33,7 +33,7 @@ class Round:
 
 @data
 class Missing:
-    """To node 0: these had not joined when the time was up."""
+    """To node 0: these nodes had not joined when the time was up."""
 
     names: list[str]
 
@@ -153,7 +153,7 @@ class Upload:
 
 @data
 class Uploaded:
-    """To the head, in answer."""
+    """To the head, in answer to `Upload`: the files that this node has uploaded, or its error."""
 
     name: str
     files: list[str]
@@ -195,13 +195,13 @@ class Ended:
 
 @data
 class Restart:
-    """To all, in answer: the job's `RetryState` if the ranks are restarted in place, and after how long."""
+    """To all, in answer to `Ended`: the job's `RetryState` if the ranks are restarted in place, and after how long."""
 
     retries: dict[str, Any] | None = None
     delay: float = 0
 
 
-ENDINGS = (Stop, Abort, Lost, Stall)  # of a gang that has not succeeded
+ENDINGS = (Stop, Abort, Lost, Stall)  # the messages that end a gang which has not succeeded
 Message = Union[
     Join,
     Welcome,
@@ -236,7 +236,7 @@ _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 
 @data
 class Envelope:
-    """A message belongs to one attempt's round, and is ignored in any other."""
+    """A message with its sender and its attempt. It is ignored in any other attempt's round."""
 
     attempt: int
     sender: int
@@ -247,7 +247,10 @@ class Envelope:
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Envelope | None:
-        """None for what is no message. Names become paths on this node, so they are checked."""
+        """Parse an envelope, or return None if it is invalid.
+
+        Names are checked, since they become paths on this node.
+        """
         try:
             kind, content = _KINDS[fields["kind"]], dict(fields["message"])
             if kind is Join:

@@ -1,4 +1,4 @@
-"""What ranks print and report, on its way into frames."""
+"""Turns what ranks print and report into frames."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Output:
         self._from_line = Patterns(metric_patterns, lambda text: self._frames.write(Notice(text))).report
 
     def log(self, child: Child, stream: str, lines: list[str]) -> None:
-        """With no lines, the child has written only part of one, as a progress bar does."""
+        """Write a child's lines as a frame. With no lines, it has written only part of one, as a progress bar does."""
         self.active = True
         if lines:
             text = self._mask("\n".join(lines))

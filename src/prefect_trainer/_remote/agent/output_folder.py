@@ -1,4 +1,4 @@
-"""Looking at what a job has written, on threads of their own, since a listing can take seconds."""
+"""Watching what a job has written, on separate threads, since a listing can take seconds."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LIKE_A_CHECKPOINT = re.compile(r"(checkpoint|ckpt|snapshot)[-_.]?\d.*|.*\.(ckpt
 
 
 class Repeating(threading.Thread):
-    """It takes at most a twentieth of a core."""
+    """A thread that repeats some work until it is closed. It takes at most a twentieth of a core."""
 
     def __init__(self, pause: float, work: Callable[[], None]) -> None:
         super().__init__(daemon=True)
@@ -53,7 +53,7 @@ class Changes:
 
 
 def unused_checkpoints(spec: NodeSpec) -> list[str]:
-    """A warning, for a job that starts over although its output holds what look like checkpoints."""
+    """Return a warning if a job starts over although its output holds what look like checkpoints."""
     shipped = workdir.shipped(Path(spec.output))
     names = [
         name
@@ -70,7 +70,10 @@ def unused_checkpoints(spec: NodeSpec) -> list[str]:
 
 
 def _entries(spec: NodeSpec) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Breadth first, by their paths from the output. Links and inputs are not entered."""
+    """Yield the job's files and folders breadth first, with their paths from the output.
+
+    Links and inputs are not entered.
+    """
     folders = [("", spec.output), ("work/", spec.work)]
     left_out = {"work", *(f"work/{name}" for name in spec.inputs)}
     for prefix, folder in folders:

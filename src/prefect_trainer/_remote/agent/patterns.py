@@ -1,4 +1,4 @@
-"""`metric_patterns`: from rank 0's lines to reports. A pattern that backtracks is interrupted by a timer."""
+"""`metric_patterns`: turns rank 0's lines into reports. A pattern that backtracks is interrupted by a timer."""
 
 from __future__ import annotations
 
@@ -44,7 +44,10 @@ class Patterns:
         return Report(0, time.time(), self._step, values.pop("total", None), values)
 
     def _search(self, pattern: re.Pattern[str], line: str) -> re.Match[str] | None:
-        """The timer counts our own CPU time, so a busy machine does not set it off."""
+        """Search a line, under a time limit.
+
+        The timer counts our own CPU time, so a busy machine does not set it off.
+        """
         try:
             self._is_searching = True
             signal.setitimer(signal.ITIMER_VIRTUAL, 0.1 if self._timeouts[pattern] < 3 else 0.01)

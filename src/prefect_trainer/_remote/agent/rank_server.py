@@ -27,7 +27,7 @@ class RankServer:
             self._listen(exec_client.address())
 
     def say_stop(self) -> None:
-        """Turn `should_stop` true."""
+        """Make `should_stop` return True in the ranks."""
         self._is_stopping = True
         for line in self._stop_lines:
             line.hang_up()
@@ -58,7 +58,10 @@ class RankServer:
 
 
 def is_ours(peer: socket.socket) -> bool:
-    """A socket that is no file has no permissions, so any user of the machine can connect."""
+    """Return whether the peer runs as our user or as root.
+
+    An abstract socket has no permissions, so any user of the machine can connect.
+    """
     if sys.platform != "linux":
         return True
     _, user, _ = struct.unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))

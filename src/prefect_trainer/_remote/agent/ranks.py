@@ -41,7 +41,7 @@ class Ranks:
         notify: Callable[[Event], None],
         relay: Callable[[Connection, str, Fields], None],
     ) -> None:
-        """`relay` is given what ranks ask of the head."""
+        """Prepare to run this node's ranks. `relay` is given their requests to the head."""
         self._loop, self._spec, self._me, self._folder = loop, spec, me, folder
         self._frames, self._notify, self._relay = frames, notify, relay
         self._mask = Masker(os.environ.get(name, "") for name in secret_names.to_mask(spec.secrets))
@@ -66,7 +66,7 @@ class Ranks:
         return self._spec.gpus or self._visible_gpus
 
     def find_gpus(self) -> list[str]:
-        """Those that were chosen for this node, or where the engine chose, those that it sees."""
+        """Return the GPUs that were chosen for this node, or where the engine chose, those that the node sees."""
         if self._me.group.has_gpus:
             self._visible_gpus = machine.visible_gpus()
         return self.gpus
@@ -105,7 +105,7 @@ class Ranks:
             self._start_rank(self._held.pop(min(self._held)))
 
     def take_activity(self) -> bool:
-        """Whether a rank has shown life since this was last asked."""
+        """Return whether a rank has shown any activity since the last call."""
         active, self._output.active = self._output.active, False
         return active
 
@@ -153,9 +153,9 @@ class Ranks:
         return self._output.step
 
     def close(self, report: Exit) -> bool:
-        """End everything, pass on the last of its output, and fill in the ranks' part of the node's last frame.
+        """End all processes, pass on the rest of their output, and fill in the ranks' part of the node's last frame.
 
-        False if a process would not die.
+        Return False if a process would not die.
         """
         self.kill(spare_raised=False)
         is_kept = self._spec.may_restart and report.outcome != "succeeded"
@@ -178,7 +178,7 @@ class Ranks:
         return is_clean
 
     def _comparable(self, stacks: str) -> str:
-        """Without the paths that differ from node to node, so that equal stacks can be folded."""
+        """Mask a stack dump, and strip the paths that differ from node to node, so that equal stacks can be folded."""
         if self._spec.store:
             stacks = stacks.replace(f'"{self._spec.work}/', '"')
         return str(self._mask(stacks.replace(f'"{environment.BUNDLE}/', '"/')))
@@ -230,7 +230,7 @@ class Ranks:
             self._notify(CannotStart(f"cannot run {argv[0]!r}: {error.strerror}"))
 
     def _receive(self, connection: Connection, kind: str, fields: Fields) -> None:
-        """What a process sends through `channel`."""
+        """Handle a message that a process has sent through `channel`."""
         if kind == "probe":
             self.stacks.hear_probe(fields["pid"], connection)
         elif kind == "visit":
@@ -267,7 +267,7 @@ class Ranks:
             self._hear_rank(kind, {name: self._mask(value) for name, value in fields.items()})
 
     def _hear_rank(self, kind: str, fields: Fields) -> None:
-        # Under a `command`, whatever speaks belongs to the node's one child, whichever rank it has.
+        # Under a `command`, any sender belongs to the node's one child, whichever rank it has.
         ranks = [child for child in self._children if child.rank is not None]
         if not ranks:
             return

@@ -39,7 +39,7 @@ _SET_BY_ENGINES = ("PATH", "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 
 @data
 class Leftover:
-    """What one agent hands to the next. Times are monotonic."""
+    """The state that one attempt's agent hands to the next. Times are monotonic."""
 
     exit_code: int
     frames: int  # how many were written
@@ -62,7 +62,7 @@ class Leftover:
 
 
 def summary(report: Exit, can_stay: bool, step: float | None, ran_for: float) -> gang.Ended:
-    """Tell the head what it needs to know of a node's end."""
+    """Build the message that tells the head how this node has ended."""
     fault = min(report.faults, key=lambda each: (each.follows_a_peer(), each.time), default=None)
     if not fault:
         kind = "stalled" if report.outcome == "stalled" else "error"
@@ -86,7 +86,10 @@ def address() -> str:
 
 
 def listen() -> int:
-    """Open the socket for a watcher. That comes before the last frame, so that one who has read it finds someone."""
+    """Open the socket for a watcher.
+
+    Call it before the last frame, so that a watcher which has read that can connect.
+    """
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(f"\0{address()}")
     listener.listen()
@@ -94,7 +97,10 @@ def listen() -> int:
 
 
 def become_fresh(leftover: Leftover, env: dict[str, str], close: Callable[[], bool]) -> None:
-    """Go back to `env`, which this agent started with. If `close` cannot end all of it, it is executed anew."""
+    """Reset this agent for the next attempt, with the `env` that it started with.
+
+    If `close` cannot release everything, the agent is executed anew.
+    """
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # a container's first process would never see it
     env = env | ({LINK_FD: str(leftover.head_socket)} if leftover.head_socket else {})
     if close():
@@ -113,7 +119,7 @@ def become_fresh(leftover: Leftover, env: dict[str, str], close: Callable[[], bo
 
 
 def prepare(leftover: Leftover) -> bool:
-    """Wait for a watcher, and set our variables to those of the next attempt. False if the node is to leave."""
+    """Wait for a watcher, and set our variables to those of the next attempt. Return False if the node is to leave."""
     signal.signal(signal.SIGTERM, _raise_stopped)
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])

@@ -102,7 +102,10 @@ class Runner:
         self._exit()
 
     def close(self) -> bool:
-        """Let go of what this attempt has used. False if a thread or a store's client is left, which only exec ends."""
+        """Release what this attempt has used.
+
+        Return False if a thread or a store's client is left, which only exec ends.
+        """
         self._loop.has_ended.set()
         if self._uploader:
             return False
@@ -152,13 +155,13 @@ class Runner:
             self._ranks.forker.when_ready(self._loop, partial(opened, host))
 
     def _hear(self, event: Event) -> None:
-        """Take what the head says."""
+        """Queue an event from the head, and remember its decision on a restart."""
         message = event.message if isinstance(event, gang.Envelope) and event.attempt == self._spec.attempt else None
         self._restart = message if isinstance(message, gang.Restart) else self._restart
         self._events.append(event)
 
     def _handle_events(self) -> bool:
-        """False once the node has ended."""
+        """Handle the queued events. Return False once the node has ended."""
         while self._events and self._supervisor.phase is not Phase.ENDED:
             event = self._events.popleft()
             message = event.message if isinstance(event, gang.Envelope) else None
@@ -251,7 +254,10 @@ class Runner:
         self._send(gang.Enter(request, **fields) if kind == "enter" else gang.Leave(request, **fields))
 
     def _lose_head(self, was_silent: bool) -> None:
-        """Ranks in their grace period go on, and must not wait for answers that cannot come."""
+        """Record that the head is gone, and answer the ranks that wait for it.
+
+        Ranks in their grace period go on, and must not wait for answers that cannot come.
+        """
         self._head_is_gone = True
         self._events.append(Happened.SILENCE if was_silent else Happened.DISCONNECTED)
         for request in self._writers:

@@ -54,7 +54,10 @@ class ScriptCheckpoints:
         self._settled: str | None = None
 
     def choose(self) -> Choice:
-        """The one to resume from. Raises `SetupError` for another job's."""
+        """Choose the checkpoint to resume from, and move newer, unusable ones aside.
+
+        Raises `SetupError` if the folder holds another job's checkpoints.
+        """
         if self._spec.on_network_disk:
             disks.refresh(self._locate(re.split(r"[*?[]", self._pattern)[0].rpartition("/")[0]))
         present = self._matches()
@@ -79,11 +82,11 @@ class ScriptCheckpoints:
         return Choice(self._settled, bool(chosen) and True not in verdicts[place : place + 1], warnings)
 
     def take_as_settled(self) -> None:
-        """In place of `choose`, when the one to resume from has come from a store."""
+        """Record the newest checkpoint as known. It replaces `choose` when the checkpoint has come from a store."""
         self._settled = next((each.id for each in self._matches()), None)
 
     def look(self, is_last: bool = False) -> str | None:
-        """The newest, if the script has finished it since the last look."""
+        """Return the id of the newest checkpoint, if the script has finished it since the last call."""
         found = self._matches()
         before, self._seen = self._seen, {each.name: each.id for each in found}
         self._overwritten |= {name for name, now in self._seen.items() if before.get(name, now) != now}
@@ -120,7 +123,7 @@ class ScriptCheckpoints:
         return _newest_first(found)
 
     def _was_shipped(self, found: Found) -> bool:
-        """Or is an input. Neither is this job's work."""
+        """Return whether a match was shipped with the code or is an input. Neither is this job's work."""
         if found.id not in self._is_code:
             name = found.name.removeprefix("work/")
             files = {os.path.normpath(f"{name}/{each}"): found.path / each for each in found.sizes}
@@ -174,12 +177,15 @@ def _examine(name: str, path: Path) -> Found:
 
 
 def _newest_first(found: list[Found]) -> list[Found]:
-    """A disk may count only whole seconds."""
+    """Sort checkpoints newest first. The numbers in their names break ties, as a disk may count only whole seconds."""
     return sorted(found, key=lambda each: (each.changed, [*map(int, re.findall(r"\d+", each.name))]), reverse=True)
 
 
 def _is_complete(found: Found, before: list[Found]) -> bool | None:
-    """By its files' formats, and by how it compares with the one before. None if neither tells."""
+    """Judge whether a checkpoint is complete, by its files' formats and by comparing it with the one before.
+
+    Return None if neither tells.
+    """
     verdicts = {file: file_formats.is_complete(found.path / file) for file in found.sizes}
     if not sum(found.sizes.values()) or False in verdicts.values():
         return False
@@ -194,7 +200,7 @@ def _is_complete(found: Found, before: list[Found]) -> bool | None:
 
 
 def _kinds(found: Found) -> set[tuple[str, int]]:
-    """Its files' names with their numbers left out, and counted."""
+    """Return a checkpoint's file names without their digits, each with a count that tells equal names apart."""
     names = sorted(re.sub(r"\d+", "", file) for file in found.sizes)
     return {(name, number - names.index(name)) for number, name in enumerate(names)}
 

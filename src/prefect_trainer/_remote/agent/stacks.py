@@ -1,4 +1,4 @@
-"""Where the ranks are now. Each process writes its stacks to a file when it is signalled; see `hooks`."""
+"""Collects the ranks' stacks. Each process writes its stacks to a file when it is signalled; see `hooks`."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Stacks:
             self._probes[pid].send(b"?")
 
     def read(self) -> list[Dump]:
-        """What has been written since `ask`, with something for every rank."""
+        """Return the stacks that were written since `ask`, with an entry for every rank."""
         dumps = [
             Dump(rank, pid, self._text(file), machine.state_of(pid), pid in self._probes, pid in self._silent)
             for (rank, pid), file in self._open.items()
@@ -72,7 +72,10 @@ class Stacks:
         return dumps
 
     def share(self, answer: Callable[[list[Dump]], None]) -> None:
-        """Ask, and answer when the ranks have had their time. Those who come meanwhile get the same."""
+        """Ask for the stacks, and pass them to `answer` once the ranks have had time to write them.
+
+        Callers that come meanwhile get the same stacks.
+        """
 
         def finish() -> None:
             dumps = self.read()
@@ -89,6 +92,6 @@ class Stacks:
             machine.send_signal(pid, hooks.DUMP_SIGNAL)
 
     def _text(self, file: IO[str]) -> str:
-        """The main thread comes last."""
+        """Return a process's dump, masked. A long one is cut from the start, since the main thread comes last."""
         self._texts[file] = self._texts.get(file, "") + file.read()
         return self._mask(self._texts[file])[-LONGEST_DUMP:]

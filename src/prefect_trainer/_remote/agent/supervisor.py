@@ -35,14 +35,17 @@ class Phase(Enum):
 
 @data
 class Connected:
-    """The link to the head is open, and this is how the others can reach us."""
+    """An event: the link to the head is open, and `member` is how the others can reach us."""
 
     member: Member
 
 
 @data
 class RanksChanged:
-    """`failed`: by a fault of its own. `lost_peer`: with an error that follows another's."""
+    """An event: the new state of the node's ranks.
+
+    `failed`: a rank failed by a fault of its own. `lost_peer`: one failed with an error that follows from another's.
+    """
 
     running: bool
     all_ended: bool
@@ -70,7 +73,7 @@ class Happened(Enum):
 
 @data
 class Send:
-    """To the head."""
+    """An action: send this message to the head."""
 
     message: gang.Message
 
@@ -105,7 +108,7 @@ class Supervisor:
 
     @property
     def wakeup(self) -> float:
-        """When to step again if nothing happens."""
+        """The time at which to step again if nothing happens."""
         return min(self._phase_ends, self._deadline if self.phase in _UNDECIDED else math.inf)
 
     def step(self, event: Event, now: float) -> Actions:

@@ -22,14 +22,14 @@ SETTLE = 1  # how long another node's part of a script's checkpoint must stay as
 
 
 class Uploader:
-    """`send` goes to the head, and `warn` may be called from any thread."""
+    """Uploads a node's checkpoints and other files. `send` goes to the head; `warn` may be called from any thread."""
 
     def __init__(
         self, loop: Loop, own: OwnFolder, node: int, send: Callable[[gang.Message], None], warn: Callable[[str], None]
     ) -> None:
         self.own, self.warn, own.store.warn = own, warn, warn
         self.is_dismissed = False  # the head needs nothing more of this node
-        self._has_all_checkpoints = False  # the store, by the head's last word
+        self._has_all_checkpoints = False  # whether the store has them, by the head's last message
         self.error: str | None = None  # of the last upload of its other files, once that has ended
         self._loop, self._node, self._send, self._output = loop, node, send, Path(own.spec.output)
         self._worker, self._copier = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
@@ -57,7 +57,7 @@ class Uploader:
         return self.error == "" and self._has_all_checkpoints and not self.own.mirror.has_left_out
 
     def finish(self, has_succeeded: bool) -> None:
-        """Upload the other files, now that the ranks are gone."""
+        """Upload the other files, once the ranks are gone."""
 
         def upload() -> None:
             self.require_lease()
@@ -72,7 +72,7 @@ class Uploader:
         self.run(upload, tell)
 
     def run(self, work: Callable[[], object], then: Callable[[str], None]) -> None:
-        """`then` is called on the loop, with the error if there was one."""
+        """Run `work` on the upload thread, and afterwards call `then` on the loop, with the error if there was one."""
 
         def done(future: Future[object]) -> None:
             error = future.exception()
@@ -100,7 +100,10 @@ class Uploader:
             self.warn(f"The job's other files could not be uploaded, and are tried again: {error}")
 
     def _copy(self, name: str, path: str) -> None:
-        """At once, since the script may overwrite or remove its checkpoint before its turn has come."""
+        """Copy the script's own checkpoint into our folder for it.
+
+        This is not queued behind uploads, since the script may overwrite or remove the checkpoint before its turn.
+        """
         source, target = self._output / path, checkpoints.path_of(self._output, name)
         before = self._state(path)
         while self._node and not self._has_settled(path, before):

@@ -60,7 +60,7 @@ def sample_gpus(gpus: list[str]) -> list[GpuSample]:
 
 
 def _number(text: str, unit: int = 1) -> int | None:
-    """None for `[N/A]` and its like."""
+    """Parse a figure from nvidia-smi. Return None for `[N/A]` and the like."""
     return int(text) * unit if text.isdecimal() else None
 
 
@@ -70,7 +70,7 @@ def _reaped_time() -> float:
 
 
 def _totals() -> tuple[float, int]:
-    """The CPU seconds of all that is or was below this process, and the bytes that it has resident."""
+    """Return the CPU seconds of this process's descendants, live or ended, and their resident bytes."""
     stats = machine.descendants_stats().values()
     ticks, pages = sum(sum(map(int, stat[11:15])) for stat in stats), sum(int(stat[21]) for stat in stats)
     return _reaped_time() + ticks / os.sysconf("SC_CLK_TCK"), pages * os.sysconf("SC_PAGE_SIZE")

@@ -57,7 +57,10 @@ def get(
 
 @contextmanager
 def turn(entry: Path, while_waiting: Callable[[], object]) -> Iterator[None]:
-    """Wait until no one else builds the entry. A network disk may have no locks: then two build it, each apart."""
+    """Hold the lock for building an entry, once no one else does.
+
+    A network disk may have no locks: then two build the entry, each in its own folder.
+    """
     entry.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{entry}.lock", "a") as lock:
         with suppress(OSError):
@@ -68,7 +71,7 @@ def turn(entry: Path, while_waiting: Callable[[], object]) -> Iterator[None]:
 
 
 def find(entry: Path) -> Path | None:
-    """The entry's folder, if that is as it was made. It is marked as used."""
+    """Return the entry's folder and mark it as used, or return None if it is missing or has changed."""
     try:
         folder = entry.with_name(os.readlink(entry))
         listing = json.loads((folder / LISTING).read_bytes())
@@ -87,7 +90,7 @@ def find(entry: Path) -> Path | None:
 
 
 def content_of(folder: Path) -> Path:
-    """For an entry that holds one file or folder."""
+    """Return the path of the one file or folder that an entry holds."""
     return next(path for path in folder.iterdir() if not path.name.startswith(".prefect-trainer-"))
 
 
@@ -116,7 +119,10 @@ def _write_listing(folder: Path, digests: Mapping[str, str]) -> None:
 
 
 def _states(folder: Path, digests: Mapping[str, str]) -> dict[str, list[int]]:
-    """A change of owner or label moves the ctime too, so that counts only where a digest can settle it."""
+    """List the size and times of each file in a folder.
+
+    A change of owner or label moves the ctime too, so that counts only where a digest can settle it.
+    """
     states, folders = {}, [""]
     for parent in folders:
         for last in os.listdir(folder / parent):

@@ -28,7 +28,7 @@ def job_tag(job_id: str) -> str:
 
 
 def folder_name(job_id: str, attempt: int, step: int, earlier_saves: int) -> str:
-    """`earlier_saves` is how often this attempt has saved the same step before."""
+    """Name a checkpoint's folder. `earlier_saves` is how often this attempt has saved the same step before."""
     again = f"-{earlier_saves + 1}" if earlier_saves else ""
     return f"step-{step:08d}-{job_tag(job_id)}-attempt-{attempt}{again}"
 
@@ -39,7 +39,7 @@ def step_of(name: str) -> int:
 
 
 def job_of(name: str) -> str:
-    """The tag of the job that wrote it."""
+    """Return the tag of the job that wrote a checkpoint."""
     return parts["job"] if (parts := NAME.fullmatch(name)) else ""
 
 
@@ -48,7 +48,7 @@ def is_of(name: str, job_id: str) -> bool:
 
 
 def is_earlier(name: str, job_id: str, attempt: int) -> bool:
-    """Whether an earlier attempt of this job wrote it."""
+    """Return whether an earlier attempt of this job wrote the checkpoint."""
     parts = NAME.fullmatch(name)
     return bool(parts and parts["job"] == job_tag(job_id) and int(parts["attempt"]) < attempt)
 
@@ -58,7 +58,7 @@ def is_name(name: str) -> bool:
 
 
 def relative_path(name: str) -> str:
-    """From the output folder."""
+    """Return a checkpoint's path from the output folder."""
     return own["path"] if (own := _SCRIPTS_OWN.fullmatch(name)) else f"checkpoints/{name}"
 
 
@@ -67,7 +67,7 @@ def path_of(output: Path, name: str) -> Path:
 
 
 def path_on_node(output: str, work: str, path: str) -> Path:
-    """A path from the output folder. A container has the working directory in a place of its own."""
+    """Locate a path from the output folder on this node. A container has the working directory in a separate place."""
     top, _, rest = path.partition("/")
     return Path(work, rest) if top == "work" else Path(output, path)
 

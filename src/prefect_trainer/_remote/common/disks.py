@@ -1,4 +1,4 @@
-"""Living with a disk that other machines share: it shows their work late, and its locks mean nothing."""
+"""Helpers for a disk that other machines share: it shows their changes late, and its locks mean nothing."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def refresh_tree(folder: Path) -> None:
 
 
 def appear(paths: list[str], timeout: float) -> bool:
-    """Wait for what another machine has written."""
+    """Wait for paths that another machine has written. Return whether all appeared in time."""
     deadline = time.monotonic() + timeout
     while (absent := [path for path in paths if not os.path.exists(path)]) and time.monotonic() < deadline:
         for folder in reversed(Path(absent[0]).parents):

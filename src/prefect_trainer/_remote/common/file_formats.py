@@ -1,4 +1,4 @@
-"""Whether a file was written to its end, where its format can tell."""
+"""Checking whether a file was written to its end, where its format can tell."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _LARGEST_JSON = 16 << 20
 
 
 def is_complete(path: Path) -> bool | None:
-    """None if its format does not say."""
+    """Return whether a file was written to its end, or None if its format does not say."""
     size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(64)
@@ -42,7 +42,7 @@ def _has_all_tensors(header: bytes, data_size: int) -> bool:
 
 
 def _is_json(content: bytes) -> bool:
-    """Or JSON Lines, by its last."""
+    """Return whether the content is valid JSON, or JSON Lines with a valid last line."""
     for text in (content, content.strip().rpartition(b"\n")[2] if content.startswith(b'{"') else b""):
         try:
             json.loads(text)

@@ -29,7 +29,7 @@ _PRIVATE = re.compile(r"prefect-trainer/[^/]+/node/roles")  # a live job's argum
 def walk(
     root: Path, under: str = "", leave_out: Callable[[str], bool] = lambda _: False
 ) -> tuple[dict[str, os.stat_result], list[str]]:
-    """The files by their paths from `root`, and the names of what is no file.
+    """Return the files, by their paths from `root`, and the names of entries that are not plain files.
 
     A link counts as a file if it leads to one inside `root`. No other link is followed.
     """
@@ -56,7 +56,7 @@ def states(root: Path, under: str = "") -> tuple[dict[str, list[int]], list[str]
 
 
 def read(root: Path, names: Iterable[str]) -> dict[str, bytes]:
-    """Read those that exist. What is there but is no readable file counts as empty."""
+    """Read those of the named files that exist. An entry that is not a readable file counts as empty."""
     found = {}
     for name in names:
         try:
@@ -86,12 +86,12 @@ def remove(root: Path, names: Iterable[str]) -> None:
 
 
 def is_plain(name: str) -> bool:
-    """Whether it is a path that stays below the folder that it starts from."""
+    """Return whether a name is a path that stays below the folder that it starts from."""
     return "\0" not in name and not {"", ".", ".."} & set(name.split("/"))
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """Have `write` make a file, which then takes the place of `path`: never half of one, and never through a link."""
+    """Have `write` make a file, which then replaces `path`. It is never seen partial, nor written through a link."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _replace(path, write)
 
@@ -146,7 +146,7 @@ def receive(
     on_bytes: Callable[[int], object] = lambda _: None,
     digests: dict[str, str] | None = None,
 ) -> None:
-    """Takes only the plain files that were asked for, each to the place that we chose for it."""
+    """Extract from a tar stream only the plain files that were asked for, each to the path that we chose for it."""
     missing = dict(files)
     with tarfile.open(fileobj=stream, mode="r|") as archive:
         for entry in archive:
@@ -163,7 +163,7 @@ def receive(
 def copy_from(
     content: IO[bytes], mode: int, path: Path, on_bytes: Callable[[int], object], digest: str | None = None
 ) -> None:
-    """With `digest`, the SHA-256 that the content must have."""
+    """Copy a stream into a new file. `digest`, if given, is the SHA-256 that the content must have."""
     arrived = hashlib.sha256()
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 | mode & 0o111), "wb") as file:
         while block := content.read(1 << 20):
@@ -175,7 +175,7 @@ def copy_from(
 
 
 def mount_points() -> set[str]:
-    """Empty where there is no /proc. `os.path.ismount` misses a folder of the same disk."""
+    """Return all mount points, or none without /proc. `os.path.ismount` misses a bind mount from the same disk."""
     try:
         lines = os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines()
     except FileNotFoundError:
@@ -184,7 +184,7 @@ def mount_points() -> set[str]:
 
 
 def mount_in(root: Path) -> str | None:
-    """A mount point at or below a folder."""
+    """Return a mount point at or below a folder, if there is one."""
     top = os.path.realpath(root)
     points = mount_points() or {folder for folder, _, _ in os.walk(top) if os.path.ismount(folder)}
     return min((point for point in points if f"{point}/".startswith(f"{top}/")), default=None)
@@ -205,13 +205,13 @@ def remove_tree(root: Path) -> None:
 
 
 def discard(root: Path) -> None:
-    """The same, for a folder that does no harm if it stays."""
+    """Remove a folder as `remove_tree` does, but ignore errors. It is for a folder that does no harm if it stays."""
     with suppress(OSError):
         remove_tree(root)
 
 
 def describe(root: Path) -> dict[str, Any]:
-    """What decides whether an output may be deleted. Times are ages, since clocks differ."""
+    """Return the facts that decide whether an output may be deleted. Times are given as ages, since clocks differ."""
     if point := mount_in(root):
         return {"mount": point, "ages": {}}
     found, others = walk(root)
@@ -221,7 +221,7 @@ def describe(root: Path) -> dict[str, Any]:
 
 
 def main(command: str, folder: str, trusted: str = "/") -> None:
-    """The way to `trusted` may have links."""
+    """Run one command on a folder. The folder's path may have links only in its leading part, `trusted`."""
     root, request = Path(folder), json.loads(sys.stdin.buffer.readline())
     if os.path.realpath(root) != str(Path(trusted).resolve() / root.relative_to(trusted)):
         sys.exit("a link is in its path")

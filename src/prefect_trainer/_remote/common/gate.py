@@ -1,4 +1,4 @@
-"""The way in to each of our TCP ports. A caller's first bytes are the job's token, and until then it costs little."""
+"""Authentication for our TCP ports. A caller's first bytes are the job's token, and until then it costs little."""
 
 from __future__ import annotations
 
@@ -65,7 +65,10 @@ class Gate:
             each.close()
 
     def _read(self, peer: socket.socket) -> bool:
-        """Whether it is admitted. No byte beyond the token is taken."""
+        """Read more of a caller's token, and return whether the caller is admitted.
+
+        No byte beyond the token is read.
+        """
         given = self._waiting[peer][1]
         try:
             data = peer.recv(len(self._token) - len(given))

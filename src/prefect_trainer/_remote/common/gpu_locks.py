@@ -26,7 +26,7 @@ def turn(folder: Path) -> Iterator[None]:
 
 
 def try_lock(folder: Path, gpu: str) -> int | str:
-    """The descriptor that now holds it, or the job that does."""
+    """Try to lock a GPU. Return the descriptor that holds the lock, or the id of the job that already has it."""
     descriptor = _open(folder / gpu)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -43,20 +43,20 @@ def sign(descriptor: int, job_id: str) -> None:
 
 
 def tickets(folder: Path) -> list[bytes]:
-    """The content of each ticket that someone keeps locked."""
+    """Return the content of each queue ticket that someone keeps locked, and remove the others."""
     found = []
     for path in folder.glob("ticket-*"):
         with suppress(OSError), open(os.open(path, os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                path.unlink()  # its launcher is gone
+                path.unlink()  # its client is gone
             except BlockingIOError:
                 found.append(file.read(1 << 16))
     return found
 
 
 class Tickets:
-    """Those that this process keeps, by job."""
+    """The tickets that this process holds in the queue for GPUs, by job."""
 
     def __init__(self) -> None:
         self._kept: dict[str, tuple[Path, int]] = {}

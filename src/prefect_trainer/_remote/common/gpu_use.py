@@ -1,4 +1,4 @@
-"""Which GPUs are full of work that holds no lock of ours: someone's notebook, or a job of another engine."""
+"""Finding GPUs that are busy with work that holds no lock of ours: someone's notebook, or a job of another engine."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def run_here(arguments: list[str]) -> str:
 
 
 def holders(run: Run = run_here, machine: str = "") -> dict[str, str]:
-    """Who fills each such GPU. `machine` names the one that `run` asks, if that is not this one."""
+    """Return who uses each GPU whose memory is in use. `machine` names the one that `run` asks, if not this one."""
     asked_at, found = _last.get(machine, (0, {}))
     if not found or time.monotonic() > asked_at + ASK_EVERY:
         rows = _rows(run(["--query-gpu=uuid,memory.used,memory.total", _FORMAT]))
@@ -45,7 +45,7 @@ def _is_full(used: str, total: str) -> bool:
 
 
 def _processes(run: Run) -> dict[str, str]:
-    """The largest on each GPU."""
+    """Describe the process that uses the most memory on each GPU."""
     rows = _rows(run(["--query-compute-apps=gpu_uuid,pid,used_memory", _FORMAT]))
     rows.sort(key=lambda row: int(row[2]) if row[2].isdecimal() else 0)
     return {gpu: _describe(pid) for gpu, pid, _ in rows if pid.isdecimal()}

@@ -14,9 +14,9 @@ MOST_NAMES = 64  # for one folder. Links to folders that hold such links multipl
 
 
 def outside(root: Path) -> dict[Path, Path]:
-    """The links that would dangle if the folder were mounted elsewhere, each with its target.
+    """Return the links that would dangle if the folder were mounted elsewhere, each with its target.
 
-    A job's whole output has none that count: its links to its own inputs lead to nothing that it wrote.
+    None count in a job's entire output: its links to its own inputs lead to nothing that it wrote.
     """
     found, top = {}, os.path.realpath(root)
     folders = [top] if os.path.isdir(top) and not os.path.exists(f"{top}/{MANIFEST}") else []
@@ -31,7 +31,10 @@ def outside(root: Path) -> dict[Path, Path]:
 
 
 def followed(root: Path) -> list[Path]:
-    """A file, or a folder and all in it, through its links. Raises `SetupError` if that has no end."""
+    """List a file, or a folder and all in it, following links.
+
+    Raises `SetupError` if they loop or multiply too much.
+    """
     found, names = [root], Counter[str]()
     folders = [(root, [os.path.realpath(root)])] if root.is_dir() else []
     for folder, above in folders:

@@ -35,12 +35,12 @@ def has_accelerator() -> bool:
 
 
 def visible_gpus() -> list[str]:
-    """The UUIDs that nvidia-smi lists, in the order of their indexes."""
+    """Return the UUIDs of the GPUs that nvidia-smi lists, in the order of their indexes."""
     return re.findall(r"GPU-[\w-]+", gpu_use.run_here(["--query-gpu=uuid", "--format=csv,noheader"]))
 
 
 def allowed_gpus() -> list[str]:
-    """This machine's GPUs, narrowed as CUDA would by our own CUDA_VISIBLE_DEVICES."""
+    """Return this machine's GPUs, narrowed by our own CUDA_VISIBLE_DEVICES as CUDA would."""
     found, allowed = visible_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
     if allowed is None:
         return found
@@ -55,7 +55,7 @@ def oom_kills() -> int:
 
 
 def full_disk(output: str) -> str:
-    """The first of the folders that jobs write to whose disk has no room: "output", a path, or nothing."""
+    """Return the first of the folders that jobs write to whose disk is full: "output", a path, or an empty string."""
     for folder in (output, os.environ.get("TMPDIR") or "/tmp", os.path.expanduser("~")):
         with suppress(OSError):
             disk = os.statvfs(folder)
@@ -65,7 +65,10 @@ def full_disk(output: str) -> str:
 
 
 def reserve_port() -> tuple[socket.socket, int]:
-    """A free port. While it is bound and not listening, Linux gives it to no one who does not ask for it by number."""
+    """Reserve a free port, and return the socket that holds it and its number.
+
+    While it is bound and not listening, Linux gives it to no one who does not ask for it by number.
+    """
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(("", 0))
@@ -76,7 +79,7 @@ def reserve_port() -> tuple[socket.socket, int]:
 
 
 def give_user_a_home(fallback: Path) -> None:
-    """pip and torch need a writable home and a user name, which an arbitrary uid lacks."""
+    """Set HOME and USER for a uid that lacks a writable home or a user name. pip and torch need both."""
     if not os.access(os.environ.get("HOME") or "/nonexistent", os.W_OK):
         fallback.mkdir()
         os.environ["HOME"] = str(fallback)
@@ -87,7 +90,7 @@ def give_user_a_home(fallback: Path) -> None:
 
 
 def _stat(pid: int | str) -> list[str]:
-    """The fields of /proc/PID/stat from the third, its state."""
+    """Return the fields of /proc/PID/stat from the third on, which is the process's state."""
     return _read(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
@@ -100,7 +103,7 @@ def name_of(pid: int) -> str:
 
 
 def descendants(with_zombies: bool = False) -> list[int]:
-    """Every live process below this one. Empty where there is no /proc. A zombie's threads may still be ending."""
+    """List the live processes below this one, or none without /proc. A zombie's threads may still be ending."""
     return list(descendants_stats(with_zombies))
 
 
@@ -117,7 +120,7 @@ def descendants_stats(with_zombies: bool = False) -> dict[int, list[str]]:
 
 
 def is_being_written(path: Path) -> bool:
-    """Whether a process below this one has that file, or one in that folder, open for writing."""
+    """Return whether a process below this one has that file, or one in that folder, open for writing."""
     real = f"{os.path.realpath(path)}/"
     for pid in descendants():
         with suppress(OSError):
@@ -134,7 +137,7 @@ def handles_sigterm(pid: int) -> bool:
 
 
 def send_signal(pid: int, number: int) -> None:
-    """To a process, or with a negative id to its group. One that has ended needs none."""
+    """Signal a process, or with a negative id its group. It is no error if the process has ended."""
     with suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
 

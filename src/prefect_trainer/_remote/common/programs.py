@@ -15,7 +15,7 @@ LAST_LINES = 30
 
 
 class Progress(Protocol):
-    """How a slow step talks to whoever waits for it."""
+    """The interface through which a slow step reports to whoever waits for it."""
 
     def note(self, text: str) -> None: ...
 
@@ -26,14 +26,17 @@ class Progress(Protocol):
 
 
 def python_argv(python: str, code: str) -> list[str]:
-    """Run code as `python -P -c` would, which 3.10 lacks: a user's file, such as secrets.py, shadows no module."""
+    """Build a command that runs code as `python -P -c` would, which 3.10 lacks.
+
+    A user's file, such as secrets.py, then shadows no module.
+    """
     return [python, "-c", f"import sys; sys.path[:] = filter(None, sys.path)\n{code}"]
 
 
 def run_program(
     argv: list[str], env: dict[str, str], progress: Progress, on_line: Callable[[str], None]
 ) -> tuple[int, list[str]]:
-    """The exit code and the last lines. The program is killed if `progress.check` raises."""
+    """Run a program, and return its exit code and last lines. It is killed if `progress.check` raises."""
     lines: deque[str] = deque(maxlen=LAST_LINES)
     process = subprocess.Popen(
         argv,

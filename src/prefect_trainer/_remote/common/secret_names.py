@@ -1,4 +1,4 @@
-"""Telling secrets by their names."""
+"""Recognizing secrets by their names."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ _OF_A_TOKENIZER = re.compile(r"(.*_)?(BOS|CLS|END|EOS|IMAGE|INITIALIZER|MASK|PAD
 
 
 def may_be_secret(name: str) -> bool:
-    """The wide test, for where a false alarm costs little."""
+    """Return whether a name may be that of a secret. This is the wide test, for where a false alarm costs little."""
     return bool(_MAY_BE_SECRET.search(name))
 
 
 def is_secret(name: str, value: str) -> bool:
-    """The narrow test, for a value that will be masked: `--metric_key accuracy` or `TOKENIZER_DIR` must not be."""
+    """Return whether a named value is a secret.
+
+    This is the narrow test, for a value that will be masked: `--metric_key accuracy` or `TOKENIZER_DIR` must not be.
+    """
     name = name.strip("-+").upper().replace("-", "_").replace(".", "_")
     if len(value) < SHORTEST or _OF_A_TOKENIZER.fullmatch(name) or "TRAINER_" in value:
         return False
@@ -37,7 +40,7 @@ def in_env(env: Mapping[str, str]) -> list[str]:
 
 
 def values_in(data: object) -> list[str]:
-    """The secrets among variables, keyword arguments or a command's words, however they are nested."""
+    """Find the secrets among variables, keyword arguments or a command's arguments, however they are nested."""
     if isinstance(data, Mapping):
         named = [value for name, value in data.items() if isinstance(value, str) and is_secret(str(name), value)]
         return named + values_in(list(data.values()))
@@ -55,11 +58,14 @@ def values_in(data: object) -> list[str]:
 
 
 def without_prefects(env: Mapping[str, str]) -> dict[str, str]:
-    """A worker's login to Prefect can read every Secret block, so nothing that we start inherits it."""
+    """Return the variables without Prefect's credentials.
+
+    A worker's login to Prefect can read every Secret block, so nothing that we start inherits it.
+    """
     is_login = re.compile(r"PREFECT_.*(_KEY|AUTH_STRING|PASSWORD|CONNECTION_URL|CUSTOM_HEADERS)").fullmatch
     return {name: value for name, value in env.items() if not is_login(name)}
 
 
 def to_mask(declared: list[str]) -> list[str]:
-    """The variables that a node masks: the job's secrets, and any from its image or login that looks like one."""
+    """Name the variables that a node masks: the job's secrets, and any from its image or login that looks like one."""
     return list(dict.fromkeys([*declared, *in_env(os.environ)]))

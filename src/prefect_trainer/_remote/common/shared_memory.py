@@ -16,7 +16,10 @@ TIME_FOR_MANAGER = 4
 
 
 def note_segments(module: Any, folder: str) -> None:
-    """In a rank, for `multiprocessing.shared_memory`. A segment that it only attaches to is another's."""
+    """Patch `multiprocessing.shared_memory` in a rank, to record the segments that it creates.
+
+    A segment that it only attaches to is another's.
+    """
     real = module.SharedMemory.__init__
 
     def __init__(self: Any, name: str | None = None, create: bool = False, *more: Any, **options: Any) -> None:
@@ -28,7 +31,10 @@ def note_segments(module: Any, folder: str) -> None:
 
 
 def note_semaphores(module: Any, folder: str) -> None:
-    """The same, for `multiprocessing.resource_tracker`, which is killed with the ranks before it can remove them."""
+    """Patch `multiprocessing.resource_tracker` in a rank, to record the semaphores that it registers.
+
+    The tracker is killed with the ranks before it can remove them.
+    """
     real = module.register
 
     def register(name: str, kind: str) -> None:
@@ -40,7 +46,10 @@ def note_semaphores(module: Any, folder: str) -> None:
 
 
 def remove(folder: Path, pids: Iterable[int] = ()) -> None:
-    """What was noted, and what torch has named after these processes. Give only ids that are the machine's own."""
+    """Remove the recorded segments and semaphores, and the segments that torch has named after these processes.
+
+    Give only `pids` that are the machine's own, not a container's.
+    """
     with suppress(OSError):
         for line in (folder / NOTES).read_text().splitlines():
             inode, _, name = line.partition(" ")
@@ -56,9 +65,10 @@ def remove(folder: Path, pids: Iterable[int] = ()) -> None:
 
 
 def let_torch_remove_its_own(spare: int | None) -> None:
-    """For a container that shares /dev/shm, where another's processes have the same ids as ours.
+    """Kill all descendants but `spare` and torch's shared-memory manager, and wait for the manager to clean up.
 
-    torch's manager knows its segments, and removes them 2 s after their last user has died.
+    This is for a container that shares /dev/shm, where another's processes have the same ids as ours. torch's manager
+    knows its segments, and removes them 2 s after their last user has died.
     """
     from prefect_trainer._remote.common import machine  # ranks need none of this
 

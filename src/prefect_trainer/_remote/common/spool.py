@@ -22,7 +22,7 @@ def segment(first: Path, number: int) -> Path:
 
 
 def segments(first: Path) -> list[int]:
-    """The numbers of those that exist, in order."""
+    """Return the numbers of the segments that exist, in order."""
     later = sorted(int(path.suffix[1:]) for path in first.parent.glob(f"{first.name}.*"))
     return [0, *later] if first.exists() else later
 
@@ -63,7 +63,10 @@ class Spool:
         self.flush()
 
     def _keep_last(self, size: int) -> None:
-        """Drop whole lines, but neither the first, which may be half written, nor the last."""
+        """Drop complete lines until about `size` bytes wait.
+
+        The first, which may be half written, and the last stay.
+        """
         waiting = self._waiting
         del waiting[waiting.find(b"\n") + 1 : waiting.rfind(b"\n", 0, max(len(waiting) - size, 0)) + 1]
 

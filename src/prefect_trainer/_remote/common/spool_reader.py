@@ -71,7 +71,10 @@ def _first_since(first: Path, since: float | None) -> int:
 
 
 def _read_at(path: Path, offset: int, is_shared: bool) -> tuple[bytes, int | None]:
-    """Give a chunk and the file's size. It is opened anew, since only then must a network disk show what is new."""
+    """Read a chunk at an offset, and return it with the offset of its end, which is None if the file is missing.
+
+    The file is opened anew each time, since only then must a network disk show what is new.
+    """
     if is_shared:
         disks.refresh(path)
     try:

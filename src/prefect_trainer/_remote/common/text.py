@@ -1,4 +1,4 @@
-"""From a process's bytes to whole lines, with progress bars thinned and secrets masked."""
+"""Turns a process's bytes into complete lines, with progress bars thinned and secrets masked."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Masker:
 
 
 def _forms(secret: str) -> set[str]:
-    """The ways in which programs commonly print a text."""
+    """Return the forms in which programs commonly print a secret: quoted, escaped or encoded."""
     import base64  # most nodes have no secrets, and need none of these
     import html
     from urllib.parse import quote, quote_plus
@@ -52,7 +52,7 @@ def _forms(secret: str) -> set[str]:
 
 
 def is_deeper(value: object, limit: int) -> bool:
-    """Whether lists and mappings are nested in it more deeply than that."""
+    """Return whether lists and mappings are nested in a value more deeply than `limit`."""
     level = [value]
     for _ in range(limit + 1):
         nested = {id(each): each for each in level if isinstance(each, (dict, list, tuple))}.values()
@@ -63,7 +63,10 @@ def is_deeper(value: object, limit: int) -> bool:
 
 
 class Lines:
-    """One stream. A line that is redrawn in place is shown after a second, then ever more rarely, and when it ends."""
+    """Splits one stream into lines.
+
+    A line that is redrawn in place is shown after a second, then ever more rarely, and when it ends.
+    """
 
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -103,7 +106,10 @@ class Lines:
 
 
 def _is_nested_bar(line: str) -> bool:
-    """Those draw with a newline, and move the cursor back up. Text that follows, or that wipes a bar, is a message."""
+    """Return whether a line only redraws a nested progress bar.
+
+    Such bars draw with a newline, and move the cursor back up. Text that follows, or that wipes a bar, is a message.
+    """
     _, moved, rest = line.rpartition(_CURSOR_UP)
     return bool(moved) and (not _last_drawn(rest).strip() or (rest.startswith("\r") and not _WIPE.search(rest)))
 

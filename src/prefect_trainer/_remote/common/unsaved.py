@@ -39,19 +39,19 @@ def changed(before: States, now: States) -> list[str]:
 
 
 def written(folder: Path) -> list[str]:
-    """What the ranks have written, if the folder is marked."""
+    """List the files that the ranks have written, if the folder is marked as unsaved."""
     return changed(_read_marker(folder).get("files", {}), _states(folder)) if (folder / MARKER).exists() else []
 
 
 def make_way(folder: Path) -> None:
-    """For a new attempt, which starts with an empty one."""
+    """Remove a node's folder, so that a new attempt starts with an empty one. One whose ranks finished is renamed."""
     if (folder / FINISHED).exists():
         folder.rename(f"{folder}.attempt-{_read_marker(folder).get('attempt')}")
     files.remove_tree(folder)
 
 
 def sweep(parent: Path, has_succeeded: bool) -> list[str]:
-    """At a job's end, reduce its nodes' folders to what is nowhere else. Gives those that stay, the newest first."""
+    """Reduce an ended job's node folders to the files that are nowhere else. Return those that stay, newest first."""
     kept = []
     for folder in sorted(parent.glob("*")):
         if not folder.is_dir() or folder.is_symlink():
@@ -78,7 +78,7 @@ def _states(folder: Path) -> States:
 
 
 def _read_marker(folder: Path) -> dict[str, Any]:
-    """The job may have written over it. Then all of the folder counts as written."""
+    """Read the folder's marker. If the job has written over it, all of the folder counts as written."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         fields = json.loads((folder / MARKER).read_bytes())
         return {"attempt": int(fields["attempt"]), "files": dict(fields["files"])}

@@ -1,4 +1,4 @@
-"""Putting a job's code into its working directory: by the launching side, or in a cluster by node 0."""
+"""Putting a job's code into its working directory: by the client, or in a cluster by node 0."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ MANIFEST = f"{OUR_FOLDER}/code.json"
 
 
 def made_marker(job_id: str) -> str:
-    """A file in the output. It says that the folder was made for this job, and so may be deleted with it."""
+    """Name the file that says that the output folder was made for this job, and so may be deleted with it."""
     return f"{OUR_FOLDER}/{job_id}.made"
 
 
 def shipped(output: Path) -> dict[str, str]:
-    """The name and digest of each file that was last shipped there. Nothing, if that is not known."""
+    """Return the name and digest of each file that was last shipped to an output, or nothing if that is not known."""
     try:
         return dict(json.loads((output / MANIFEST).read_bytes())["files"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
@@ -60,7 +60,7 @@ def write_code(output: Path, digests: dict[str, str], write: Callable[[str, Path
 
 
 def link(place: Path, target: Path, work: Path) -> None:
-    """For an input."""
+    """Link an input into the working directory, replacing an old link or an empty folder at that place."""
     for parent in reversed(place.parents):
         if work in parent.parents and parent.is_symlink():
             parent.unlink()
@@ -79,7 +79,7 @@ def link(place: Path, target: Path, work: Path) -> None:
 
 
 def digest_of(path: Path) -> str | None:
-    """None unless it is a plain file."""
+    """Return a file's SHA-256, or None unless it is a plain file."""
     if path.is_symlink() or not path.is_file():
         return None
     digest = hashlib.sha256()

@@ -60,7 +60,7 @@ def read(library: str) -> "dict[str, bytes]":
 
 
 def restore(library: str, files: "dict[str, bytes]") -> None:
-    """Make the folder hold these. It goes file by file, since running jobs and other connections use the folder."""
+    """Make the library's folder hold these files. It goes file by file, since jobs and other connections use it."""
     found = read(library)
     for name in found.keys() - files.keys():
         os.remove(os.path.join(library, name))

@@ -29,7 +29,10 @@ class Caches:
         self._is_ending = False
 
     def lacks(self, keys: list[str]) -> list[str]:
-        """Also those that have changed: a job can write to an input's file, which is a hard link to one of these."""
+        """Return the keys whose files are missing from the cache, or have changed.
+
+        A job can change one by writing to an input's file, which is a hard link to it.
+        """
         return [key for key in keys if not (_renew(self._files / key) and _matches(self._files / key, key))]
 
     def find_input(self, entry: str) -> str | None:
@@ -46,13 +49,13 @@ class Caches:
             path.chmod(0o555 if key.endswith("x") else 0o444)
 
     def write(self, key: str, path: Path) -> None:
-        """A copy that may be changed."""
+        """Copy a cached file to a path where it may be changed."""
         shutil.copyfile(self._files / key, path)
         if key.endswith("x"):
             path.chmod(path.stat().st_mode | 0o111)
 
     def make_folder(self, folder: str, tree: Tree) -> None:
-        """Its files are read-only. It gets its name only when it is whole."""
+        """Make a folder of cached files, which are read-only. It gets its name only when it is complete."""
         partial = Path(f"{folder}-partial-{os.urandom(4).hex()}")
         partial.mkdir(parents=True)
         try:
@@ -63,7 +66,7 @@ class Caches:
             files.remove_tree(partial)
 
     def make_bundle(self, folder: str, tree: Tree) -> None:
-        """With a link to the library, whose bytecode all jobs then share."""
+        """Make or repair a bundle's folder, with a link to the library, whose bytecode all jobs then share."""
         boot.restore(str(self._library), self._sources)  # a purge may have been at either since we logged in
         if not os.path.isdir(folder):
             self.make_folder(folder, tree)
@@ -86,7 +89,7 @@ class Caches:
         packages.environment(Path(folder), python, requirements, Path(local), {**os.environ, **env}, progress)
 
     def make_image(self, stream: Stream, path: str, argv: list[str]) -> None:
-        """Unless it is there. `argv` has `{}` for the file that it writes."""
+        """Convert an image by running `argv`, unless the result exists. `argv` has `{}` for the file that it writes."""
         progress = _Progress(self, stream)
 
         def build(partial: Path) -> None:
@@ -116,7 +119,10 @@ class Caches:
             thread.join(2)
 
     def prune(self, unused_for: float, dry_run: bool) -> int:
-        """Gives the bytes that this frees. Each use renews a time, so nothing newer than the oldest job here goes."""
+        """Remove the entries that were not used for `unused_for` seconds, and return the bytes that this frees.
+
+        Each use renews an entry's time, and nothing newer than the oldest job here is removed.
+        """
         jobs = [path.stat().st_mtime - 600 for path in self._root.glob("jobs/*/created")]
         since, freed = min([time.time() - unused_for, *jobs]), 0
         for kind in ("inputs", "environments", "images", "libraries", "files"):

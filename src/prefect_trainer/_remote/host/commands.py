@@ -1,4 +1,4 @@
-"""Running a program for the launching side, and joining it to a socket here."""
+"""Running a program on this host for the client, and connecting the client to a socket here."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ class Commands:
     def python(
         self, stream: Stream, arguments: list[str], beside: tuple[str, int, str] | None, terminal: str | None
     ) -> int:
-        """With the variables of the node that it is `beside`. `terminal` is the kind of one, if it is to have one."""
+        """Run Python with its input and output on the stream, and return its exit code.
+
+        It gets the variables of the node that it is `beside`. With `terminal`, it gets a terminal of that type.
+        """
         env, argv = dict(os.environ), [sys.executable, *arguments]
         if beside:
             if not (reaper := self._nodes.pid_of(self._nodes.files_of(*beside))):
@@ -64,7 +67,7 @@ class Commands:
 
 
 def join(peer: socket.socket, stream: Stream) -> threading.Thread:
-    """Copy both ways. Returns once `peer` has no more to say, with the thread that still copies to it."""
+    """Copy both ways between a socket and a stream, until `peer` stops sending. Return the thread that copies to it."""
 
     def inward() -> None:
         with suppress(OSError):

@@ -20,11 +20,11 @@ from prefect_trainer._remote.common.spool import Spool
 from prefect_trainer._remote.protocol.spec import KILL_NODE
 
 # From 0.25 s after a container's exit, Podman drops lines at random from a followed log that is behind.
-TRUSTED_FOR = 0.2  # seconds for which such a log is whole, after its container was seen to run
+TRUSTED_FOR = 0.2  # seconds for which such a log is complete, after its container was seen to run
 
 
 class Container:
-    """By the part of Docker's API that Podman has too."""
+    """A container, reached through the part of Docker's API that Podman has too."""
 
     def __init__(self, engine: str, name: str) -> None:
         self._engine, self._name = engine, name
@@ -44,7 +44,7 @@ class Container:
             return json.load(answer)["State"] if answer.status == 200 else {"Running": False}
 
     def log(self, follow: bool) -> Iterator[bytes]:
-        """From its start, with no line left out. If it is followed, it may end early."""
+        """Yield the container's log from its start, with no line left out. If it is followed, it may end early."""
         seen_at = -TRUSTED_FOR
         with self.ask("GET", f"/logs?follow={str(follow).lower()}&stdout=true&stderr=true") as log:
             while log.status == 200 and len(header := log.read(8)) == 8:
@@ -62,7 +62,10 @@ class Container:
 
 
 class LogCopy:
-    """A log comes from its start each time that it is opened. What the spool has had is passed over."""
+    """Copies a container's log into the spool.
+
+    A log comes from its start each time that it is opened, so what the spool already has is skipped.
+    """
 
     def __init__(self, spool: Spool) -> None:
         self._spool, self._start, self._size = spool, b"", 0
@@ -71,7 +74,7 @@ class LogCopy:
         position = 0
         for chunk in log:
             if not position and chunk != self._start:
-                # The engine has cut a long log, so its start has moved. The watcher passes over frames that it has had.
+                # The engine has cut a long log, so its start has moved. The watcher skips frames that it has had.
                 self._start, self._size = chunk, 0
             if new := chunk[max(self._size - position, 0) :]:
                 self._size += len(new)
@@ -81,7 +84,7 @@ class LogCopy:
 
 
 def remove_helpers(engine: str, job: str) -> None:
-    """Those that a launcher's death has left, as in the middle of an install."""
+    """Remove the helper containers that a client has left by dying, as in the middle of an install."""
     filters = quote(json.dumps({"label": [f"prefect-trainer.job={job}", "prefect-trainer.part=helper"]}))
     with suppress(OSError), Container(engine, "json").ask("GET", f"?all=true&filters={filters}") as answer:
         for each in json.load(answer) if answer.status == 200 else ():

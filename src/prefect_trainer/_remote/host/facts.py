@@ -1,4 +1,4 @@
-"""What a host is, and which other hosts it reaches."""
+"""Facts about a host, and which other hosts it reaches."""
 
 from __future__ import annotations
 
@@ -55,14 +55,17 @@ class Facts:
         return {"free": shutil.disk_usage(self._root).free, "logout_kills": kills}
 
     def listen(self) -> tuple[int, str]:
-        """A port of the range that NCCL and Gloo take theirs from, and the word that it answers with."""
+        """Listen on a port of the range that NCCL and Gloo use. Return the port, and the nonce that it answers with."""
         if not self._listener:
             self._listener = socket.create_server(("", 0), backlog=256)
             threading.Thread(target=self._answer, args=(self._listener,), daemon=True).start()
         return self._listener.getsockname()[1], self._nonce
 
     def reach(self, targets: list[tuple[str, int, str]], timeout: float) -> list[str]:
-        """For each address, port and word, what went wrong. With no word, a refusal shows that the machine lives."""
+        """Connect to each address and port, expecting its nonce, and return for each what went wrong, if anything.
+
+        With no nonce, a refusal counts as success: it shows that the machine is up.
+        """
 
         def knock(target: tuple[str, int, str]) -> str:
             address, port, nonce = target
@@ -82,7 +85,7 @@ class Facts:
 
 
 def interfaces() -> list[dict[str, Any]]:
-    """Those that are up and have an IPv4 address, but for the loopback."""
+    """List the network interfaces that are up and have an IPv4 address, except the loopback."""
     routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()]
     found = []
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as asker:

@@ -1,4 +1,4 @@
-"""A machine's GPUs. This process holds a job's locks across attempts, and its nodes inherit them."""
+"""Reservations of a machine's GPUs. This process holds a job's locks across attempts, and its nodes inherit them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class GpuReservations:
         return machine.allowed_gpus()
 
     def snapshot(self, job: str, gpus: list[str]) -> dict[str, Any]:
-        """Who else holds which, the job's own, and the queue."""
+        """Return who else holds which of these GPUs, which GPUs the job holds, and the queue's tickets."""
         holders = {}
         with gpu_locks.turn(FOLDER):
             ours = list(self._held.get(job, ()))
@@ -35,7 +35,7 @@ class GpuReservations:
         return {"holders": holders, "ours": ours, "tickets": tickets}
 
     def take(self, job: str, gpus: list[str]) -> bool:
-        """These and no others. False if another job was quicker."""
+        """Reserve these GPUs for a job, and release its others. Return False if another job was quicker."""
         with gpu_locks.turn(FOLDER):
             held = self._held.setdefault(job, {})
             for gpu in set(held) - set(gpus):
@@ -56,7 +56,10 @@ class GpuReservations:
             self._tickets.take(FOLDER, job, json.dumps(ticket).encode())
 
     def descriptors(self, job: str, gpus: list[str]) -> list[int] | None:
-        """None if they are not the job's. After a new connection, they are taken again."""
+        """Return the descriptors that lock these GPUs for a job, or None if another job has one.
+
+        After a new connection, the locks are taken again.
+        """
         if gpus and not self.take(job, list({*self._held.get(job, ()), *gpus})):
             return None
         return [self._held[job][gpu] for gpu in gpus]

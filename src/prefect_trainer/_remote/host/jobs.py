@@ -27,7 +27,7 @@ class Jobs:
         )
 
     def label(self, job: str, labels: dict[str, str], engine: str | None) -> None:
-        """`engine` is the socket of the one that will have containers of the job."""
+        """Store a job's labels. `engine` is the socket of the container engine that will run the job, if any."""
         files.write_atomically(self._jobs / job / "labels.json", lambda path: path.write_text(json.dumps(labels)))
         if engine:
             (self._jobs / job / "engine").write_text(engine)
@@ -42,20 +42,23 @@ class Jobs:
         return found
 
     def running(self) -> list[dict[str, str]]:
-        """The job's labels, for each node that runs."""
+        """Return the job's labels for each node that runs."""
         jobs = self.labels().items()
         return [labels for job, labels in jobs for node in self._nodes.poll(job) if node["exit_code"] is None]
 
     def mark_cancelled(self, job: str, person: str) -> None:
         with suppress(FileExistsError, FileNotFoundError):
-            (self._jobs / job / "cancelled").symlink_to(person)  # which takes no room
+            (self._jobs / job / "cancelled").symlink_to(person)  # which takes no disk space
 
     def cancelled_by(self, job: str) -> str | None:
         marker = self._jobs / job / "cancelled"
         return os.readlink(marker) if marker.is_symlink() else None
 
     def remove(self, job: str, up_to: int, keep_nodes: bool, keep_output: bool, has_succeeded: bool = False) -> None:
-        """If it has had a later attempt than `up_to`, this order is old, and is only for the nodes of that time."""
+        """Remove a job's nodes and files, and release its GPUs and its lease.
+
+        If the job has had a later attempt than `up_to`, this request is stale, and only removes the nodes of that time.
+        """
         folder = self._jobs / job
         self._nodes.remove(job, up_to, keep_nodes)
         if max(self._nodes.attempts(job), default=0) > up_to:
@@ -78,14 +81,14 @@ class Jobs:
                 files.remove_tree(path) if path.is_dir() else path.unlink()
 
     def sweep(self, job: str, has_succeeded: bool) -> list[str]:
-        """The folders of its nodes that hold the only copy of something. The others are removed."""
+        """Return the job's node folders that hold the only copy of something, and remove the others."""
         parents = (self._jobs / job / "outputs", self._jobs / job / "output" / ".nodes")
         for parent in parents:
             disks.refresh_tree(parent)
         return [folder for parent in parents for folder in unsaved.sweep(parent, has_succeeded)]
 
     def discard(self, job: str) -> None:
-        """All that is left of a job whose output is being deleted."""
+        """Remove all that is left of a job whose output is being deleted."""
         files.remove_tree(self._jobs / job)
 
     def store_record(self, job: str, text: str) -> None:

@@ -28,7 +28,7 @@ TIME_TO_DIE = 5
 
 
 class Nodes:
-    """`env` is what every node inherits."""
+    """The nodes of all jobs on this machine. `env` is what every node inherits."""
 
     def __init__(self, jobs: Path, reservations: GpuReservations, table: ProcessTable, env: Mapping[str, str]) -> None:
         self._jobs, self._reservations, self._table, self._env = jobs, reservations, table, env
@@ -44,7 +44,10 @@ class Nodes:
         return None
 
     def listen(self, job: str, address: str) -> int:
-        """For the head, which inherits the socket, so that no other job can take the port meanwhile."""
+        """Open a port for the head, and return its number.
+
+        The head inherits the socket, so that no other job can take the port meanwhile.
+        """
         self._listeners[job] = socket.create_server((address, 0), backlog=1024)
         return int(self._listeners[job].getsockname()[1])
 
@@ -63,7 +66,7 @@ class Nodes:
                 listener.close()
 
     def expect_container(self, job: str, attempt: int, node: str, engine: str, name: str, gpus: list[str]) -> None:
-        """Before it is made, so that it is removed even if the connection then breaks."""
+        """Record a node's container before it is made, so that it is removed even if the connection then breaks."""
         self._held(job, gpus)
         base = self.files_of(job, attempt, node)
         base.parent.mkdir(parents=True, exist_ok=True)
@@ -76,7 +79,7 @@ class Nodes:
         self._spawn(base, self._module("container_monitor", str(base)), {}, self._held(job, gpus))
 
     def serve_replica(self, job: str, attempt: int, address: str, token: str, timeout: list[float]) -> int:
-        """Gives its port."""
+        """Start the server of a job's replica, and return its port."""
         with socket.create_server((address, 0), backlog=1024) as listener:
             arguments = [str(self._jobs / job / REPLICA), str(listener.fileno()), *map(str, timeout)]
             argv = self._module("replica_server", *arguments)
@@ -116,7 +119,7 @@ class Nodes:
         return [int(path.name) for path in (self._jobs / job).glob("[0-9]*")]
 
     def remove(self, job: str, up_to: float = math.inf, keep: bool = False) -> None:
-        """Those of the attempts `up_to` this one. With `keep`, only the replica's server ends."""
+        """Kill and remove the nodes of the attempts `up_to` this one. With `keep`, only the replica's server ends."""
         everything = [base for base in self._all(job) if int(base.parent.name) <= up_to]
         folders = [self._jobs / job / str(attempt) for attempt in self.attempts(job) if attempt <= up_to]
         for pid in filter(None, (self.pid_of(base) for base in everything if base.name == REPLICA)):

@@ -21,12 +21,12 @@ class Outputs:
         self._jobs, self._caches = root / "jobs", caches
 
     def holder(self, output: str) -> tuple[str, bool]:
-        """The last job that took it, and whether its lease still runs."""
+        """Return the last job that took a shared output, and whether its lease still runs."""
         last = lease.holder(FolderStore(Path(output), is_shared=True))
         return last.job, last.until > time.time()
 
     def take_shared(self, output: str, shown: str, job: str, attempt: int, resume: bool, after: str) -> str:
-        """Take the folder, also from the job `after`. Return a new file there, for the other hosts to find."""
+        """Take a shared folder's lease, even from the job `after`. Return a new file there, for other hosts to find."""
         top, ours = Path(output), Path(output, workdir.OUR_FOLDER, job)
         store = FolderStore(top, is_shared=True)
 
@@ -57,7 +57,7 @@ class Outputs:
         lease.Lease(FolderStore(Path(output), is_shared=True), job).renew()
 
     def fill(self, output: str, code: Tree, links: dict[str, str], folders: list[str], afresh: bool) -> list[str]:
-        """The code, a link to each input, and the folders that mounts need. Returns warnings."""
+        """Put the code, a link to each input, and the folders that mounts need into an output. Return warnings."""
         top = Path(output)
         if afresh:
             unsaved.make_way(top)
@@ -73,12 +73,15 @@ class Outputs:
         return warnings
 
     def look_for(self, paths: list[str], timeout: float) -> list[str | None]:
-        """`file`, `folder` or nothing for each. A network disk may show another host's work late."""
+        """Wait for paths, and return `file`, `folder` or None for each.
+
+        A network disk may show others' changes late.
+        """
         disks.appear(paths, timeout)
         return [None if not os.path.exists(path) else "file" if os.path.isfile(path) else "folder" for path in paths]
 
     def refuse_outside_links(self, inputs: dict[str, str]) -> None:
-        """For inputs that are mounted into containers where they lie."""
+        """Raise `SetupError` if a link leads out of an input. This is for inputs that containers mount in place."""
         for name, path in inputs.items():
             if link := min(outside_links(Path(path)), default=None):
                 raise SetupError(

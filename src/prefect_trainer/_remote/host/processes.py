@@ -73,7 +73,7 @@ def spawn(
 
 
 def exit_code(base: Path) -> int | None:
-    """None while the process runs, and if it was killed before it could write one."""
+    """Read a process's exit code. Return None while it runs, and if it was killed before it could write one."""
     with suppress(OSError, ValueError):
         return int(Path(f"{base}.status").read_bytes())
     return None

@@ -1,4 +1,4 @@
-"""Answers the launching side's calls, each on a thread. A call names a class and its method, as `nodes.poll`."""
+"""Answers the client's calls, each on a thread. A call names a class and its method, as `nodes.poll`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from prefect_trainer._remote.host.wire import Stream, Wire
 from prefect_trainer._remote.protocol.errors import SetupError
 from prefect_trainer._remote.slurm.login_service import LoginService
 
-LONGEST_SILENCE = 45  # then the launching machine sleeps or is cut off, and must not keep GPUs or its turn
+LONGEST_SILENCE = 45  # then the client's machine sleeps or is cut off, and must not keep GPUs or its turn
 
 
 def serve(root_name: str, library: str, sources: dict[str, bytes]) -> None:

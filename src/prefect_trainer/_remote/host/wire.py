@@ -33,7 +33,7 @@ class Stream(io.RawIOBase):
         return True
 
     def receive(self) -> bytes:
-        """The next chunk as it was sent, or at the end nothing."""
+        """Return the next chunk as it was sent, or empty bytes at the end."""
         if chunk := self._chunks.get():
             self._wire.send(self._number, _TAKEN)
         else:
@@ -64,7 +64,7 @@ class Stream(io.RawIOBase):
         self.take(_END, b"null")
 
     def result(self, timeout: float | None = None) -> dict[str, Any] | None:
-        """None if the connection broke, or the time ran out."""
+        """Wait for the call's result. Return None if the connection broke, or the time ran out."""
         self.has_ended.wait(timeout)
         return self._result
 
@@ -99,11 +99,11 @@ class Wire:
         self.send(0, _PING)
 
     def send(self, number: int, kind: int, body: bytes = b"") -> None:
-        """It never blocks, though the other machine may be gone."""
+        """Queue a message for sending. It never blocks, even if the other machine is gone."""
         self._outbox.put(_HEADER.pack(number, kind, len(body)) + body)
 
     def listen(self, on_call: Callable[[Stream, dict[str, Any]], None] | None = None) -> None:
-        """Until the connection ends. The side that takes calls answers pings."""
+        """Read and dispatch messages until the connection ends. The side that takes calls answers pings."""
         with suppress(OSError, ValueError, struct.error):
             while True:
                 number, kind, length = _HEADER.unpack(self._source.read(_HEADER.size))

@@ -14,7 +14,7 @@ Env = dict[str, str]
 
 @data
 class Start:
-    """How a node's ranks come to run.
+    """How a node's ranks are started.
 
     With `helper`, the launcher's module runs as a program beside them, with those variables. The ranks start `now`,
     each when the helper has `handed over` its variables, or all when the helper of node 0 says that it is `ready`.
@@ -25,7 +25,7 @@ class Start:
 
 
 class Launcher:
-    """The defaults: processes that know their rank, and nothing else."""
+    """The base of all launchers. Its defaults give processes that know their rank, and nothing else."""
 
     framework: str | None = None  # what it trains with, if its own name does not say
     kubeflow_policy: str | None = None  # the `mlPolicy` of the Kubeflow runtimes that it runs
@@ -34,11 +34,14 @@ class Launcher:
     reuses_address = False  # it binds its port with SO_REUSEADDR, so the agent can keep the port reserved
 
     def services(self, roles: Collection[str]) -> set[str]:
-        """Those of a job's roles that never exit by themselves."""
+        """Return those of a job's roles that never exit by themselves."""
         return set()
 
     def objection(self, role: str | None, nodes: int, processes: int, service: bool) -> str | None:
-        """Why a role cannot be launched, starting with the field at fault. `role` is None in a job with no roles."""
+        """Return why a role cannot be launched, starting with the field at fault, or None if it can.
+
+        `role` is None in a job with no roles.
+        """
         return None
 
     def takes_part(self, node: Node) -> bool:
@@ -48,11 +51,11 @@ class Launcher:
         return {}
 
     def helper_imports(self) -> list[str]:
-        """The slow ones, which are worth keeping between attempts."""
+        """Name the helper's slow imports, which are worth keeping loaded between attempts."""
         return []
 
     def start(self, world: World) -> Start:
-        """Raises `SetupError` if the node lacks something."""
+        """Return how this node's ranks are started. Raises `SetupError` if the node lacks something."""
         return Start()
 
 

@@ -53,7 +53,7 @@ class Mpi(Launcher):
     runs_command_per_rank = True
 
     def rank_env(self, world: World, rank: int) -> Env:
-        """For DeepSpeed and torch, whose own groups meet there once MPI has started."""
+        """Return a rank's variables. DeepSpeed's and torch's own groups meet at MASTER_ADDR once MPI has started."""
         env = {"MASTER_ADDR": world.head.host, "MASTER_PORT": str(world.head.port)}
         # mpi4py looks beside its Python only, and pip may put Open MPI's wheel elsewhere.
         if "MPI4PY_LIBMPI" not in os.environ and (mpirun := _mpirun()):
@@ -78,12 +78,19 @@ def _mpirun() -> str | None:
 
 
 def _name_of(node: int) -> str:
-    """Nodes may share a machine, so each gets an address of the range for benchmarks. None is ever dialled."""
+    """Return the host name by which mpirun knows a node.
+
+    Nodes may share a machine, so each but node 0 gets an address of the range for benchmarks. None is ever dialled.
+    """
     return f"198.18.{node >> 8}.{node & 255}" if node else "localhost"
 
 
 def _environment(folder: str, head: str, shares_machine: bool) -> Env:
-    """In Slurm's variables MPI would see an allocation of its own. Open MPI 4 and 5 name their settings differently."""
+    """Build the environment of mpirun and its daemons.
+
+    Slurm's variables are left out, or MPI would see an allocation of its own. Open MPI 4 and 5 name their settings
+    differently.
+    """
     env = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
     # A container's ranks may not trace each other.
     settings = {"btl_vader_single_copy_mechanism": "none", "smsc": "^cma"}
@@ -102,7 +109,7 @@ def _environment(folder: str, head: str, shares_machine: bool) -> Env:
 
 
 def _relay(listener: socket.socket, token: str, nodes: int) -> None:
-    """Each other node's helper waits for its command, which mpirun gives to its `ssh`. Then the port is the job's."""
+    """Pass each command that mpirun gives to its `ssh` on to the helper of that node. The port is then the job's."""
     waiting: dict[str, socket.socket] = {}
     commands: dict[str, str] = {}
     callers = []

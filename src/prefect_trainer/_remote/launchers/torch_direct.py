@@ -31,7 +31,7 @@ class TorchDirect(Launcher):
 
 
 def torchrun_flags(world: World) -> Env:
-    """torchrun reads each of its flags from a PET_ variable, so one inside a `command` needs none either."""
+    """Return torchrun's flags as the PET_ variables that it reads, so a torchrun inside a `command` needs no flags."""
     return {
         "PET_NNODES": str(len(world.workers)),
         "PET_NPROC_PER_NODE": str(world.me.group.processes),

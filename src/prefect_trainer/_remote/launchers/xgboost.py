@@ -24,7 +24,10 @@ class XGBoost(Launcher):
         }
 
     def start(self, world: World) -> Start:
-        """Workers try to connect for only a few seconds, so they start once the tracker listens."""
+        """Run the tracker on node 0, and start the ranks once it listens.
+
+        They try to connect for only a few seconds.
+        """
         return Start("ready", helper=self.rank_env(world, 0) if world.me.number == 0 else None)
 
 

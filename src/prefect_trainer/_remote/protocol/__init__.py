@@ -1,1 +1,1 @@
-"""The data that the launching side and a node exchange."""
+"""The data that the client and a node exchange."""

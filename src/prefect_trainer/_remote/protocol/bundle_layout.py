@@ -1,4 +1,4 @@
-"""What a node that shares no files with the launching machine must set up. It comes in the job's archive."""
+"""What a node that shares no files with the client must set up. It comes in the job's archive."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from prefect_trainer._remote.protocol.data import data
 FILE = "order.json"
 START = "start.py"  # the bundle's script that starts a node
 PACKAGE_FILES = "packages"  # the bundle's folder of the local files that requirements name
-CLAIMS = "/trainer/claims"  # those that hold inputs are mounted here, by name
+CLAIMS = "/trainer/claims"  # the Kubernetes claims that hold inputs are mounted here, by name
 
 
 @data

@@ -1,4 +1,4 @@
-"""The dataclasses of a node get only their `__init__`. The other methods would add 20 ms to each start."""
+"""`data`: the dataclass decorator for nodes. It makes only `__init__`: the rest would add 20 ms to each start."""
 
 from dataclasses import dataclass
 from functools import partial

@@ -1,4 +1,4 @@
-"""The errors that both a node and the launching side raise. `spec.errors` has the rest."""
+"""The errors that both a node and the client raise. `spec.errors` has the rest."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ class TrainerError(Exception):
     """An error whose message is all that the user needs."""
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Pickle it without calling `__init__` again, whose parameters are not the `args` of every subclass."""
+        """Pickle the error without calling `__init__` again, whose parameters are not the `args` of every subclass."""
         return _restore, (type(self), self.args), vars(self)
 
 
@@ -18,7 +18,7 @@ def _restore(kind: type[Exception], args: tuple[object, ...]) -> Exception:
 
 
 class SetupError(TrainerError):
-    """Something that the nodes need could not be had. A transient fault is worth another attempt."""
+    """An error in getting something that the nodes need. A transient one is worth another attempt."""
 
     def __init__(self, message: str, *, transient: bool = False) -> None:
         super().__init__(message)
@@ -26,7 +26,10 @@ class SetupError(TrainerError):
 
 
 def is_transient(error: BaseException | None) -> bool:
-    """Whether a hub's or store's fault may pass. Each client has its own errors, and some wrap the one that tells."""
+    """Return whether an error from a hub or a store is transient.
+
+    Each client library has its own errors, and some wrap the one that tells.
+    """
     if error is None:
         return False
     response = getattr(error, "response", None)

@@ -37,7 +37,7 @@ _PEER_ERROR = re.compile(
 
 @data
 class Hello:
-    """The agent runs."""
+    """The agent has started."""
 
     attempt: int | None = None
 
@@ -53,7 +53,7 @@ class Started:
 
 @data
 class Log:
-    """Whole lines. `rank` is None for the launcher's helper."""
+    """Complete lines of one process's output. `rank` is None for the launcher's helper."""
 
     rank: int | None
     stream: str
@@ -99,7 +99,7 @@ class Alive:
 
 @data
 class GpuSample:
-    """None where nvidia-smi gave no figure."""
+    """One GPU's use. A field is None where nvidia-smi gave no figure."""
 
     uuid: str
     name: str = ""
@@ -114,7 +114,10 @@ class GpuSample:
 
 @data
 class Sample:
-    """A node's use, `interval` seconds after its last. It is no sign of life. The watcher fills in the last two."""
+    """A node's use of CPUs, memory and GPUs, `interval` seconds after its last sample.
+
+    It does not count as activity. The watcher fills in `attempt` and `node`.
+    """
 
     taken_at: float
     interval: float
@@ -146,7 +149,7 @@ class Fault:
     traceback: str = ""
     last_lines: list[str] = field(default_factory=list)
     out_of_memory: bool = False
-    full_disk: str = ""  # a folder that had no room left, as the node sees it; "output" for the job's
+    full_disk: str = ""  # a folder that had no space left, as the node sees it; "output" for the job's
 
     def follows_a_peer(self) -> bool:
         return bool(_PEER_ERROR.search(self.message or "\n".join(self.last_lines)))
@@ -166,7 +169,7 @@ class Dump:
 
 @data
 class Exit:
-    """The last frame. It repeats the node's whole final state, because engines rotate logs."""
+    """The last frame. It repeats the node's entire final state, because engines rotate logs."""
 
     outcome: Outcome
     exit_code: int = 1
@@ -188,7 +191,7 @@ class Exit:
     holds_files: bool = False  # it stays until they were fetched. It comes last, as engines split long lines.
 
     def own_exit_code(self) -> int:
-        """For the agent's process. A rank's code that would be mistaken for one of ours becomes 1."""
+        """Return the exit code for the agent's process. A rank's code that would be mistaken for ours becomes 1."""
         if self.outcome != "failed":
             return EXIT_CODES[self.outcome]
         if self.faults and all(fault.follows_a_peer() for fault in self.faults):
@@ -229,7 +232,10 @@ class FrameWriter:
         self._stream.flush()
 
     def _is_flood(self, log: Log) -> bool:
-        """An engine hands its log over line by line, at a cost for each. No one could read so many."""
+        """Return whether these lines exceed the readable rate, and count them if not.
+
+        An engine hands its log over line by line, at a cost for each, and no one could read so many.
+        """
         now = self._clock()
         due = max(self._readable_until, now) + (log.text.count("\n") + 1) / READABLE_RATE
         if due > now + READABLE_BURST / READABLE_RATE:
@@ -253,5 +259,5 @@ class FrameWriter:
 
 
 def _is_safe_as_text(text: str) -> bool:
-    """Whether every engine's log gives it back unchanged."""
+    """Return whether every engine's log gives this text back unchanged."""
     return "\0" not in text and (text.isascii() or max(map(len, text.split("\n"))) <= _LONGEST_UNSPLIT)

@@ -53,7 +53,7 @@ class Policy:
     retry_delay: float | None
 
     def after(self, failed: FailedAttempt, before: RetryState) -> tuple[Retry | None, RetryState]:
-        """Give the retry, or None if the job has failed for good, and the state with this attempt counted."""
+        """Return the retry, or None if the job has failed for good, and the state with this attempt counted."""
         without_progress = 0 if failed.has_progressed else before.without_progress + 1
         state = RetryState(dict(before.spent), without_progress, dict(before.failed_resumes))
         if failed.stuck_at and failed.kind in ("error", "out_of_memory", "stalled"):
@@ -69,7 +69,10 @@ class Policy:
         return retry, state
 
     def _could_not_load(self, failed: FailedAttempt, spent: dict[str, int]) -> bool:
-        """Whether it failed as it would on loading a half-written file. Each death can have left one such."""
+        """Return whether the attempt failed as it would on loading a half-written checkpoint.
+
+        Each earlier failure can have left one such checkpoint, which bounds these retries.
+        """
         deaths = max(sum(count for budget, count in spent.items() if budget != HALF_WRITTEN), 1)
         has_raised = failed.kind == "error" and not failed.was_killed
         may_retry = failed.exit_code not in self.no_retry_exit_codes and spent.get(HALF_WRITTEN, 0) < deaths

@@ -77,7 +77,7 @@ class NodeSpec:
     has_own_disk: bool = False  # no other node sees `output`
     preload: list[str] = field(default_factory=list)
     restarts_in_place: bool = False  # while `policy` has retries left
-    copied: list[str] = field(default_factory=list)  # the names of the variables from the launching side
+    copied: list[str] = field(default_factory=list)  # the names of the variables from the client
     warnings: list[str] = field(default_factory=list)  # from setting the node up
 
     @classmethod

@@ -34,7 +34,7 @@ class Member:
 
 
 def list_nodes(groups: list[Group]) -> list[Node]:
-    """Services come last, so the ranks that train count from 0 without a gap."""
+    """List a job's nodes with their ranks. Services come last, so the ranks that train count from 0 without a gap."""
     nodes: list[Node] = []
     first = 0
     for group in groups:
@@ -67,7 +67,7 @@ class World:
         return self.workers[-1].ranks.stop
 
     def addresses(self) -> dict[str, list[str]]:
-        """By role."""
+        """Return the nodes' addresses, by role."""
         by_role: dict[str, list[str]] = {}
         for node in self.nodes:
             by_role.setdefault(node.group.role, []).append(self.members[node.number].address)

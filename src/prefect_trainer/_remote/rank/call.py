@@ -36,7 +36,7 @@ def _unpack(facts: dict[str, Any]) -> Any:
 
 
 def _kwargs(role: str, as_json: dict[str, Any]) -> dict[str, Any]:
-    """Those that JSON would change have also come as a pickle."""
+    """Load the function's keyword arguments. If JSON would change them, they have also come as a pickle, which wins."""
     form = "source" if isinstance(modules.program()["function"], str) else modules.form()
     pickled = modules.ROLES / f"{role}.kwargs-{form}"
     try:
@@ -47,7 +47,10 @@ def _kwargs(role: str, as_json: dict[str, Any]) -> dict[str, Any]:
 
 
 def _send(value: Any, secrets: list[str]) -> None:
-    """Training is over by now, so a value that cannot travel is warned of rather than failed."""
+    """Send the function's return value to the agent.
+
+    Training is over at this point, so a value that cannot be sent gives a warning rather than a failure.
+    """
     try:
         text = json.dumps(value, default=channel.plain)
     except (TypeError, ValueError, RecursionError) as error:

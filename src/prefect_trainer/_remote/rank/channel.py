@@ -1,4 +1,4 @@
-"""A process's line to its node's agent."""
+"""A process's connection to its node's agent."""
 
 from __future__ import annotations
 
@@ -21,12 +21,15 @@ def rank() -> int:
 
 
 def address(folder: str) -> str:
-    """On Linux it is no file, so neither a long $TMPDIR nor a cleaner of old files can harm it."""
+    """Return the address of the agent's socket.
+
+    On Linux it is no file, so neither a long $TMPDIR nor a cleaner of old files can harm it.
+    """
     return f"\0{os.path.basename(folder)}" if sys.platform == "linux" else os.path.join(folder, "socket")
 
 
 def plain(value: Any) -> Any:
-    """The JSON form of what `json` does not know."""
+    """Convert a value that `json` does not know into one that it does."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if hasattr(value, "numpy"):
@@ -82,7 +85,7 @@ def ask(kind: str, **fields: Any) -> dict[str, Any]:
 
 
 def stop_requested() -> bool:
-    """The agent answers the first question with one byte, and hangs up when the job is to stop."""
+    """Return whether the job is to stop. The agent answers the first call with one byte, and hangs up for a stop."""
     with suppress(OSError):  # as a rule, because there is nothing to read
         if _channel.stop_line:
             return not _channel.stop_line.recv(1, socket.MSG_DONTWAIT)
@@ -97,7 +100,10 @@ def stop_requested() -> bool:
 
 
 def _outlast_slurms_signal() -> None:
-    """Slurm signals every process of a job that it ends. One that polls hears of that from its agent, and can save."""
+    """Under Slurm, make this process ignore SIGTERM, unless the script has a handler.
+
+    Slurm signals every process of a job that it ends. One that polls hears of that from its agent, and can save.
+    """
     import signal
 
     is_main = threading.current_thread() is threading.main_thread()

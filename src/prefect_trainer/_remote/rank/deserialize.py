@@ -21,7 +21,7 @@ Source = tuple[str, str, int, bool]
 
 
 def code(marshalled: bytes, file: str) -> CodeType:
-    """For a node with the same Python version."""
+    """Load marshalled bytecode. The node must have the Python version that made it."""
     loaded: CodeType = marshal.loads(marshalled)
     return _in_file(loaded, place(file)) if file.startswith("./") else loaded
 
@@ -57,7 +57,10 @@ def _inner_code(code: CodeType, name: str) -> CodeType:
 
 
 def function(source: Source, name: str, namespace: dict[str, Any], cells: dict[str, CellType]) -> FunctionType:
-    """The bare function. It is compiled and never executed, so its decorators and defaults are not run again."""
+    """Rebuild a bare function from its source.
+
+    Its definition is compiled and never executed, so its decorators and defaults are not run again.
+    """
     outer: Any = ast.parse(f"def outer({', '.join(cells)}): pass").body[0]
     outer.body = [_parse(source, expression=name == "<lambda>")]
     if name != "<lambda>" and name not in cells:

@@ -48,7 +48,7 @@ class Reporter:
         self._tell(message, text, is_fatal=True)
 
     def _note_exit(self, status: object) -> None:
-        """Hydra, among others, prints the exception and exits."""
+        """Record a call of `sys.exit`, and the exception being handled. Hydra, among others, prints that and exits."""
         if threading.current_thread() is not threading.main_thread():
             return
         self._leaving, frame, error = None, sys._getframe(), sys.exc_info()[1]
@@ -82,7 +82,10 @@ class Reporter:
 
 
 def _ended_the_program(trace: TracebackType) -> bool:
-    """pytest, IPython and debuggers also set `sys.last_value`, for exceptions that they have caught."""
+    """Return whether a traceback is that of the exception which ended the program.
+
+    pytest, IPython and debuggers also set `sys.last_value`, for exceptions that they have caught.
+    """
     from opcode import opname
 
     outermost = trace.tb_frame

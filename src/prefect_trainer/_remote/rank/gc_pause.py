@@ -1,4 +1,4 @@
-"""Looking for garbage is a tenth of the time that torch takes to import, and finds next to none."""
+"""Pauses the garbage collector for slow imports. It takes a tenth of torch's import time, and finds next to nothing."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ SLOW_IMPORTS = ("torch", "torch._dynamo")  # the first optimizer imports the sec
 
 
 class Pause:
-    """A block in which the collector rests. With `freeze`, what exists at its end is never looked at again."""
+    """A block in which the garbage collector is off. With `freeze`, what exists at its end is never scanned again."""
 
     def __init__(self, freeze: bool = False) -> None:
         self._freeze = freeze
@@ -22,6 +22,6 @@ class Pause:
             gc.freeze()
         elif self._was_enabled and not gc.get_freeze_count():  # what the script has frozen must stay so
             gc.freeze()
-            gc.unfreeze()  # everything is now in the oldest generation, without having been looked at
+            gc.unfreeze()  # everything ends up in the oldest generation, without having been looked at
         if self._was_enabled:
             gc.enable()

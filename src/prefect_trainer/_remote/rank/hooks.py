@@ -1,4 +1,4 @@
-"""What the bundle's `sitecustomize` calls: it sets up all else that is in this package."""
+"""The entry points that the bundle's `sitecustomize` calls. They set up everything else in this package."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ def _instrument() -> None:
 
 
 def run_shadowed_sitecustomize(ours: str) -> None:
-    """Ours comes first on the path, and must not hide the image's own."""
+    """Run the image's own `sitecustomize`, which ours hides by coming first on the path."""
     from importlib import machinery, util
 
     own = (os.path.dirname(ours), os.path.realpath(os.path.dirname(ours)))

@@ -31,7 +31,10 @@ def after(name: str, action: Action) -> None:
 
 
 def _act_late(module: ModuleType, action: Action) -> None:
-    """The rest of its package has imported its functions already, and must get the ones that take their places."""
+    """Apply an action to a preloaded module, and pass the functions that it replaces on to the rest of the package.
+
+    The package's other modules have already imported the old ones.
+    """
     before, package = dict(vars(module)), module.__name__.partition(".")[0]
     _act(action, module)
     changed = {name: old for name, old in before.items() if callable(old) and vars(module).get(name, old) is not old}
@@ -42,7 +45,10 @@ def _act_late(module: ModuleType, action: Action) -> None:
 
 
 def holders(package: str, name: str) -> list[dict[str, Any]]:
-    """The globals of a package's modules that have this name. After a fork, looking for them copies many pages."""
+    """Return the globals of those of a package's modules that have this name.
+
+    The result is cached, since after a fork, looking for them copies many pages.
+    """
     if (package, name) not in _holders:
         modules = [each for full_name, each in sys.modules.items() if full_name.partition(".")[0] == package]
         _holders[package, name] = [vars(each) for each in modules if name in getattr(each, "__dict__", ())]
@@ -63,7 +69,7 @@ def find_with(name: str, finder: Callable[[str], ModuleSpec | None]) -> None:
 
 
 class Finder:
-    """First on `sys.meta_path`."""
+    """The import hook that applies `after` and `find_with`. It comes first on `sys.meta_path`."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         spec: Any = _finders[name](name) if name in _finders else None
@@ -77,7 +83,10 @@ class Finder:
 
 
 class _Loader:
-    """It steps aside before the module runs, so that tools find the real one."""
+    """A loader that runs a module's actions after importing it.
+
+    It puts the real loader back before the module runs, so that tools find that one.
+    """
 
     def __init__(self, real: Any, name: str) -> None:
         self._real, self._name = real, name

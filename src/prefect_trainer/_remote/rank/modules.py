@@ -42,19 +42,19 @@ def program() -> dict[str, Any]:
 
 
 def form() -> str:
-    """Bytecode does not carry across Python versions."""
+    """Choose the form of the callable to load, "pickle" or "source". Bytecode does not carry across Python versions."""
     facts = program()["function"]
     return "pickle" if facts["pickle"] and facts["python"] == "{}.{}".format(*sys.version_info) else "source"
 
 
 @cache
 def _serialized() -> dict[str, Any]:
-    """`packaging.serialized_callable` says what it holds."""
+    """Read the serialized callable. `packaging.serialized_callable` says what it holds."""
     return dict(pickle.loads((ROLES / f"{os.environ['TRAINER_ROLE']}.{form()}").read_bytes()))
 
 
 def load() -> Any:
-    """The callable. Its modules are filled on the way."""
+    """Load the callable, once, and return it. Its modules are filled on the way."""
     with _lock:
         if not _loaded:
             _loaded.append(None)
@@ -73,7 +73,10 @@ def load_kwargs(pickled: bytes) -> dict[str, Any]:
 
 
 def place(file: str) -> str:
-    """A shipped file is named from the working directory, after `./`. Any other keeps the name that it had."""
+    """Return a file's path on this node.
+
+    A shipped file is named from the working directory, after `./`. Any other keeps the name that it had.
+    """
     return os.path.normpath(os.path.join(settings.read().work, file)) if file.startswith("./") else file
 
 
@@ -112,7 +115,10 @@ def member(name: str, attribute: str) -> Any:
 
 
 def _spec(name: str) -> machinery.ModuleSpec:
-    """multiprocessing makes a worker's `__main__` by running the module that the spec of ours names."""
+    """Make the spec of one of the callable's modules.
+
+    That of `__main__` names `worker_main`, since multiprocessing makes a worker's `__main__` by running that module.
+    """
     if name == "__main__":
         return machinery.ModuleSpec(f"{__package__}.worker_main", None)
     facts = _serialized()["modules"][name]
@@ -144,7 +150,7 @@ def _unpickle(pickled: bytes, is_first: bool = False, bind: tuple[str, str] | No
 
 
 def _fetch_if_possible(name: str, attribute: str) -> None:
-    """Code that needs a name which is missing gets a `NameError`."""
+    """Load a module's attribute if that can be done. Code that needs one which is missing gets a `NameError`."""
     if attribute in _serialized()["modules"][name]["spares"]:
         with suppress(AttributeError):
             member(name, attribute)
@@ -185,7 +191,10 @@ def _imported_after_all(name: str) -> ModuleType:
 
 
 class Loader(machinery.SourceFileLoader):
-    """For an `import` in any process of the node. `python -m` still runs the file."""
+    """Loads one of the callable's modules for an `import` in any process of the node.
+
+    `python -m` still runs the file.
+    """
 
     def exec_module(self, placeholder: ModuleType) -> None:
         load()

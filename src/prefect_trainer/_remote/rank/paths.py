@@ -23,7 +23,7 @@ def arrange(settings: Settings, links: str) -> None:
 
 
 def _find(root: str, name: str) -> machinery.ModuleSpec | None:
-    """As if the root came just before the installed packages."""
+    """Find a module as if `root` came just before the installed packages on the path."""
     if name in sys.builtin_module_names:
         return None
     first = sys.path[: next((n for n, path in enumerate(sys.path) if path.endswith("-packages")), len(sys.path))]
@@ -31,7 +31,10 @@ def _find(root: str, name: str) -> machinery.ModuleSpec | None:
 
 
 def _shipped(path: str, settings: Settings) -> str:
-    """An editable install or an inherited PYTHONPATH leads to the live code, which may be edited meanwhile."""
+    """Map an entry of `sys.path` that is in the live code to its shipped copy.
+
+    An editable install or an inherited PYTHONPATH leads to the live code, which may be edited meanwhile.
+    """
     live = settings.live_code
     if not live or not f"{path}/".startswith(f"{live}/") or path.endswith("-packages"):
         return path

@@ -9,10 +9,10 @@ VARIABLE = "TRAINER_PYTHON_SETTINGS"
 
 
 class Settings:
-    """Not a dataclass: importing that module would slow the start of every process."""
+    """The settings of a node's Python processes. Not a dataclass: importing that module would slow every start."""
 
     work = ""  # the working directory
-    live_code = ""  # the folder that was shipped, as the launching machine names it
+    live_code = ""  # the folder that was shipped, as the client names it
     fallback_paths: list[str]  # import roots that must shadow nothing
     preferred: dict[str, str]  # packages in those, with their roots, that win over an installed copy
     modules: list[str]  # those that a callable brings

@@ -17,7 +17,10 @@ from prefect_trainer._remote.protocol.spec import NodeSpec
 
 @contextmanager
 def on_failure(spec: NodeSpec, earlier_frames: int = 0) -> Iterator[Masker]:
-    """Or on a SIGTERM, from now until the agent takes that over."""
+    """End the node with a last frame if the block raises `SetupError` or `OSError`.
+
+    A SIGTERM ends it too, from here on until the agent takes over that signal.
+    """
 
     def leave(report: Exit) -> NoReturn:
         # A stream of its own: the signal may have come in the middle of a print.

@@ -1,7 +1,7 @@
 """Fetches one input into a cache.
 
 It runs in a process of its own with the job's credentials. It prints progress, and last the path. Each version of a
-source has its own folder, which gets its name only when it is whole. Every run asks which version is current, and the
+source has its own folder, which gets its name only when complete. Every run asks which version is current, and the
 clients that download take most of a second to import, so the question is put without them.
 """
 
@@ -42,7 +42,7 @@ def missing_extra(source: str) -> str | None:
 
 
 def _split(source: str) -> tuple[str, list[str]]:
-    """The source proper, and the patterns of its `?ignore=`."""
+    """Split a source into its address and the patterns of its `?ignore=`."""
     source, _, patterns = source.partition("?ignore=")
     return source, list(filter(None, patterns.split(",")))
 
@@ -64,7 +64,7 @@ def _size(folder: Path) -> str:
     total = 0
     for parent, _, names in os.walk(folder):
         for name in names:
-            with suppress(FileNotFoundError):  # renamed, now that it is whole
+            with suppress(FileNotFoundError):  # it was renamed on completion
                 total += os.path.getsize(os.path.join(parent, name))
     return f"{total / 1e6:,.1f} MB"
 
@@ -95,7 +95,7 @@ def _download(download: Callable[[Path], None], folder: Path) -> None:
 
 
 def _look(source: str) -> tuple[str, Callable[[Path], None]]:
-    """What is there now, and how to download it into the `whole` of a folder."""
+    """Return a source's current version, and a function that downloads it into the subfolder `whole` of a folder."""
     if source.startswith(("hf://", "s3://")):
         return (fetch_hub.look if source.startswith("hf://") else fetch_s3.look)(*_split(source))
     from prefect_trainer._remote.setup import fetch_store  # few jobs need its imports
@@ -104,7 +104,10 @@ def _look(source: str) -> tuple[str, Callable[[Path], None]]:
 
 
 def fetch(source: str, inputs: Path) -> Path:
-    """A source that does not answer is an error, whatever the cache holds: that may be another version."""
+    """Fetch a source's current version into the cache, and return its path.
+
+    A source that does not answer is an error, whatever the cache holds: that may be another version.
+    """
     scheme = source.partition("://")[0]
     folder = inputs / _digest(repr((_FORMAT, source, [os.environ.get(name) for name in _ENDPOINTS.get(scheme, ())])))
     version, download = _look(source)
@@ -114,7 +117,7 @@ def fetch(source: str, inputs: Path) -> Path:
 
 
 def main(source: str, inputs: str = "") -> None:
-    """With no folder for `inputs`, it only prints a digest of the current version."""
+    """Fetch a source and print its path. With no folder for `inputs`, only print a digest of its current version."""
     try:
         print(fetch(source, Path(inputs)) if inputs else _digest(_look(source)[0]), flush=True)
     except Exception as error:
@@ -124,7 +127,7 @@ def main(source: str, inputs: str = "") -> None:
 
 
 def in_a_process(python: str, name: str, source: str, inputs: Path, env: dict[str, str], progress: Progress) -> Path:
-    """Fetch the input `name`, and give its path. Raises `SetupError`."""
+    """Fetch the input `name` in a subprocess, and return its path. Raises `SetupError`."""
 
     def show(line: str) -> None:
         if not line.startswith(str(inputs)):
@@ -139,7 +142,7 @@ def in_a_process(python: str, name: str, source: str, inputs: Path, env: dict[st
 
 
 def version_in_a_process(python: str, name: str, source: str, env: dict[str, str]) -> str:
-    """Raises `SetupError` if the source does not say."""
+    """Get a digest of a source's current version, in a subprocess. Raises `SetupError` if the source does not say."""
     done = subprocess.run([*python_argv(python, _MAIN), source], env=env, capture_output=True, errors="replace")
     answer = done.stdout.strip().rpartition("\n")[2]
     if done.returncode:

@@ -22,7 +22,7 @@ def _parts(source: str) -> tuple[str, str, str, str]:
 
 
 def _commit(source: str) -> str | None:
-    """The current commit, if one plain request tells it. Whatever goes wrong is left to the real client."""
+    """Return the source's current commit, if one plain request tells it. Any error is left to the Hub's real client."""
     import http.client
     import urllib.request
 

@@ -1,6 +1,6 @@
-"""The one program that installs packages, on every backend: `python installer.py ORDER`.
+"""The one program that installs packages, on every backend: `python installer.py REQUEST`.
 
-It imports nothing of ours, so that it runs in any image. `packages` writes the order, and explains a failure.
+It imports nothing of ours, so that it runs in any image. `packages` writes the request, and explains a failure.
 """
 
 from __future__ import annotations
@@ -39,7 +39,10 @@ def make_overlay(folder: str) -> str:
 
 
 def _wrap(program: str, folder: str) -> None:
-    """As it is, a program such as torchrun would start the Python that lacks the new packages."""
+    """Give the overlay a wrapper that runs an installed program with the overlay's Python.
+
+    Otherwise a program such as torchrun would start the Python that lacks the new packages.
+    """
     wrapper = os.path.join(folder, "bin", os.path.basename(program))
     if not os.path.isfile(program) or not os.access(program, os.R_OK) or os.path.lexists(wrapper):
         return

@@ -1,4 +1,4 @@
-"""Running the installer, and what its failure means."""
+"""Running the installer, and explaining its failures."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _TRANSIENT = re.compile(r"ReadTimeoutError|IncompleteRead|Connection reset|too m
 
 
 def request(requirements: list[str], files: Path | None, overlay: Path | None, env: dict[str, str]) -> bytes:
-    """Install into the interpreter's own environment, or into a new one at `overlay`. `env` is added for pip."""
+    """Encode a request for the installer.
+
+    It installs into the interpreter's own environment, or into a new one at `overlay`. `env` is added for pip.
+    """
     return json.dumps(
         {"requirements": requirements, "files": files, "overlay": overlay, "env": env}, default=str
     ).encode()

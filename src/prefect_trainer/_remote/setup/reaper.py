@@ -1,4 +1,4 @@
-"""With no container, what a container gives for free: an exit status that outlasts the launcher, and no survivors.
+"""The reaper, which gives a node with no container an exit status that outlasts the client, and no stray processes.
 
 The reaper is the agent's parent. Whichever of the two is killed, the other ends the node's processes.
 """
@@ -17,13 +17,16 @@ from prefect_trainer._remote.protocol.spec import KILL_NODE, LINK_FD
 
 
 def wait_until_recorded() -> None:
-    """The launcher writes a byte once it has noted this process. If it dies first, no one would know of the node."""
+    """Block until our starter has recorded this process, which it signals with a byte on stdin.
+
+    Exit if the starter dies first, since no one would know of the node.
+    """
     if not os.read(0, 1):
         os._exit(1)
 
 
 def fork(folder: Path, status_file: Path) -> None:
-    """Returns in the agent; never in the reaper."""
+    """Fork the agent, and stay behind as its reaper. It returns in the agent, and never in the reaper."""
     machine.adopt_orphans()
     agent = os.fork()
     if not agent:

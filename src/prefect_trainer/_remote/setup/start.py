@@ -1,4 +1,4 @@
-"""Where every node starts, once its files are in place."""
+"""The entry point of every node, once its files are in place."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _wait_until_fetched(output: Path) -> None:
 def _attempt(
     files: str | None, folder: Path, earlier: restart.Leftover | None
 ) -> tuple[int, bool, restart.Leftover | None]:
-    """Gives its exit code, whether it holds files, and what it leaves if another may follow."""
+    """Run one attempt. Return its exit code, whether it holds files, and its `Leftover` if another may follow."""
     env = dict(os.environ)
     output = Spool(Path(f"{files}.out")) if files else open(sys.stdout.fileno(), "wb", closefd=False)  # noqa: SIM115
     runner = _run(NodeSpec.parse(os.environ[SPEC]), folder, output, earlier)
@@ -61,7 +61,10 @@ def _attempt(
 
 
 def _begin() -> tuple[str | None, Path]:
-    """Gives the files of its spool, if it has no container, and its private folder."""
+    """Do a node's one-time setup.
+
+    Return the path of its spool's files, if it has no container, and its private folder.
+    """
     files = os.environ.pop(FILES, None)
     if files:
         reaper.wait_until_recorded()
@@ -97,7 +100,10 @@ def _run(spec: NodeSpec, folder: Path, output: Stream, leftover: restart.Leftove
 
 
 def _private_folder() -> Path:
-    """Where its socket is a file, the path must be short. systemd's cleaner leaves a locked folder alone."""
+    """Make the node's private folder, and lock it, so that systemd's cleaner leaves it alone.
+
+    Where the node's socket is a file, the path must be short.
+    """
     folder = tempfile.mkdtemp(prefix="prefect-trainer-", dir=None if sys.platform == "linux" else "/tmp")
     with suppress(OSError):
         fcntl.flock(descriptor := os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)

@@ -29,7 +29,10 @@ _HAS_MODULE = "import importlib.util, sys; sys.exit(not importlib.util.find_spec
 
 
 def set_up(archive: Path, arrived_at: float) -> None:
-    """Returns, or starts the node again under the Python that has the job's packages. A failure ends the node."""
+    """Set the node up from the archive. A failure ends the node.
+
+    It returns, or starts the node again under the Python that has the job's packages.
+    """
     spec = NodeSpec.parse(os.environ[SPEC])
     with early_exit.on_failure(spec) as mask, zipfile.ZipFile(archive) as files:
         machine.give_user_a_home(archive.parent / "home")
@@ -52,7 +55,7 @@ def set_up(archive: Path, arrived_at: float) -> None:
 
 
 class _Setup:
-    """Also the `Progress` of its slow steps, whose lines go to the node's log."""
+    """The steps that set a node up. It is also the `Progress` of the slow ones, whose lines go to the node's log."""
 
     def __init__(self, spec: NodeSpec, files: zipfile.ZipFile, scratch: Path, mask: Masker) -> None:
         self.request = SetupRequest(**json.loads(files.read(FILE)))
@@ -70,10 +73,13 @@ class _Setup:
         self.warnings.append(self._mask(text))
 
     def check(self) -> None:
-        """A stop comes as a signal."""
+        """Do nothing, since a stop comes as a signal."""
 
     def write_code(self) -> None:
-        """Only node 0 does this, so that no lock is needed. The others look at nothing there until all have met."""
+        """Take the output's lease, and write the job's code there.
+
+        On a shared disk only node 0 does this, so no lock is needed. The others read nothing there until all have met.
+        """
         output = Path(self._spec.output)
         ours = {output / "work", output / workdir.OUR_FOLDER, output / workdir.OUR_FOLDER / self._spec.job}
         # The kubelet makes the folder, so all that can be known is whether it holds anything.
@@ -89,14 +95,17 @@ class _Setup:
         )
 
     def install_packages(self) -> None:
-        """Into the image's own environment if we may write there, and else over it."""
+        """Install the job's packages into the image's own environment if that is writable, or else into an overlay."""
         if self.request.requirements:
             overlay = None if os.access(sysconfig.get_path("purelib"), os.W_OK) else self._scratch / "packages"
             files = self._scratch / "node" / PACKAGE_FILES
             self.python = packages.install(self.python, self.request.requirements, files, overlay, self._pip_env, self)
 
     def place_input(self, name: str, source: str) -> str:
-        """The path that the job is told. `work` is shared, so its link leads to a place of each node's own."""
+        """Fetch or locate an input, link it into `work`, and return the path that the job is told.
+
+        `work` is shared, so the link leads to a place of each node's own.
+        """
         if source.startswith("/"):
             found = self._on_claim(name, Path(source))
         else:
@@ -120,7 +129,7 @@ class _Setup:
         return str(shared / found.name if found.is_file() else shared)
 
     def _on_claim(self, name: str, path: Path) -> Path:
-        """A single file gets a folder of its own."""
+        """Return the path of an input on a Kubernetes claim. A single file is linked into a folder of its own."""
         if not path.exists():
             raise SetupError(f"inputs.{name}: pvc://{os.path.relpath(path, CLAIMS)} does not exist")
         if path.is_dir():

@@ -1,4 +1,4 @@
-"""Slurm's own commands."""
+"""Running Slurm's own commands."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ OVER = (
 
 
 class Refusal(OSError):
-    """In Slurm's words."""
+    """The failure of a Slurm command, with Slurm's own message if it gave one."""
 
     @property
     def is_away(self) -> bool:
@@ -39,7 +39,7 @@ class Refusal(OSError):
 
 @data
 class Allocation:
-    """Its name is the job's id, a dot, and the first attempt that it runs."""
+    """A Slurm job, as `squeue` lists it. Its name is our job's id, a dot, and the first attempt that it runs."""
 
     id: str
     state: str
@@ -74,7 +74,10 @@ def run(argv: list[str], script: str = "") -> str:
 
 
 def allocations(everyones: bool = False) -> list[Allocation]:
-    """With those that ended in the last minutes. Columns are named, since --json changes between versions."""
+    """List the user's allocations, or everyone's, with those that ended in the last minutes.
+
+    Columns are named, since --json changes between versions.
+    """
     whose = [] if everyones else [f"--user={getpass.getuser()}"]
     lines = run(["squeue", *whose, "--all", "--states=all", "--noheader", "--format=%i|%T|%S|%N|%r|%u|%j|%k"])
     rows = (line.split("|", 7) for line in lines.splitlines())
@@ -82,7 +85,10 @@ def allocations(everyones: bool = False) -> list[Allocation]:
 
 
 def submit(argv: list[str], script: str, name: str, may_exist: bool) -> None:
-    """An answer can be lost, so one that may have been accepted is looked for first."""
+    """Submit a batch script, and try again if Slurm is unreachable.
+
+    An answer can be lost, so a submission that may have been accepted is looked for first.
+    """
     for tries_left in (2, 1, 0):
         if may_exist and any(each.name == name for each in allocations()):
             return
@@ -96,7 +102,7 @@ def submit(argv: list[str], script: str, name: str, may_exist: bool) -> None:
 
 
 def own_state() -> tuple[str, float]:
-    """Of the allocation that we are in: why Slurm ends it, if it does, and the seconds that it has left."""
+    """Return why Slurm ends the allocation that we are in, if it does, and the seconds that it has left."""
     columns = "State:24,Reason:48,PreemptTime:24,TimeLeft:24"
     line = run(["squeue", f"--jobs={os.environ['SLURM_JOB_ID']}", "--states=all", "--noheader", f"--Format={columns}"])
     state, reason, preempted, left = (

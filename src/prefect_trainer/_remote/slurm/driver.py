@@ -49,7 +49,10 @@ class Ending:
     reported: set[str] = field(default_factory=set)  # nodes that wrote a last frame
 
     def failure(self) -> tuple[str, int | None]:
-        """Give the kind of failure and its exit code, as far as the nodes' own tell. The watcher knows more."""
+        """Return the kind of failure and its exit code, as far as the nodes' exit codes tell.
+
+        The watcher knows more.
+        """
         for kind in ("timeout", "setup"):
             if EXIT_CODES[kind] in self.codes.values():
                 return kind, None
@@ -82,7 +85,7 @@ class Driver:
         self._save_at = time.monotonic() + left - self._margin if left < math.inf else math.inf
 
     def run(self) -> bool:
-        """Whether the job has succeeded."""
+        """Run attempts until none follows in this allocation. Return whether the job has succeeded."""
         try:
             self._collect("joined", list(self._request.argv))
             while True:
@@ -102,7 +105,7 @@ class Driver:
         for node in nodes:
             workers.ask(node, "start", attempt=request.attempt, head=head, address=workers.address_of(node))
         self._collect("started", nodes)
-        self._folder.forget_secrets(request.attempt)  # before anyone is told that it runs, and so reads the order
+        self._folder.forget_secrets(request.attempt)  # before anyone is told that it runs, and so reads the request
         self._note("started", hosts=workers.hosts)
         kill_at = give_up_at = math.inf
         while len(ending.codes) < len(nodes) and (now := time.monotonic()) < give_up_at:
@@ -139,14 +142,17 @@ class Driver:
         return cause
 
     def _is_time_to_save(self) -> bool:
-        """The limit may have been raised."""
+        """Return whether the allocation's time limit is near.
+
+        Slurm is asked again, as the limit may have been raised.
+        """
         left = _own_state()[1]
         if left > self._margin + SLACK:
             self._save_at = time.monotonic() + min(left - self._margin, 86400)
         return left <= self._margin + SLACK
 
     def _go_on(self, ending: Ending, took: float) -> bool:
-        """Settle what follows nodes that have not succeeded. Return whether that is `_order`, in this allocation."""
+        """Decide what follows a failed attempt. Return whether `_request` is to run next, in this allocation."""
         cause = ending.cause or _own_state()[0] or ("TIMEOUT" if time.monotonic() >= self._save_at else "")
         ending.cause, last, retry, following = cause, self._folder.last_spec(self._request), None, None
         if cause != "CANCELLED" and not self._is_stopped:
@@ -202,7 +208,7 @@ class Driver:
         return False
 
     def _collect(self, key: str, nodes: list[str]) -> list[Message]:
-        """One such message from each. Others wait their turn."""
+        """Wait for a message with `key` from each node, and return those. Other messages are queued again."""
         found: dict[str, Message] = {}
         others = []
         while len(found) < len(nodes):

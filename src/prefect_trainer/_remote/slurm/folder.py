@@ -22,7 +22,7 @@ HELD, RETRIED, SUBMITTED, LEFT = "ordered", "retried", "submitted", "left"  # wh
 
 @data
 class Step:
-    """One role's workers."""
+    """The `srun` step of one role's workers."""
 
     nodes: list[str]
     flags: list[str]  # of srun
@@ -52,17 +52,17 @@ class AttemptRequest:
 
     @property
     def spec(self) -> NodeSpec:
-        """The head's."""
+        """The spec of the head's node."""
         return NodeSpec.parse(next(iter(self.env.values()))[SPEC])
 
     @property
     def name(self) -> str:
-        """Of an allocation that begins with it."""
+        """The name of an allocation that begins with this attempt."""
         return f"{self.job}.{self.attempt}"
 
     @property
     def submission(self) -> tuple[list[str], str]:
-        """The command, and its input."""
+        """The `sbatch` command, and the script that is its input."""
         argv = [f"--job-name={self.name}" if word == "--job-name" else word for word in self.sbatch]
         return argv, f"{self.script} {self.attempt}\n"
 
@@ -84,7 +84,7 @@ class JobFolder:
         return AttemptRequest.parse(json.loads(_fresh(self.node_files(attempt, "order"))))
 
     def forget_secrets(self, attempt: int) -> None:
-        """Leave of an order's variables only what `exec` needs."""
+        """Remove from a stored request all variables but those that `exec` needs."""
         with suppress(OSError, ValueError):
             request = self.request(attempt)
             env = {node: {name: given[name] for name in (SPEC, ROLE_RANK)} for node, given in request.env.items()}

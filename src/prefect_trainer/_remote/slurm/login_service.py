@@ -1,4 +1,4 @@
-"""The helper's part for Slurm. One `squeue` answers for all of the connection's jobs, less and less often."""
+"""The host helper's service for Slurm. One `squeue` answers for all of the connection's jobs, less and less often."""
 
 from __future__ import annotations
 
@@ -41,7 +41,10 @@ class LoginService:
         return [vars(each) for each in commands.allocations(everyones=True) if each.state not in OVER]
 
     def submit(self, request: dict[str, Any], may_stay: bool) -> str | None:
-        """In the allocation that waits for it, or else in a new one. Gives the cause if Slurm is away."""
+        """Start an attempt in the allocation that waits for it, or else in a new one.
+
+        Return the error's message if Slurm is unreachable.
+        """
         wanted = AttemptRequest.parse(request)
         folder = self._folder(wanted.job)
         for name in (JOURNAL, COMMANDS):
@@ -64,7 +67,10 @@ class LoginService:
         return None
 
     def look(self, job: str, age: float = MOST_AGE) -> dict[str, Any]:
-        """Slurm is asked first, so that an allocation which is over has written all of its journal."""
+        """Return a job's allocations, journal and commands.
+
+        Slurm is asked first, so that an allocation which is over has written all of its journal.
+        """
         found = {
             "allocations": [vars(each) for each in self._allocations(job, age)],
             "is_ours": self._folder(job).path.exists(),
@@ -72,7 +78,7 @@ class LoginService:
         return found | {"journal": self._folder(job).entries(JOURNAL), "commands": self._folder(job).entries(COMMANDS)}
 
     def log(self, job: str) -> str:
-        """The end of what Slurm and the driver have printed."""
+        """Return the end of what Slurm and the driver have printed."""
         disks.refresh(self._folder(job).path)
         paths = sorted(self._folder(job).path.glob("slurm-*.out"), key=os.path.getmtime)
         return paths[-1].read_text(errors="replace")[-1000:].strip() if paths else ""
@@ -94,7 +100,10 @@ class LoginService:
                 stream.write(chunk)
 
     def cancel(self, job: str, wait: bool) -> None:
-        """With `wait`, the allocation may first leave by itself, and is then waited for."""
+        """Cancel a job's allocations.
+
+        With `wait`, an idle one may first leave by itself, and their end is waited for.
+        """
         folder, began, pause, has_cancelled = self._folder(job), time.monotonic(), 0.02, False
         journal = folder.entries(JOURNAL)
         is_idle = wait and bool(journal) and journal[-1]["event"] in ("ended", "follows")
@@ -136,7 +145,7 @@ class LoginService:
             return [each for each in self._known if each.name.rpartition(".")[0] == job]
 
     def _sweep_secrets(self) -> None:
-        """Of jobs that were cancelled in the queue with no one watching, so that nothing of ours ever ran."""
+        """Remove the secrets of jobs that were cancelled in the queue with no watcher, so that nothing of ours ran."""
         live = {each.name.rpartition(".")[0] for each in self._known if each.state not in OVER}
         for path in self._jobs.glob("*/[0-9]*/order"):
             with suppress(OSError, ValueError):

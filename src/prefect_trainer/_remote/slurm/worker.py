@@ -37,7 +37,7 @@ class Worker:
             self._link.sendall(json.dumps(fields).encode() + b"\n")
 
     def listen(self, address: str) -> None:
-        """For the head, which inherits the socket."""
+        """Open a port for the head, which inherits the socket, and tell the driver its number."""
         self._listener = socket.create_server((address, 0), backlog=1024)
         self.tell(port=self._listener.getsockname()[1])
 
@@ -88,7 +88,7 @@ class Worker:
 
 
 def _keep_flushing(base: Path, has_ended: threading.Event) -> None:
-    """NFS keeps what is written to itself for half a minute."""
+    """Sync the node's spool every 2 s until it ends. NFS would hold written data back for half a minute."""
     while not has_ended.wait(2):
         with suppress(OSError, ValueError):
             _flush(base)

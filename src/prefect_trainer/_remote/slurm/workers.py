@@ -31,7 +31,10 @@ exec "$@" "$SLURM_PROCID" "$SLURMD_NODENAME"
 
 
 class Workers:
-    """`news` has each worker's messages with its node. `gone` stands for a closed connection, or an ended step."""
+    """The driver's connections to its workers.
+
+    `news` has each worker's messages with its node. `gone` stands for a closed connection, or an ended step.
+    """
 
     def __init__(self, folder: JobFolder, request: AttemptRequest) -> None:
         self.news: queue.SimpleQueue[tuple[str, Message]] = queue.SimpleQueue()
@@ -61,7 +64,10 @@ class Workers:
             threading.Thread(target=self._await, args=(self._steps[-1], step.nodes), daemon=True).start()
 
     def address_of(self, node: str) -> str:
-        """As the others reach it. One beside the driver may have come by the loopback."""
+        """Return the address at which the others reach a node.
+
+        One beside the driver may have connected by the loopback.
+        """
         seen = [self._links[node].getpeername()[0], *(link.getsockname()[0] for link in self._links.values())]
         return str(next((address for address in seen if not address.startswith("127.")), seen[0]))
 

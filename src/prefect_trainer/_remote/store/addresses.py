@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 CLIENTS = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}  # by scheme, which is also the name of our extra
-LOGIN = "TRAINER_STORE_LOGIN"  # JSON: the launching side's AWS_ variables, or the replicas. Ranks do not get it.
+LOGIN = "TRAINER_STORE_LOGIN"  # JSON: the client's AWS_ variables, or the replicas. Ranks do not get it.
 LOGIN_FILE = "TRAINER_STORE_LOGIN_FILE"  # in a container, whose variables the engine shows: a file with that JSON
 LOGIN_FILES = ".prefect-trainer-login-"  # how the names of those start, in the output
 KEY = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
@@ -17,6 +17,6 @@ def is_store(address: str) -> bool:
 
 
 def overlay(base: dict[str, str], over: dict[str, str]) -> dict[str, str]:
-    """A session token belongs to one key, so it goes when that is replaced."""
+    """Lay one set of variables over another. A session token belongs to one key, so it goes when that is replaced."""
     replaces_key = "AWS_ACCESS_KEY_ID" in over
     return {name: value for name, value in base.items() if not (replaces_key and name == "AWS_SESSION_TOKEN")} | over

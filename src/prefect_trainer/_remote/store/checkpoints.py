@@ -50,7 +50,7 @@ class Manifest:
 
 
 class Checkpoints:
-    """The store is read once, here. Only the holder of its lease may commit and prune."""
+    """An output's checkpoints, read once when this is made. Only the holder of the lease may commit and prune."""
 
     def __init__(self, store: FileStore) -> None:
         self._store = store
@@ -68,7 +68,7 @@ class Checkpoints:
         return next(reversed([each for each in allowed if each.name not in skipped] or allowed), None)
 
     def warnings(self, chosen: Manifest | None, only_of: str | None) -> list[str]:
-        """Say why others were not chosen."""
+        """Return warnings that say why other checkpoints were not chosen."""
         found = [
             f"The checkpoint {name} is damaged, and is not used: its complete.json cannot be read, or lists a file "
             "that it lacks."
@@ -82,7 +82,7 @@ class Checkpoints:
         return found
 
     def to_copy(self, chosen: Manifest | None) -> list[Manifest]:
-        """List a checkpoint with its files, last, after those of the script's earlier stages that it needs."""
+        """List the checkpoints to copy, with their files: the earlier stages that `chosen` needs, then `chosen`."""
         if not chosen:
             return []
         needed = self._needs(chosen) - {chosen.name}

@@ -13,7 +13,7 @@ from prefect_trainer._remote.store.base import Description, FileStore, Listing, 
 
 
 class FolderStore(FileStore):
-    """A folder that `is_shared` is on a network disk, whose cached listings are dropped before they are read."""
+    """A store in a folder. If it `is_shared`, on a network disk, cached listings are dropped before they are read."""
 
     is_disk = True
 
@@ -41,7 +41,7 @@ class FolderStore(FileStore):
         return files.read(self._root, names)
 
     def write(self, name: str, content: bytes) -> None:
-        """The file outlasts a crash of the machine."""
+        """Write a file and sync it, so that it outlasts a crash of the machine."""
         (self._root / name).parent.mkdir(parents=True, exist_ok=True)
         files.write_bytes(self._root / name, content, sync=True)
         for folder in list(Path(name).parents)[:-1]:

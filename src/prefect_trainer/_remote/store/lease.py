@@ -79,7 +79,10 @@ class Lease:
                 return last
 
     def take_over(self) -> None:
-        """For a head: go on from the job's client or its earlier nodes. Raises `SetupError` if the output is lost."""
+        """Take the lease for a head, from the job's client or earlier nodes.
+
+        Raises `SetupError` if the output is lost.
+        """
 
         def refuse(last: Holder) -> None:
             # A network disk may not show the client's epoch yet. Then creating it fails, and the disk is read again.
@@ -125,7 +128,7 @@ class Lease:
 
 
 def _file(holder: Holder) -> tuple[str, bytes]:
-    """All have one length, since a network disk may tell a reader an old size."""
+    """Return the name and content of a holder's file. All have one length, as a network disk may report an old size."""
     return f"{FOLDER}/{holder.epoch:06d}", json.dumps({"format": 1, **asdict(holder)}).ljust(400).encode()
 
 

@@ -35,7 +35,11 @@ class Mirror:
         self._seen = {name: _state(facts) for name, facts in found.items()}
 
     def upload(self, is_last: bool, has_succeeded: bool = False) -> None:
-        """Until the job has succeeded, a script's own checkpoints travel only as whole ones."""
+        """Upload the files that have changed, and remove from the store those that are gone.
+
+        Until the job has succeeded, a script's own checkpoints are left out: they are uploaded only as complete
+        checkpoints.
+        """
         held_back = set() if has_succeeded else self._scripts_checkpoints()
         found, others = files.walk(self._root, leave_out=lambda name: written.is_apart(name) or name in held_back)
         changed = [name for name, facts in found.items() if self._seen.get(name) != _state(facts)]
@@ -66,7 +70,7 @@ class Mirror:
             self._store.warn(f"A store holds only plain files with printable names, so it lacks {left[0]!r}{more}.")
 
     def _is_ours(self, name: str) -> bool:
-        """Not in an input, nor in a mount."""
+        """Return whether a file is one that we mirror, and is neither in an input nor in a mount."""
         return not written.is_apart(name) and (self._root / name).resolve().is_relative_to(self._root.resolve())
 
     def _scripts_checkpoints(self) -> set[str]:

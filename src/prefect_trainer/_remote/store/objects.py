@@ -1,4 +1,4 @@
-"""The objects under one prefix, through fsspec. Every call rides out a store that is slow, throttles or is away."""
+"""A `FileStore` in object storage, through fsspec. Every call outlasts a store that is slow, throttles or is down."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class StoreError(OSError):
 
 
 class ObjectStore(FileStore):
-    """Names are paths from the prefix. `timeout` is how many seconds a call is tried again."""
+    """The objects under one prefix, by their paths from it. `timeout` is for how many seconds a call is retried."""
 
     def __init__(
         self, address: str, env: Mapping[str, str], timeout: float, warn: Callable[[str], object] = lambda _: None
@@ -115,7 +115,7 @@ class ObjectStore(FileStore):
         each(partial(self._call, remove_one), names)
 
     def remove_tree(self, folder: str = "") -> None:
-        """Checkpoints lose their markers first, and our own files go last, so that it can be cut short."""
+        """Remove all under a folder. Checkpoints' markers go first and our own files last, so it can be cut short."""
         found = self.listing(folder)
         names = {*found.states, *found.others}
         markers = {name for name in names if name.endswith(checkpoints.COMPLETE)}
@@ -124,7 +124,7 @@ class ObjectStore(FileStore):
             self.remove(part)
 
     def abort_uploads(self, under: str = "") -> None:
-        """The parts of an upload that was killed are in no listing, but are paid for."""
+        """Abort unfinished multipart uploads on S3. Their parts are in no listing, but are paid for."""
         if self._is_s3:
             bucket, _, prefix = self._path(under).partition("/")
             with suppress(Exception):  # it takes rights of its own
@@ -135,7 +135,10 @@ class ObjectStore(FileStore):
                     )
 
     def _put_in_parts(self, name: str, path: Path) -> None:
-        """s3fs would wait for each batch's slowest part, and begin the file again after a fault."""
+        """Upload a large file to S3 in parts.
+
+        s3fs would wait for each batch's slowest part, and begin the file again after a fault.
+        """
         bucket, _, key = self._path(name).partition("/")
         ask = partial(self._call, self._fs.call_s3, Bucket=bucket, Key=key)
         with path.open("rb") as file:
@@ -173,13 +176,13 @@ class ObjectStore(FileStore):
 
 
 def _written_at(facts: Mapping[str, Any]) -> int:
-    """Each client of fsspec has its own name for it."""
+    """Return when an object was written, in nanoseconds. Each client of fsspec has its own name for that."""
     stamp = facts.get("LastModified") or facts.get("mtime") or facts.get("last_modified")
     return int(stamp.timestamp() * 1e9) if isinstance(stamp, datetime) else 0
 
 
 def _s3_options(env: Mapping[str, str]) -> dict[str, Any]:
-    """The client would look only at this process's own variables."""
+    """Build s3fs's options from `env`. By itself it would look only at this process's own variables."""
     has_key = bool(env.get("AWS_ACCESS_KEY_ID"))
     options = {
         "key": env.get("AWS_ACCESS_KEY_ID"),

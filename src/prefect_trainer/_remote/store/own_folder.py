@@ -43,12 +43,15 @@ class OwnFolder:
 
     @property
     def name_on_disk(self) -> str | None:
-        """A script's own checkpoint lies where the script wrote it."""
+        """The name of the checkpoint to resume from, on this node. A script's own lies where the script wrote it."""
         return f"{self.checkpoint.own}#0" if self.checkpoint and self.checkpoint.own else self.resumes_from
 
 
 def set_up(spec: NodeSpec, me: Node) -> OwnFolder:
-    """Raises `SetupError` or `OSError`."""
+    """Open the store, and fill the node's own folder with earlier files and the checkpoint to resume from.
+
+    Raises `SetupError` or `OSError`.
+    """
     began, store = time.monotonic(), _open_store(spec)
     lease = None if spec.store == addresses.REPLICAS else Lease(store, spec.job, spec.first_attempt)
     if lease:
@@ -92,7 +95,7 @@ def _load_client(address: str) -> None:
 
 
 def _make_folder(spec: NodeSpec, me: Node) -> NodeSpec:
-    """With a copy of the code, and links to the inputs and mounts."""
+    """Make the node's own folder, with a copy of the code and links to the inputs and mounts. Return a spec for it."""
     output, mounted = Path(spec.output, FOLDERS, me.name), files.mount_points()
     unsaved.make_way(output)
 

@@ -25,7 +25,10 @@ Body = Callable[[], tuple[IO[bytes], dict[str, str]]]  # gives the content and i
 
 
 class ReplicaStore(FileStore):
-    """`servers` are HOST:PORT, by machine. One that is silent for `timeout` is given up, but not the last."""
+    """A store that writes to all of a job's replica servers, and reads from any.
+
+    `servers` are HOST:PORT, by machine. One that is silent for `timeout` is given up, unless it is the last.
+    """
 
     address = "the job's replicas"
 
@@ -35,7 +38,7 @@ class ReplicaStore(FileStore):
         self.warn = lambda _: None
 
     def keep_in_touch(self) -> None:
-        """The servers stay for as long as they are asked."""
+        """Ping the servers in the background, since they stay only for as long as they are pinged."""
         for machine in self._live:
             threading.Thread(target=self._ping, args=(machine,), daemon=True).start()
 
@@ -60,7 +63,7 @@ class ReplicaStore(FileStore):
         self._to_all("PUT", name, _in_memory(content))
 
     def create(self, name: str, content: bytes) -> None:
-        """One replica decides, and the other gets its file."""
+        """Write a file unless it exists. One replica decides, and the other gets its file."""
         self.write(name, self._from_any("POST", name, lambda answer: answer.read(), _in_memory(content)))
 
     def put(self, paths: Mapping[str, Path]) -> None:
@@ -88,7 +91,10 @@ class ReplicaStore(FileStore):
         each(lambda machine: self._ask(machine, method, name, lambda _: None, body), list(self._live))
 
     def _ask(self, machine: str, method: str, name: str, take: Callable[[Any], T], body: Body | None = None) -> list[T]:
-        """Nothing, if that replica has been given up."""
+        """Send a request to one replica, with retries.
+
+        Return the result in a list, empty if that replica is given up.
+        """
         began, fault = time.monotonic(), ""
         while server := self._live.get(machine):
             content, headers = body() if body else (io.BytesIO(), dict[str, str]())
@@ -147,7 +153,7 @@ def receive(source: Any, headers: Message, path: Path, durably: bool) -> None:
 
 
 def make_equal(root: Path, source: str, token: str, timeout: float) -> None:
-    """Bring a replica up to date with another. Marks go first and come last."""
+    """Bring a replica up to date with another. Checkpoints' markers are removed first and copied last."""
     root.mkdir(parents=True, exist_ok=True)
     store = ReplicaStore({"the other host": source}, token, timeout)
     theirs, ours = store.listing().states, files.states(root)[0]
@@ -160,7 +166,10 @@ def make_equal(root: Path, source: str, token: str, timeout: float) -> None:
 
 
 def _exactly(content: IO[bytes], length: int) -> Iterable[bytes]:
-    """A file may grow or shrink while it is sent. It is then sent again, as one that has changed."""
+    """Yield exactly `length` bytes of a file, cut or padded with zeros.
+
+    A file may grow or shrink while it is sent. It is then sent again, as one that has changed.
+    """
     while length > 0:
         block = content.read(min(length, 1 << 20)) or bytes(min(length, 1 << 20))
         length -= len(block)

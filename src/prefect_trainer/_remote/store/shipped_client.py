@@ -1,4 +1,4 @@
-"""The bundle's copy of the launching side's s3fs, so that an image needs neither that nor a package index."""
+"""The bundle's copy of the client's s3fs, so that an image needs neither that nor a package index."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ MADE_FOR, THIS_PYTHON = "python-version", "{}.{}".format(*sys.version_info)
 
 @cache
 def is_usable() -> bool:
-    """It may be too new for an older Python."""
+    """Return whether the bundle has a copy of s3fs that this Python can import. It may be too new for an older one."""
     if not (FOLDER / MADE_FOR).exists():
         return False
     if (FOLDER / MADE_FOR).read_text() == THIS_PYTHON:

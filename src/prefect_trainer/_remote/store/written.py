@@ -23,7 +23,7 @@ def key(node: int, name: str) -> str:
 
 
 def is_apart(name: str) -> bool:
-    """Whether it is none of these files."""
+    """Return whether a path is left out of these files: a checkpoint, one of our own folders, or `__pycache__`."""
     parent, _, last = name.rpartition("/")
     is_checkpoint = parent == "checkpoints" and bool(checkpoints.NAME.fullmatch(last))
     return is_checkpoint or name in (OUR_FOLDER, checkpoints.COPIES_FOLDER) or last == "__pycache__"
@@ -49,13 +49,13 @@ def index_file(node: int, index: Index) -> tuple[str, bytes]:
 
 
 def view_of(node: int, indexes: dict[int, Index]) -> dict[str, str]:
-    """The key of each file that a node starts an attempt with. Its own come first, then those of the lowest node."""
+    """Return the key of each file that a node starts an attempt with. Its own copy wins, then the lowest node's."""
     weakest_first = sorted(indexes, key=lambda each: (each == node, each != MERGED, -each))
     return {name: key(each, name) for each in weakest_first for name in indexes[each]}
 
 
 def merge(store: FileStore) -> tuple[Index, list[str]]:
-    """Bring every node's files to their places. Gives all that jobs have written, and the names that clashed.
+    """Bring every node's files to their places. Return all that jobs have written, and the names that clashed.
 
     It can be done again from any point at which it was cut short.
     """

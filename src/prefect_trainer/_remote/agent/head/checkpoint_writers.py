@@ -1,4 +1,4 @@
-"""The head's account of who is writing which checkpoint. A listing of the shared folder could be stale."""
+"""The head's record of which ranks are writing which checkpoint. A listing of the shared folder could be stale."""
 
 from __future__ import annotations
 
@@ -30,7 +30,11 @@ class CheckpointWriters:
         self._has_warned = False
 
     def enter(self, rank: int, step: int, writers: int, now: float) -> Save:
-        """Each rank's first save of a step is one save, its second another. So is one with other `writers`."""
+        """Add a rank to a save of this step, and return that save.
+
+        The ranks' first saves of a step form one save, and their second ones another. A different number of `writers`
+        also makes a separate save.
+        """
         saves = self._by_step.setdefault(step, [])
         save = next((save for save in saves if save.writers == writers and rank not in save.entered), None)
         if save is None:
@@ -43,7 +47,7 @@ class CheckpointWriters:
         return save
 
     def leave(self, rank: int, name: str) -> Save | None:
-        """The save, if this writer has made it whole."""
+        """Record that a rank has finished writing. Return the save if that completes it."""
         save = self._by_name.get(name)
         if save is None or save.is_complete:
             return None
@@ -59,7 +63,10 @@ class CheckpointWriters:
             save.began = now
 
     def take_overdue(self, now: float) -> list[str]:
-        """A warning for the first checkpoint that too few ranks have entered in time. The rest would only repeat it."""
+        """Return a warning for the first checkpoint that too few ranks have entered in time.
+
+        It warns only once, since the rest would only repeat it.
+        """
         if (due := self.next_overdue()) is None or now < due:
             return []
         self._has_warned, save = True, next(iter(self._short.values()))

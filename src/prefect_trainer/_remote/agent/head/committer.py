@@ -1,4 +1,7 @@
-"""The head's work on the disk. It has a thread, since syncing and pruning can take seconds."""
+"""Commits and prunes checkpoints on a disk, for the head.
+
+It has a thread, since syncing and pruning can take seconds.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ class Committer:
         self._commits.put(commit)
 
     def close(self) -> None:
-        """Wait for what was submitted."""
+        """Wait for the submitted commits, and end the thread."""
         self._commits.put(None)
         self._thread.join()
 

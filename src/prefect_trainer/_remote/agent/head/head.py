@@ -34,7 +34,7 @@ class Disconnected:
 
 @data
 class Doubt:
-    """Whether some node has missed a few heartbeats."""
+    """An event that says whether some node has missed a few heartbeats."""
 
     exists: bool
 
@@ -83,7 +83,7 @@ class Head:
 
     @property
     def wakeup(self) -> float:
-        """When to step again if nothing happens."""
+        """The time at which to step again if nothing happens."""
         overdue = self._writers.next_overdue() if self.phase is Phase.RUNNING and not self.is_in_doubt else None
         return min(self._phase_ends, overdue or math.inf)
 
@@ -163,7 +163,10 @@ class Head:
         return [Tell(0, missing), *self._close(gang.Abort())]
 
     def _close(self, message: gang.Message) -> list[Action]:
-        """Only the first reason is passed on: in a large gang every node has the same one at the same time."""
+        """Start closing the gang, and tell all nodes why.
+
+        Only the first reason is passed on: in a large gang every node has the same one at the same time.
+        """
         if self.phase is Phase.CLOSING:
             return []
         self.phase = Phase.CLOSING

@@ -38,7 +38,10 @@ LEASE_EVERY = 2  # on a disk, where ranks write with no check of their own
 
 
 class HeadRunner:
-    """`to_node_zero` stands for the socket that its own node lacks."""
+    """The head's driver: it feeds events to the state machine, and carries out its actions.
+
+    Node 0 has no socket to the head, so its messages go through `to_node_zero`.
+    """
 
     def __init__(
         self,
@@ -113,7 +116,10 @@ class HeadRunner:
         self._loop.turn(0)
 
     def _take_folder(self) -> Checkpoints:
-        """On a network disk, nodes of an earlier attempt may still be alive. The lease shuts them out."""
+        """Open the output folder's checkpoints, and on a network disk take over its lease.
+
+        There, nodes of an earlier attempt may still be alive. The lease shuts them out.
+        """
         store = FolderStore(Path(self._spec.output), self._spec.on_network_disk)
         if self._spec.on_network_disk:
             self._lease = lease.Lease(store, self._spec.job, self._spec.first_attempt)
@@ -150,7 +156,7 @@ class HeadRunner:
         return StoreCommitter(uploader, self._nodes, self._perform)
 
     def _excuse_waiting(self) -> None:
-        """A job that waits for a slow store has not stalled."""
+        """Report progress while writers wait for a slow store, so that the wait does not count as a stall."""
         if self._in_store and self._in_store.uploads.holds_writers_back:
             self._frames.write(Alive())
             self.step(gang.Envelope(self._spec.attempt, 0, gang.Advanced()))

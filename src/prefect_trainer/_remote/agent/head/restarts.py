@@ -9,7 +9,7 @@ from prefect_trainer._remote.protocol.spec import NodeSpec
 
 
 class Restarts:
-    """It decides once: when every node has said how it ended, or when one cannot stay."""
+    """The decision on a restart. It is made once: when every node has said how it ended, or when one cannot stay."""
 
     def __init__(self, spec: NodeSpec, nodes: int, resumed_from: str | None) -> None:
         self._spec, self._nodes, self._resumed_from = spec, nodes, resumed_from
@@ -17,7 +17,10 @@ class Restarts:
         self._has_decided = not spec.may_restart
 
     def hear(self, node: int, ended: gang.Ended, checkpoint: str | None, is_unproven: bool) -> gang.Restart | None:
-        """`checkpoint` is the newest. `is_unproven` is of the one that the attempt resumed from."""
+        """Record how a node has ended, and return the decision if that settles it.
+
+        `checkpoint` is the newest one. `is_unproven` is about the one that the attempt resumed from.
+        """
         self._ended[node] = ended
         if self._has_decided or (ended.can_stay and len(self._ended) < self._nodes):
             return None
@@ -28,7 +31,7 @@ class Restarts:
         return gang.Restart(vars(state), retry.delay) if retry else gang.Restart()
 
     def _failure(self, checkpoint: str | None, is_unproven: bool) -> FailedAttempt:
-        """The cause is the first fault that does not follow from a peer's."""
+        """Describe the failed attempt. Its cause is the first fault that does not follow from a peer's."""
         nodes, resumed_from = list(self._ended.values()), self._resumed_from
         cause = min(nodes, key=lambda each: (each.follows_a_peer, each.failed_at))
         step = max((each.step for each in nodes if each.step is not None), default=None)

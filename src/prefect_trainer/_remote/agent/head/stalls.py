@@ -1,4 +1,4 @@
-"""The head's three clocks for a gang that has stopped working."""
+"""The head's three timers that detect a gang which has stopped working."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Stalls:
         return min(self._due.values(), default=math.inf)
 
     def passed(self) -> str:
-        """The field whose time-out is the first to be due."""
+        """Return the name of the field whose time-out is due first."""
         return min(self._due, key=self._due.__getitem__)
 
     def note_activity(self, now: float) -> None:
@@ -32,7 +32,10 @@ class Stalls:
         self._put_off("progress_timeout", now)
 
     def note_idle(self, node: int, seconds: float, with_gpus: set[int], now: float) -> None:
-        """Only the time in which every GPU was seen idle counts, so a missing sample ends no job."""
+        """Record for how long a node's GPUs have been idle, and expire `idle_timeout` if all have been for that long.
+
+        Only the time in which every GPU was seen idle counts, so a missing sample ends no job.
+        """
         self._idle[node] = (now - seconds, now)
         if with_gpus and with_gpus <= self._idle.keys():
             starts, ends = zip(*(self._idle[each] for each in with_gpus))

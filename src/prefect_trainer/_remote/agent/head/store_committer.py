@@ -35,7 +35,7 @@ class StoreCommitter:
         uploader.run(partial(self._stored.remove_partial, self._spec.job, self._spec.attempt), lambda _: None)
 
     def observe(self, event: head.Event) -> bool:
-        """Whether it was only for us."""
+        """Update the upload queue from an event for the head. Return True if the head itself need not see the event."""
         if isinstance(event, head.Disconnected):
             self._carry_out(self.uploads.lost(event.node))
         if not isinstance(event, gang.Envelope) or event.attempt != self._spec.attempt:

@@ -1,4 +1,4 @@
-"""The head's account of the checkpoints on their way to a store, a state machine.
+"""The head's queue of the checkpoints that are to be uploaded to a store, a state machine.
 
 One is uploaded at a time, by all nodes, oldest first. When all have answered, the head marks it as complete.
 """
@@ -26,13 +26,13 @@ class Pending:
     holders: set[int]  # the nodes that have its files
     needs: list[str] = field(default_factory=list)
     own: str = ""  # where the script keeps it, if `checkpoint_glob` found it
-    files: dict[int, list[str]] = field(default_factory=dict)  # that each node has uploaded
+    files: dict[int, list[str]] = field(default_factory=dict)  # what each node has uploaded
     error: str = ""
 
 
 @data
 class WriteManifest:
-    """An action: mark it as complete, and come back to `marked`."""
+    """An action: mark this checkpoint as complete, and then call `committed`."""
 
     checkpoint: Pending
 
@@ -64,7 +64,10 @@ class UploadQueue:
         return self._waiting[-1] if self._waiting else self._current or self._failed
 
     def add(self, checkpoint: Pending, answer: Tell | None) -> list[Action]:
-        """`answer` lets its last writer go on."""
+        """Queue a checkpoint for upload.
+
+        `answer` lets its last writer go on, and may be held back if the queue is full.
+        """
         self._waiting.append(checkpoint)
         self._held_answers += [answer] if answer else []
         actions = self._advance()
@@ -73,7 +76,7 @@ class UploadQueue:
         return actions + self._skip() + self._release()
 
     def hurry(self) -> list[Action]:
-        """The job is ending early, so only the newest matters."""
+        """Skip the waiting checkpoints that the newest does not need, because the job is ending early."""
         self._limit, self._may_skip, self._has_second_try = 1, True, False
         return self._skip() + self._release()
 
@@ -98,7 +101,7 @@ class UploadQueue:
         return actions + self._advance()
 
     def finished(self, node: int) -> list[Action]:
-        """Its ranks have ended, and its other files are uploaded."""
+        """Record that a node's ranks have ended, and that its other files are uploaded."""
         self._working.discard(node)
         return self._advance()
 
@@ -133,7 +136,7 @@ class UploadQueue:
         return [*self._leave_out(skipped), *self._warn(_SKIPS)] if skipped else []
 
     def _leave_out(self, names: list[str]) -> list[Action]:
-        """These will never be uploaded. With `keep_checkpoints: all` the nodes keep them."""
+        """Tell the nodes to discard checkpoints that will never be uploaded. With `keep_checkpoints: all` they stay."""
         self._has_left_out |= self._keeps_all
         return [] if self._keeps_all else [Tell(None, gang.Discard(names))]
 

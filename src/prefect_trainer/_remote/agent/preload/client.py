@@ -1,4 +1,4 @@
-"""The agent's end: starting the process that ranks are forked from, and asking it for one."""
+"""The agent's end of `preload`: starting the process that ranks are forked from, and asking it for a fork."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Started:
 
 @data
 class Preloader:
-    """It is plain data, so that it passes to the agent of the next attempt."""
+    """A handle on the preloading process. It is plain data, so that it passes to the agent of the next attempt."""
 
     pid: int
     descriptor: int
@@ -67,14 +67,14 @@ class Preloader:
         then() if self.is_ready else loop.watch(self.descriptor, hear)
 
     def objection(self, env: dict[str, str]) -> str:
-        """Why a rank with these variables must start cold."""
+        """Return why a rank with these variables must start cold, or an empty string if it can be forked."""
         differing = [name for name, values in self.read.items() if env.get(name) not in values]
         if self.obstacle or not differing:
             return self.obstacle
         return f"importing them reads {differing[0]}, which is not known until a rank starts"
 
     def fork(self, argv: list[str], env: dict[str, str], folder: str) -> Started | None:
-        """None if it has died."""
+        """Ask the preloading process to fork a command. Return None if that process has died."""
         request, pipes, answer = (
             json.dumps({"argv": argv, "env": env, "folder": folder}).encode(),
             (os.pipe(), os.pipe()),

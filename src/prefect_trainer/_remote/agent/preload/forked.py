@@ -16,7 +16,10 @@ _READ_NATIVELY = ("OMP_", "MKL_", "OPENBLAS_", "KMP_", "GOMP_", "TORCH_CPP_LOG",
 
 
 def begin(argv: list[str], env: dict[str, str], folder: str, read: dict[str, set[str]]) -> CodeType:
-    """Gives the code of `__main__`. `argv` is that of Python. `read` has the variables that each package has read."""
+    """Set up a forked process as Python would for `argv`, and return the code of `__main__`.
+
+    `argv` is Python's own command line. `read` has the variables that each package has read.
+    """
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
@@ -60,7 +63,7 @@ def _module(name: str, main: dict[str, Any]) -> CodeType:
 
 
 def _seed_afresh() -> None:
-    """Python does so for its own `random`."""
+    """Reseed NumPy and torch after the fork, as Python does for its own `random`."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
@@ -68,7 +71,10 @@ def _seed_afresh() -> None:
 
 
 def _warn_of_late_variables(at_start: dict[str, str], read: dict[str, set[str]]) -> None:
-    """Until the script has imported every preloaded package."""
+    """Warn if the script sets a variable that a preloaded package has read, and then imports that package.
+
+    It watches imports until the script has imported every preloaded package.
+    """
     real, awaited = builtins.__import__, dict(read)
 
     def watching(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:

@@ -1,4 +1,4 @@
-"""Which of a node's processes are forked, and telling the user when ranks cannot be."""
+"""Deciding which of a node's processes are forked, and telling the user when ranks cannot be."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ class Forker:
         self._forks_ranks = bool(spec.preload) and not group.service
 
     def begin(self, earlier: Preloader | None) -> None:
-        """The launcher's helper is kept warm whenever another attempt may follow."""
+        """Start the preloading process if one is needed, or take over an `earlier` attempt's.
+
+        The launcher's helper is preloaded whenever another attempt may follow.
+        """
         spec, group = self._spec, self._group
         is_python = group.per_process and self._program["argv"][0] == "${TRAINER_PYTHON}"
         if not is_python or self._program["wrapper"]:
@@ -50,7 +53,7 @@ class Forker:
         return environment.python_path([str(environment.BUNDLE), *paths], env, self._folder)
 
     def fork(self, argv: list[str], env: Env, folder: str) -> Started | None:
-        """None for a process that must start cold."""
+        """Fork a process from the preloading one. Return None if it must start cold."""
         return self.preloader.fork(argv, env, folder) if self.preloader and not self.preloader.obstacle else None
 
     def fork_rank(self, argv: list[str], env: Env) -> Started | None:

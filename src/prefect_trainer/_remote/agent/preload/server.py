@@ -25,7 +25,7 @@ _OURS = ("rank.exceptions", "rank.paths", "rank.settings", "launchers.torch_dire
 
 def serve() -> CodeType:
     agent, (modules, sys.path[0]) = socket.socket(fileno=int(sys.argv[1])), json.loads(sys.argv[2])
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # as for a cold rank, though our launcher may ignore it
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # as for a cold rank, though the client may ignore it
     for name in _OURS:  # each forked process would import them
         importlib.import_module(f"prefect_trainer._remote.{name}")
     before, was_given = dict(os.environ), _NO_CUDA in os.environ
@@ -63,7 +63,7 @@ def serve() -> CodeType:
 
 
 def _import(modules: list[str]) -> tuple[dict[str, set[str]], str]:
-    """The variables that each package has read, and why one could not be imported."""
+    """Import the modules. Return the variables that each package has read, and why an import failed, if one did."""
     read: dict[str, set[str]] = {}
     environ: Any = type(os.environ)
     get, names = environ.__getitem__, set[str]()
@@ -87,7 +87,7 @@ def _import(modules: list[str]) -> tuple[dict[str, set[str]], str]:
 
 
 def _obstacle() -> str:
-    """Why a fork would be unsafe."""
+    """Return why a fork would be unsafe, or an empty string."""
     if not _fork():  # some thread pools, such as OpenBLAS's, end for a fork, and begin again when they are needed
         os._exit(0)
     os.wait()

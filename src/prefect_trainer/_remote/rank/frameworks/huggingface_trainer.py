@@ -1,4 +1,4 @@
-"""For `instrument`: Hugging Face's `Trainer`, and the trainers built on it."""
+"""The `instrument` wrapper for Hugging Face's `Trainer`, and for the trainers built on it."""
 
 from __future__ import annotations
 
@@ -59,14 +59,17 @@ def _stage(trainer: Any) -> stages.Stage | None:
 
 
 class _Callback(huggingface.NodeCallback):
-    """It leaves the Trainer's own folders as they are, and links to their files."""
+    """The callback that `instrument` adds.
+
+    It leaves the Trainer's own folders as they are, and links to their files.
+    """
 
     def __init__(self, stage: stages.Stage | None) -> None:
         super().__init__()
         self._stage, self._true_step, self._told_at = stage, 0, 0.0
 
     def choose(self, given: Any, args: Any, stack: ExitStack) -> Any:
-        """What to resume from. The script's own choice stands, unless that is a folder which a kill has left torn."""
+        """Choose what to resume from. The script's own choice stands, unless a kill has left that folder partial."""
         if self._stage is None or (given and not _is_partial(given, Path(args.output_dir))):
             return given
         self._stage.warn_if_it_starts_over()
@@ -76,7 +79,10 @@ class _Callback(huggingface.NodeCallback):
         return folder and str(folder)
 
     def _past_the_end(self, folder: Path, view: Path) -> str:
-        """From a training's last checkpoint, the Trainer would take one more step. From this view it takes none."""
+        """Fill `view` with a version of a finished training's checkpoint from which the Trainer takes no step.
+
+        From the last checkpoint itself, it would take one more.
+        """
         for path in folder.iterdir():
             if path.name != _STATE:
                 (view / path.name).symlink_to(path)
@@ -100,7 +106,10 @@ class _Callback(huggingface.NodeCallback):
         self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """The Trainer may be about to write a folder again, in place, whose files a checkpoint of ours shares."""
+        """Replace the hard links in this step's folder by copies.
+
+        The Trainer may be about to write that folder again, in place, and a checkpoint of ours shares its files.
+        """
         if self._stage and (control.should_save or control.should_evaluate):
             if state.is_local_process_zero:
                 for path in Path(args.output_dir, f"checkpoint-{state.global_step}").rglob("*"):

@@ -1,4 +1,4 @@
-"""What Lightning's checkpoints lack: each rank's random generators, its metrics, and its place in the epoch's data.
+"""Saves what Lightning's checkpoints lack: each rank's random generators, metrics, and place in the epoch's data.
 
 Lightning would start a resumed epoch's data from the top, skip that epoch's step of a plateau scheduler, and with
 `max_steps` pass through an empty epoch. Mending that needs its private `fit_loop`.
@@ -60,7 +60,7 @@ class Position:
 
 
 def end_restart(trainer: Any) -> None:
-    """From here on Lightning does what it does in a run that was never resumed."""
+    """Clear Lightning's restart state, so that it goes on as in a run that was never resumed."""
     trainer.fit_loop._restarting = trainer.fit_loop.epoch_loop.restarting = False
     for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop):
         if hasattr(loop, "on_iteration_done"):  # since 2.5
@@ -68,7 +68,10 @@ def end_restart(trainer: Any) -> None:
 
 
 def _start_data(trainer: Any) -> Any:
-    """As at the start of this epoch. None if the loaders keep their own place, or this version is not known."""
+    """Start the data loaders as at the beginning of this epoch, and return Lightning's fetcher.
+
+    Return None if the loaders keep their own place, or this version of Lightning is not known.
+    """
     fetcher = getattr(trainer.fit_loop, "_data_fetcher", None)
     if not fetcher or not hasattr(fetcher, "fetched") or not hasattr(fetcher, "combined_loader"):
         stages.tell("instrument: this version of Lightning starts a resumed epoch's data from the top.")
@@ -90,7 +93,7 @@ def _start_data(trainer: Any) -> Any:
 
 
 class _OnlyData(pickle.Unpickler):
-    """A checkpoint may have come from a store, so its file can name nothing but numbers, arrays and tensors."""
+    """An unpickler that loads only numbers, arrays and tensors, since a checkpoint may have come from a store."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch.storage", "_load_from_bytes"):

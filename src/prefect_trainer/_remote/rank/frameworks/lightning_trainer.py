@@ -1,4 +1,4 @@
-"""For `instrument`: Lightning's `Trainer`, from either of its two packages."""
+"""The `instrument` wrapper for Lightning's `Trainer`, from either of its two packages."""
 
 from __future__ import annotations
 
@@ -105,7 +105,10 @@ class _Saving(Reporting):
             self._save(trainer, is_epochs_end=False)
 
     def _end_epoch(self, trainer: Any, lightnings_own: Callable[[], None]) -> None:
-        """`on_train_epoch_end` is too early: the epoch is not counted yet, and plateau schedulers step later."""
+        """Run Lightning's own end of an epoch, and then save.
+
+        `on_train_epoch_end` is too early: the epoch is not counted yet, and plateau schedulers step later.
+        """
         if self._resumed:  # and not from a checkpoint that the script has chosen
             end_restart(trainer)
         lightnings_own()

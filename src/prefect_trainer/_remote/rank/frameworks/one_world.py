@@ -1,4 +1,7 @@
-"""Left to their defaults, Lightning and `accelerate launch` would run unrelated copies, which all succeed."""
+"""Makes Lightning and `accelerate launch` train as one group over all of a job's ranks.
+
+Left to their defaults, they would run unrelated copies, which all succeed.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from prefect_trainer._remote.rank import channel
 
 
 def size_by_the_job(kind: Any, ranks: int, per_node: int) -> None:
-    """For Lightning's `Trainer` and `Fabric`."""
+    """Patch Lightning's `Trainer` or `Fabric` so that `num_nodes` and `devices` default to the job's."""
     real, nodes = kind.__init__, ranks // per_node
 
     @functools.wraps(real)
@@ -44,7 +47,7 @@ def refuse_lone_fit(trainer_type: Any, ranks: int, per_node: int) -> None:
 
 
 def keep_accelerate_on_cpus() -> None:
-    """`accelerate launch` turns this off for its script."""
+    """Turn ACCELERATE_USE_CPU on again, since `accelerate launch` turns it off for its script."""
     os.environ["ACCELERATE_USE_CPU"] = "true"
 
 

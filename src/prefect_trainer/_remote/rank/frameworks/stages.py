@@ -1,4 +1,4 @@
-"""For `instrument`: which checkpoint belongs to which of a script's trainings.
+"""Tracks, for `instrument`, which checkpoint belongs to which of a script's trainings, called stages.
 
 A stage is known by what it trains and where it is called from, and not by its number, since a retry may skip the stages
 that it finds done. Each checkpoint lists the newest of every stage, so the one that the head chooses settles them all.
@@ -32,7 +32,10 @@ _ranks = int(os.environ.get("WORLD_SIZE", "1"))  # before a framework changes it
 
 class Stage:
     def __init__(self, key: str, goal: object) -> None:
-        """`goal` says how long it trains. One that had ended goes on if that has changed."""
+        """Begin a stage, and look up its checkpoint.
+
+        `goal` says how long it trains. A stage that had ended goes on if that has changed.
+        """
         _begun[key] += 1
         self._key, self._goal = f"{key}-{_begun[key]}", repr(goal)
         known = _known().get(self._key, {})
@@ -65,7 +68,7 @@ def key_of(model: Any, folder: object, *facts: object) -> str:
 
 
 def can_save(processes: int) -> bool:
-    """Whether a trainer of this many processes has its checkpoints kept by us."""
+    """Return whether we keep the checkpoints of a trainer with this many processes."""
     if processes != _ranks:
         tell(f"instrument: the trainer has {processes} processes and the job {_ranks}, so it is not saved or resumed.")
     return processes == _ranks and settings.read().saves
@@ -87,13 +90,13 @@ def _has_shape(value: Any) -> bool:
 
 
 def _steady(folder: str) -> str:
-    """Without what differs from one attempt or job to the next."""
+    """Return a folder's path without the parts that differ from one attempt or job to the next."""
     path = os.path.realpath(folder).removeprefix(os.path.realpath(node.output_dir()))
     return "" if os.path.dirname(path) == tempfile.gettempdir() else _TIME.sub("", path)
 
 
 def _calling_lines() -> list[str]:
-    """Their text, which outlasts an edit elsewhere in the file."""
+    """Return the script's lines on the call stack, as text, which outlasts an edit elsewhere in the file."""
     lines, work = [], os.path.realpath(settings.read().work)
     frame: FrameType | None = sys._getframe()
     while frame:

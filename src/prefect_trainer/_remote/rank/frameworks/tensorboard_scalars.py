@@ -1,4 +1,4 @@
-"""For `instrument`: what a script gives to TensorBoard is reported too."""
+"""The `instrument` wrapper for TensorBoard: the scalars that a script logs there are also reported as metrics."""
 
 from __future__ import annotations
 

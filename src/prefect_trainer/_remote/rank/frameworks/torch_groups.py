@@ -17,7 +17,10 @@ _STORE_TIMEOUT = 10  # after this, torch's own retries and time-out take over
 
 
 def wait_for_store(host: str, port: int, timeout: float = float("inf")) -> None:
-    """torch backs off for half a second or more when it finds none."""
+    """Wait until torch's store accepts connections.
+
+    torch itself backs off for half a second or more if it finds none.
+    """
     began = time.monotonic()
     while time.monotonic() < began + timeout:
         try:
@@ -50,7 +53,7 @@ def wrap_rendezvous(module: Any, launchers_port: str | None) -> None:
 
 
 def wrap_init(module: Any) -> None:
-    """A script that brings its own store has no rendezvous."""
+    """Patch `init_process_group` to tell the agent of the group. A script with its own store has no rendezvous."""
     real = module.init_process_group
 
     @functools.wraps(real)

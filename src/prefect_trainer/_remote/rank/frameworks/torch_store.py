@@ -12,7 +12,10 @@ _PARAMETERS = ("host_name", "port", "world_size", "is_master", "timeout", "wait_
 
 
 def narrow() -> None:
-    """By itself it listens on all. From torch 2.1 on, it takes a socket that we have bound."""
+    """Patch torch's `TCPStore` to listen only on the job's address.
+
+    By itself it listens on all interfaces. From torch 2.1 on, it takes a socket that we have bound.
+    """
     store = sys.modules["torch._C._distributed_c10d"].TCPStore
     real = store.__init__
     if "master_listen_fd" not in (real.__doc__ or "") or hasattr(real, "is_ours"):
@@ -37,7 +40,10 @@ def narrow() -> None:
 
 
 def _address(host: str | None) -> str | None:
-    """None if other machines may know this one by another address than the script does."""
+    """Return the address to bind the store to.
+
+    Return None if other machines may know this one by another address than the script does.
+    """
     head = os.environ.get("TRAINER_HEAD_HOST", "")
     if host == head:
         return host
