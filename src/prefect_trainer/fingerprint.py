@@ -10,7 +10,7 @@ from pathlib import Path
 
 from prefect_trainer import resolve
 from prefect_trainer._remote.setup import fetch
-from prefect_trainer.catalog.lookup import list_runtimes
+from prefect_trainer.catalog.lookup import list_runtimes, own_runtimes
 from prefect_trainer.engines.base import Variables
 from prefect_trainer.engines.common import remote_inputs
 from prefect_trainer.lifecycle import variables
@@ -28,9 +28,10 @@ _BY_CONTENT = {"script", "function", "kwargs", "code", "inputs", "packages", "ro
 
 
 def fingerprint(job: Job, catalog: CatalogSettings | str | None) -> str:
-    known = {runtime.name: runtime for runtime in list_runtimes(resolve.catalog(catalog))}
+    job, settings = as_job(job), resolve.catalog(catalog)
+    known = {runtime.name: runtime for runtime in (*list_runtimes(settings), *own_runtimes(job))}
     runtime = known.get(job.runtime) or Runtime(name=job.runtime, launcher="plain", command=["unknown"])
-    job = with_defaults(as_job(job), runtime)
+    job = with_defaults(job, runtime)
     output = os.path.abspath(os.path.expanduser(job.output)) if job.output and "://" not in job.output else job.output
     blueprint = make_blueprint(job, runtime, "fingerprint", {home(), *([Path(output)] if output else [])})
     plan, root = blueprint.plan, Path(blueprint.plan.code.folder) if blueprint.plan.code.folder else None

@@ -52,7 +52,7 @@ def test_damaged_files_in_an_output_harm_neither_its_job_nor_the_next(site, tmp_
     folder = records.load(old.id).folder
     events = (folder / "events.jsonl").read_bytes().split(b"\n")
     (folder / "events.jsonl").write_bytes(b"\n".join([b'{"time": 3', b"[]", *events[1:]]))
-    for path in (folder / "record.json", folder.parent / "code.json", folder.parent / "holder"):
+    for path in (folder / "record.json", folder.parent / "code.json", folder.parent / "holders/000001"):
         path.write_bytes(b'\xff{"form')
     Path(old.checkpoint, ".prefect-trainer/complete.json").write_text(json.dumps({"order": 1e999}))
     assert site.client().events(old.id)[-1].verb == "succeeded"

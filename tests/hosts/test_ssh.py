@@ -76,7 +76,7 @@ def test_a_host_that_cannot_be_logged_in_to_is_passed_over_and_none_is_an_error_
     first = hosts.names()[0]
     result = site.client(hosts=[f"nobody@{first}", first]).run(site.job(lambda: 1))
     (warning,) = result.warnings
-    assert f"passed over. nobody@{first}" in warning and "Permission denied" in warning
+    assert f"skipped. nobody@{first}" in warning and "Permission denied" in warning
     unknown = ["-o", "GlobalKnownHostsFile=/dev/null", "-o", "UserKnownHostsFile=known"]
     for settings, cause in [
         ({"ssh_options": unknown}, "Host key verification failed"),

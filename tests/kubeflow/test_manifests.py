@@ -64,6 +64,7 @@ def test_a_trainjob_runs_on_the_runtime_in_its_own_file_and_takes_overrides(site
     assert sorted(site.lines(Client().run(text).id)) == ["runtime 0", "runtime 1"]
     Path("job.yaml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
     assert len(json.loads(cli("run", "job.yaml", "--set", "nodes=3", "--dry-run", "--json")[1])["requests"]) == 3
+    assert as_job(text).fingerprint() != as_job(text.replace("value: runtime", "value: other")).fingerprint()
 
 
 def test_an_mpijobs_workers_run_its_launchers_command():

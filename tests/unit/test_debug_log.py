@@ -1,4 +1,4 @@
-"""Errors that are passed over can be seen."""
+"""Errors that are ignored can be seen."""
 
 import logging
 import re

@@ -52,7 +52,7 @@ def test_a_retry_resumes_from_the_replica_and_the_files_come_home(host, tmp_path
     job = Job(function=save_then_fail_once, code=False, runtime="plain", retries=1, retry_delay=0)
     result = client(host, "down").run(job)
     assert (len(result.attempts), Path(result.output, "work/model").read_text()) == (2, "saved")
-    assert any("down" in text and "passed over" in text for text in result.warnings)
+    assert any("down" in text and "skipped" in text for text in result.warnings)
     assert list(tmp_path.glob(f"host/.prefect-trainer/*/jobs/{result.id}")) == []
 
 

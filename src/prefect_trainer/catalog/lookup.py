@@ -41,5 +41,10 @@ def _by_priority(catalog: CatalogSettings) -> Iterator[Runtime]:
 
 def runtime_of(job: Job, catalog: CatalogSettings) -> Runtime:
     """Find a job's runtime. One that came in the job's own manifest wins over the catalog's."""
-    own = map(runtime_from_manifest, job._manifest.runtimes if job._manifest else ())
-    return next((each for each in own if each.name == job.runtime), None) or find_runtime(job.runtime, catalog)
+    own = (each for each in own_runtimes(job) if each.name == job.runtime)
+    return next(own, None) or find_runtime(job.runtime, catalog)
+
+
+def own_runtimes(job: Job) -> list[Runtime]:
+    """List the runtimes that came in a job's own manifest."""
+    return [*map(runtime_from_manifest, job._manifest.runtimes if job._manifest else ())]

@@ -142,7 +142,7 @@ def _store(address: str) -> Finding:
 
 
 def _output(backend: BackendSettings | None) -> Finding:
-    remedy = "Point PREFECT_TRAINER_HOME, or the backend's `output_root`, to a roomy folder that you can write."
+    remedy = "Point PREFECT_TRAINER_HOME, or the backend's `output_root`, to a folder with space that you can write."
     given = backend.output_root if backend and registry.of_kind(backend.kind).local_output else None
     if backend and is_store(backend.output_root or ""):
         return _store(str(backend.output_root))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
-from typing import Any
 
 from prefect_trainer import __version__
 
@@ -12,12 +11,6 @@ _BACKEND = "a name such as process, docker, kubernetes, ssh:HOST,HOST or slurm:L
 _CATALOG = "a saved catalog's runtime-catalog/name"
 _MOMENT = "a time such as 2030-01-31T09:00, or how long ago, such as 10m"
 _STATUSES = ("queued", "running", "succeeded", "failed", "cancelled")
-
-
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        print(f"{parser.prog} {__version__}")
-        parser.exit()
 
 
 def _count(text: str) -> int:
@@ -41,7 +34,9 @@ def build_parser() -> argparse.ArgumentParser:
         description="Run distributed training jobs under Prefect.",
         epilog="Exit status: 0 succeeded, 1 failed, 2 bad input, 130 cancelled.",
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument(
+        "--version", action="version", version=f"%(prog)s {__version__}", help="show the version and exit"
+    )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(

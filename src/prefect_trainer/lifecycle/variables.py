@@ -106,7 +106,7 @@ def as_at_launch(record: Record, warn: Callable[[str], None]) -> dict[str, str]:
     changed = sorted(name for name in then if name not in ours or _digest(notes["salt"], ours[name]) != then[name])
     if needed := [name for name in changed if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]:
         raise SetupError(
-            f"copy_env: the job's launcher has died, and {', '.join(needed)} is missing or has another value where "
+            f"copy_env: the job's client has died, and {', '.join(needed)} is missing or has another value where "
             "the job was taken over. Launch it again from a shell that has it, with its `output` and `resume: true`."
         )
     if inherited := [name for name in changed if not _OF_THE_SHELL.fullmatch(name)]:

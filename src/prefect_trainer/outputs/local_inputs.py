@@ -53,7 +53,7 @@ def mountable(root: Path) -> Path:
     def build(folder: Path) -> None:
         if sum(facts[path].st_size for path in to_copy) > shutil.disk_usage(inputs).free / 2:
             raise SetupError(
-                f"inputs: links lead out of {root}, and {inputs} has no room for a copy of their files. "
+                f"inputs: links lead out of {root}, and {inputs} has no space for a copy of their files. "
                 "Give the folder that holds their targets too."
             )
         for path in paths:

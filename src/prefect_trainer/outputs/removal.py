@@ -26,7 +26,7 @@ def objection(record: Record, output: FileStore) -> str | None:
     for other in records.all_records():
         if other.id != record.id and not other.cleaned and _uses(other, output.address):
             return f"the job {other.id} uses it, and has not ended"
-    found = output.describe()
+    asked_at, found = time.time(), output.describe()
     if found.mount:
         return f"a disk is mounted at {found.mount}"
     if not found.ages:
@@ -38,7 +38,7 @@ def objection(record: Record, output: FileStore) -> str | None:
         return "it was not made for this job"
     if others := sorted(writers - {record.id}):
         return f"the job {others[0]} has written there too"
-    if record.cleaned and (newer := _newer_files(record, found.ages, output.is_disk)):
+    if record.cleaned and (newer := _newer_files(record, found.ages, asked_at, output.is_disk)):
         return f"{shown(newer[0])} was put there or changed after the job had ended"
     return (
         _colleagues_reader(output) if any(name.startswith(f"{checkpoints.READERS}/") for name in found.ages) else None
@@ -57,7 +57,7 @@ def _colleagues_reader(output: FileStore) -> str | None:
     return None
 
 
-def _newer_files(record: Record, ages: dict[str, float], is_disk: bool) -> list[str]:
+def _newer_files(record: Record, ages: dict[str, float], asked_at: float, is_disk: bool) -> list[str]:
     """List the files that were written after the job had ended.
 
     A file server's clock may be ahead of ours, so what we wrote there last also tells when the job ended.
@@ -65,7 +65,7 @@ def _newer_files(record: Record, ages: dict[str, float], is_disk: bool) -> list[
     ours = f"{OUR_FOLDER}/{record.id}/"
     renewed_later = f"{ours}{records.COPY}" if is_disk else None
     our_ages = [age for name, age in ages.items() if name.startswith(ours) and name != renewed_later]
-    ended = min([time.time() - (record.cleaned_at or record.saved_at), *our_ages])
+    ended = min([asked_at - (record.cleaned_at or record.saved_at), *our_ages])
     if not is_disk and our_ages:  # the record is the last thing that we upload
         ended = min(our_ages)
     theirs = (name for name in ages if not name.startswith(f"{OUR_FOLDER}/") and "__pycache__" not in name.split("/"))

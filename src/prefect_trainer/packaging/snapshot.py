@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from prefect_trainer._remote.common.workdir import OUR_FOLDER
+from prefect_trainer._remote.common.workdir import MANIFEST
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.packaging import git
 from prefect_trainer.packaging.ignoring import Rules, ignored, parse_rules
@@ -24,7 +24,7 @@ MOST_LEFT_OUT = 200  # that a record names
 _IGNORE_FILES = (".gitignore", ".prefectignore")
 _NEVER = {".git", "__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache"}
 # What marks a virtual environment, a conda environment and an output folder.
-_NOT_CODE = ("pyvenv.cfg", "conda-meta", f"{OUR_FOLDER}/holder")
+_NOT_CODE = ("pyvenv.cfg", "conda-meta", MANIFEST)
 
 
 class CodeFacts(BaseModel):

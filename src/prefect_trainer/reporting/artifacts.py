@@ -21,6 +21,7 @@ from prefect.client.schemas.filters import ArtifactFilter
 from prefect.runtime import flow_run
 
 from prefect_trainer._remote.protocol.frames import Report
+from prefect_trainer.local.waiting import in_background
 from prefect_trainer.reporting import markdown, series, summary, usage
 from prefect_trainer.reporting.pace import Pace
 from prefect_trainer.spec.result import ENDED, JobResult
@@ -145,15 +146,6 @@ def _closing(write: Callable[[], None]) -> Future[None]:
 
     The retries of Prefect's client must not hold up a process that is being ended.
     """
-    future: Future[None] = Future()
-
-    def work() -> None:
-        _CLOSING.set(True)
-        try:
-            write()
-            future.set_result(None)
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-    return future
+    context = contextvars.copy_context()
+    context.run(_CLOSING.set, True)
+    return in_background(lambda: context.run(write))

@@ -185,7 +185,7 @@ class Job(Strict):
     def _input_names(cls, inputs: dict[str, str]) -> dict[str, str]:
         for name, source in inputs.items():
             if not all(re.fullmatch(r"[A-Za-z0-9][\w-]{0,62}", part, re.ASCII) for part in name.split("/")):
-                raise ValueError(f"{name!r} must be commands, digits, dashes and underscores, with / between folders")
+                raise ValueError(f"{name!r} must be letters, digits, dashes and underscores, with / between folders")
             if inner := next((other for other in inputs if other.startswith(f"{name}/")), None):
                 raise ValueError(f"{inner!r} would lie inside {name!r}")
             if not source or (is_address(source) and not re.match(r"(hf|s3|gs|az|pvc|ssh)://[^/]", source)):
@@ -199,7 +199,7 @@ class Job(Strict):
     def _role_names(cls, roles: dict[str, Role]) -> dict[str, Role]:
         for name in roles:
             if not re.fullmatch(r"[a-z]([a-z0-9-]{0,13}[a-z0-9])?", name):
-                raise ValueError(f"{name!r} becomes a host name: use up to 15 lower-case commands, digits and dashes")
+                raise ValueError(f"{name!r} becomes a host name: use up to 15 lower-case letters, digits and dashes")
         if roles and all(role.service for role in roles.values()):
             raise ValueError("every role is a service, so the job would never end")
         if sum(role.nodes for role in roles.values()) > MAX_NODES:

@@ -68,7 +68,7 @@ class Patterns:
     def _note_timeout(self, pattern: re.Pattern[str]) -> None:
         self._timeouts[pattern] += 1
         if self._timeouts[pattern] == 1:
-            self._warn(f"metric_patterns: {pattern.pattern} takes too long on some lines, which are passed over.")
+            self._warn(f"metric_patterns: {pattern.pattern} takes too long on some lines, which are skipped.")
         elif self._timeouts[pattern] == MOST_TIMEOUTS:
             self._warn(f"metric_patterns: {pattern.pattern} is no longer used: it took too long {MOST_TIMEOUTS} times.")
             del self._timeouts[pattern]

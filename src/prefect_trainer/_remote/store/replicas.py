@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import http.client
 import io
 import json
@@ -108,6 +109,12 @@ class ReplicaStore(FileStore):
                         return [take(answer)]
                     fault, began = answer.read().decode() or f"status {answer.status}", began - self._timeout
             except (OSError, http.client.HTTPException) as error:
+                if getattr(error, "errno", None) in (
+                    errno.ENOSPC,
+                    errno.EDQUOT,
+                    errno.EROFS,
+                ):  # of this node's own disk
+                    raise
                 fault = getattr(error, "strerror", None) or str(error) or repr(error)
             else:
                 if answer.status == 404:

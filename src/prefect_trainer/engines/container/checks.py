@@ -30,7 +30,7 @@ def check(api: Api, settings: ContainerSettings, plan: Plan, mounts: list[Mount]
     for mount in mounts:
         _check_mount(api, settings, plan, mount)
     if reserved := sorted(_RESERVED_OPTIONS & settings.extra_options.keys()):
-        raise InvalidJob(f"extra_options: {reserved[0]} is set by the job, the backend's own fields or the launcher")
+        raise InvalidJob(f"extra_options: {reserved[0]} is set by the job, the backend's own fields or prefect-trainer")
     name = settings.network
     if name and name != "host" and len(plan.node_names()) > 1:
         network = None if name in BUILT_IN_NETWORKS else api.network(name)

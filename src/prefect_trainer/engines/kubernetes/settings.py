@@ -24,7 +24,7 @@ def label_fault(key: str, value: str) -> str | None:
     if _LABEL_KEY.fullmatch(key) and _LABEL_VALUE.fullmatch(value):
         return None
     return (
-        f"{key}={value!r} is not a Kubernetes label: use up to 63 commands, digits, dots, dashes and underscores, "
+        f"{key}={value!r} is not a Kubernetes label: use up to 63 letters, digits, dots, dashes and underscores, "
         "and put free text in the backend's `annotations`"
     )
 
@@ -78,7 +78,7 @@ class KubernetesSettings(BackendSettings):
     @classmethod
     def _name(cls, name: str | None) -> str | None:
         if name and not OBJECT_NAME.fullmatch(name):
-            raise ValueError(f"{name!r} is not a Kubernetes name: use lower-case commands, digits and dashes")
+            raise ValueError(f"{name!r} is not a Kubernetes name: use lower-case letters, digits and dashes")
         return name or None
 
     @field_validator("output_root")

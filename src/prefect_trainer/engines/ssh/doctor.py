@@ -22,7 +22,7 @@ LITTLE_SPACE = 5 << 30
 def examine(fleet: Fleet, settings: SSHSettings) -> Iterator[Finding]:
     up, faults = fleet.reach(enough=len(fleet.hosts))
     for fault in faults:
-        yield Finding(check=fault.partition(": ")[0], status="warning", found="is passed over", remedy=fault)
+        yield Finding(check=fault.partition(": ")[0], status="warning", found="is skipped", remedy=fault)
     for host in up:
         yield _host(host, settings)
     for warning in differences({host.name: HostSetup(host.facts, "", "", {}) for host in up}):
@@ -49,7 +49,7 @@ def _host(host: Host, settings: SSHSettings) -> Finding:
         image = ", name an `image`" if has_engine else ""
         remedies.append(f"For PyTorch jobs, activate an environment in `setup`{image}, or put torch in `packages`.")
     if health["free"] < LITTLE_SPACE:
-        remedies.append("Set PREFECT_TRAINER_HOME to a roomy folder, in `setup`.")
+        remedies.append("Set PREFECT_TRAINER_HOME to a larger disk, in `setup`.")
     if health["logout_kills"]:
         remedies.append("systemd kills a user's processes at logout, so a job there ends when its connection drops.")
     status = "warning" if remedies else "ok"

@@ -68,7 +68,7 @@ def provision(fleet: Fleet, settings: SSHSettings, launch: HostLaunch, progress:
     """Prepare the hosts that the job will most likely get."""
     availability, workspace = interruptibly(partial(look, fleet, launch), progress), launch.workspace
     for fault in availability.faults:
-        progress.warn(f"A host is passed over. {fault}")
+        progress.warn(f"A host is skipped. {fault}")
     if not (placements := availability.now or availability.later):
         return HostProvision(image_ids=launch.image_ids)
     nodes = _nodes_by_host(fleet, placements)

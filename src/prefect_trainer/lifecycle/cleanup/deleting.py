@@ -86,7 +86,7 @@ def _wait_for_watcher(record: Record) -> None:
     while record.is_watched():
         if owners.is_suspended(record.owner):
             raise InvalidJob(
-                f"Job {record.id} is stopped, but not deleted: its launcher, process {owners.pid_of(record.owner)}, "
+                f"Job {record.id} is stopped, but not deleted: its client, process {owners.pid_of(record.owner)}, "
                 "is suspended. Let that go on with `fg` or `kill -CONT`, and delete the job again."
             )
         time.sleep(0.05)
