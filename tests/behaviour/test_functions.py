@@ -161,7 +161,7 @@ def test_a_traceback_shows_the_users_own_file_and_line(site, pipeline, old, old_
 @pytest.mark.on("process")
 def test_a_function_from_main_runs_on_both_pythons(site, old_python):
     program = "\n".join(CELLS) + (
-        "\nimport json, sys\nfrom prefect_trainer.spec.backends import ProcessSettings\n"
+        "\nimport json, sys\nfrom prefect_trainer.engines.process.settings import ProcessSettings\n"
         "job = Job(function=fit, runtime='plain')\n"
         "print(json.dumps([Client(ProcessSettings(python=p)).run(job).value for p in (None, sys.argv[1])]))"
     )
@@ -171,7 +171,7 @@ def test_a_function_from_main_runs_on_both_pythons(site, old_python):
 @pytest.mark.on("process")
 def test_a_function_from_notebook_cells_runs_on_both_pythons(site, old_python):
     last = (
-        "import json\nfrom prefect_trainer.spec.backends import ProcessSettings\n"
+        "import json\nfrom prefect_trainer.engines.process.settings import ProcessSettings\n"
         "job = Job(function=fit, runtime='plain')\n"
         f"print(json.dumps([Client(ProcessSettings(python=p)).run(job).value for p in (None, {old_python!r})]))"
     )

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.on(*CONTAINERS)
 LAUNCHER = """
 import json, os, pathlib, shutil, sys
 from prefect_trainer import Client, Job
-from prefect_trainer.spec.backends import ContainerSettings
+from prefect_trainer.engines.container.settings import ContainerSettings
 
 order = json.loads(sys.argv[1])
 script = "mkdir -p ../trainer/output/private && cd ../trainer/output && chmod 700 private && id -u > private/uid"

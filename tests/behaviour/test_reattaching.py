@@ -111,6 +111,24 @@ def test_with_no_watcher_a_failed_rank_is_restarted_in_place_and_a_later_watcher
     assert_counted_once(site, job_id, attempt=2)
 
 
+@pytest.mark.slow
+@pytest.mark.on("process", "kubernetes", "slurm")
+def test_a_late_stop_reads_the_attempts_between_and_ends_nodes_that_wait_to_restart(site):
+    script = 'echo "in $TRAINER_ATTEMPT"; until [ -e go ]; do sleep 0.1; done; touch "failed-$TRAINER_ATTEMPT"; exit 3'
+    job = site.job(command=["sh", "-c", script], retries=9, retry_delay=5)
+    with running(program(site, job, "Client(backend).run(job)")) as launcher:
+        job_id = until(records.all_records)[0].id
+        site.wait_for_line(job_id, "in 1")
+        kill_watcher(job_id)
+        launcher.wait()
+    site.touch(job_id, "go")
+    handle = records.load(job_id).handle
+    until(lambda: time.sleep(0.3) or b'"attempt":2,"waits_at"' in b"".join(site.engine.read(handle, "node-0", None)))
+    result = site.client().stop(job_id)
+    assert [each.failure.exit_code for each in result.attempts] == [3, 3]
+    assert site.lines(job_id) == ["in 1", "in 2"]
+
+
 @pytest.mark.slow_on("docker")
 def test_with_no_watcher_the_deadline_holds(site):
     job = counter(site, time_to_save=600, timeout=25 if site.name == "kubernetes" else 12, grace_period=1)

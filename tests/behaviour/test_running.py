@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer import JobNotFound, node
+from prefect_trainer.engines.capabilities import Machines
 from prefect_trainer.local.waiting import in_parallel
 from prefect_trainer.spec.runtime import CatalogSettings, Runtime
 
@@ -197,7 +198,7 @@ def test_a_cpu_job_gets_one_process_a_node_and_threads_that_fit_its_share(site):
 
     (threads, cores), *others = site.run(share).values
     assert (threads, others) == (cores, [])
-    if not site.engine.has_machines:
+    if not isinstance(site.engine, Machines):
         assert site.run(share, nodes=2).values == [[max(1, cores // 2), cores]] * 2
 
 

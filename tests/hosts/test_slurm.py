@@ -139,7 +139,7 @@ def test_a_dry_run_prints_the_script_in_which_a_jobs_text_stays_text_and_doctor_
 def test_a_job_is_launched_from_the_login_node_itself_and_one_with_another_folder_sees_ours_in_the_queue(site):
     code = f"""
 from prefect_trainer import Client, Job
-from prefect_trainer.spec.slurm import SlurmSettings
+from prefect_trainer.engines.slurm.settings import SlurmSettings
 client = Client(SlurmSettings(output_root="{hosts.SHARED}/from-login"))
 job = Job(command=["sh", "-c", "hostname > host-$RANK; echo done"], runtime="plain", nodes=2)
 result = client.run(job)

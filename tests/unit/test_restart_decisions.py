@@ -19,12 +19,12 @@ from support.simulation.jobs import WORKSPACE, plan_of
 SAVED = "step-00000004-1-attempt-1"
 
 
-def decide(*ends, state=None, newest=SAVED, **fields):
+def decide(*ends, state=None, is_unproven=False, **fields):
     """For a gang of two that resumed from `SAVED`. Gives the head's answer to each node's end."""
     plan = plan_of(2, 0, **fields)
     launch = Launch(plan, WORKSPACE, 2, {}, retries=state or RetryState(), restarts_in_place=True)
     head = Restarts(launch.node_spec(plan.groups[0], 0), 2, SAVED)
-    return [head.hear(node, ended, newest, is_unproven=False) for node, ended in enumerate(ends)]
+    return [head.hear(node, ended, SAVED, is_unproven) for node, ended in enumerate(ends)]
 
 
 def ended(status=None, message="", time=0, step=None, can_stay=True):
@@ -108,3 +108,9 @@ def test_a_node_whose_end_is_not_in_its_log_is_not_killed_once_its_peer_has_said
     outputs = {"node-0": output_of(1, 2), "node-1": output_of(1, 2)[4:5]}
     state = WatchState().for_next_attempt(list(outputs))
     assert read_attempt(1, state, outputs)[1] == ["failed", "aborted"]
+
+
+@pytest.mark.parametrize(("message", "is_skipped"), [("EOFError", True), ("CUDA out of memory", False)])
+def test_a_checkpoint_that_may_be_half_written_is_not_blamed_for_a_lack_of_memory(message, is_skipped):
+    decision = decide(ended(1, message), ended(), retries=1, is_unproven=True)[1]
+    assert RetryState(**decision.retries).skipped == [SAVED] * is_skipped

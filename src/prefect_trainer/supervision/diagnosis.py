@@ -205,7 +205,7 @@ def _from_fault(group: Group, number: int, fault: Fault, output: str, has_peers:
     if fault.rank is None and name in ("SIGKILL", "SIGTERM"):
         return _Suspect(_Evidence.VANISHED, fault.time, failure.model_copy(update={"kind": "interrupted"}))
     failure.remedy = remedies.remedy(fault, failure.message, output)
-    if remedies.CUDA_MEMORY.search(remedies.evidence(fault, failure.message)):
+    if fault.lacks_gpu_memory():
         failure.kind = "out_of_memory"
     if not has_peers or not fault.follows_a_peer():
         return _Suspect(_Evidence.OWN_ERROR, fault.time, failure)

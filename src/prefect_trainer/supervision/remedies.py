@@ -1,11 +1,9 @@
 """One line of advice for a rank's fault, where some fits."""
 
 import re
-import signal
 
-from prefect_trainer._remote.protocol.frames import Fault
+from prefect_trainer._remote.protocol.frames import CUDA_MEMORY, Fault
 
-CUDA_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory|torch\.OutOfMemoryError|RESOURCE_EXHAUSTED: Out of mem")
 LEFT_EARLY = "Another rank left early: every rank must make the same collective calls."
 _DISK_IS_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 _NOT_FOUND = re.compile(r"No module named|cannot import name|No such file|NotFound|not found|not exist|[Cc]annot find")
@@ -22,19 +20,8 @@ _BY_PATTERN = (
 )
 
 
-def evidence(fault: Fault, message: str) -> str:
-    """Return the text to search for a fault's cause: its message, with its traceback or its last lines.
-
-    What a rank printed earlier says nothing about an exception that it raised later, or about a kill.
-    """
-    if fault.traceback:
-        return f"{fault.traceback}\n{message}"
-    was_killed = -fault.status in (signal.SIGKILL, signal.SIGTERM)
-    return "\n".join([message, *([] if was_killed else fault.last_lines)])
-
-
 def remedy(fault: Fault, message: str, output: str) -> str | None:
-    text = evidence(fault, message)
+    text = fault.evidence(message)
     if found := next((remedy for pattern, remedy in _BY_PATTERN if re.search(pattern, text)), None):
         return found
     if fault.full_disk == "output" and fault.status > 0:  # libraries have many words for a write that failed

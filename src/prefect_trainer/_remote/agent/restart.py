@@ -34,6 +34,7 @@ VARIABLE = "TRAINER_RESTART"
 ACCEPTED = "accepted"
 WATCHER_TIMEOUT = 10  # beyond the retry's delay
 TIME_TO_FREE, IN_USE = 5, 1 << 30  # a GPU's memory
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 _SET_BY_ENGINES = ("PATH", "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 
 
@@ -67,31 +68,36 @@ def summary(report: Exit, can_stay: bool, step: float | None, ran_for: float) ->
     if not fault:
         kind = "stalled" if report.outcome == "stalled" else "error"
         return gang.Ended(can_stay, step, ran_for, kind, follows_a_peer=kind != "stalled")
-    is_from_outside = fault.rank is None and -fault.status in (signal.SIGKILL, signal.SIGTERM)  # the launcher's helper
-    kind, exit_code = "interrupted" if is_from_outside else "error", max(fault.status, 0) or 128 - fault.status
+    kind, exit_code = "error", max(fault.status, 0) or 128 - fault.status
+    if fault.out_of_memory or fault.lacks_gpu_memory():
+        kind = "out_of_memory"
+    elif fault.rank is None and -fault.status in (signal.SIGKILL, signal.SIGTERM):  # the launcher's helper
+        kind = "interrupted"
     return gang.Ended(can_stay, step, ran_for, kind, fault.follows_a_peer(), fault.time, exit_code, fault.status < 0)
 
 
-def gpus_are_free(gpus: list[str]) -> bool:
+def gpus_are_free(gpus: list[str], is_pointless: Callable[[], bool]) -> bool:
+    """Wait a while for the old ranks' GPU memory to be freed."""
     deadline = time.monotonic() + TIME_TO_FREE
     while gpus and any((gpu.memory or 0) > IN_USE for gpu in usage.sample_gpus(gpus)):
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline or is_pointless():
             return False
         time.sleep(0.1)
     return True
 
 
-def address() -> str:
-    return f"{exec_client.name()}-again"
+def address(attempt: int) -> str:
+    """Name the socket after an attempt, so that a late watcher cannot reach nodes that wait after a later one."""
+    return f"{exec_client.name()}-after-{attempt}"
 
 
-def listen() -> int:
+def listen(address: str) -> int:
     """Open the socket for a watcher.
 
     Call it before the last frame, so that a watcher which has read that can connect.
     """
     listener = socket.socket(socket.AF_UNIX)
-    listener.bind(f"\0{address()}")
+    listener.bind(f"\0{address}")
     listener.listen()
     return listener.detach()
 
@@ -120,7 +126,8 @@ def become_fresh(leftover: Leftover, env: dict[str, str], close: Callable[[], bo
 
 def prepare(leftover: Leftover) -> bool:
     """Wait for a watcher, and set our variables to those of the next attempt. Return False if the node is to leave."""
-    signal.signal(signal.SIGTERM, _raise_stopped)
+    for number in _STOP_SIGNALS:
+        signal.signal(number, _raise_stopped)
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         for name in os.listdir(leftover.folder):
@@ -130,7 +137,8 @@ def prepare(leftover: Leftover) -> bool:
     except _Stopped:
         return False
     finally:
-        signal.signal(signal.SIGTERM, lambda *_: None if leftover.holds_files else os._exit(leftover.exit_code))
+        for number in _STOP_SIGNALS:
+            signal.signal(number, lambda *_: None if leftover.holds_files else os._exit(leftover.exit_code))
     if offer.get("leave"):
         return False
     spec = NodeSpec.parse(os.environ[SPEC])
@@ -162,7 +170,10 @@ def _raise_stopped(*_: object) -> None:
 def _wait_for_watcher(leftover: Leftover) -> dict[str, Any]:
     """Return what a watcher has sent, or nothing if none came in time."""
     until = min(leftover.start_by, leftover.deadline or leftover.start_by)
-    with socket.socket(fileno=leftover.watcher_socket) as listener:
+    with socket.socket(fileno=leftover.watcher_socket) as listener, socket.socket(socket.AF_UNIX) as for_signals:
+        with suppress(OSError):  # `exec_client` finds the process to signal by this socket
+            for_signals.bind(exec_client.address())
+            for_signals.listen()
         while (left := until - time.monotonic()) > 0:
             listener.settimeout(left)
             with suppress(OSError, ValueError), listener.accept()[0] as watcher:

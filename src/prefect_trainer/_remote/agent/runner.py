@@ -148,7 +148,7 @@ class Runner:
                 self._loop, self._spec, self._nodes, int(port), self._frames, self._hear, self._uploader
             )
         except SetupError as error:
-            self._events.append(CannotStart(str(error)))
+            self._events.append(CannotStart(str(error), error.transient))
         except OSError as error:
             self._events.append(CannotStart(f"cannot listen on port {port}: {error.strerror}", transient=True))
         else:
@@ -290,7 +290,7 @@ class Runner:
             unsaved.written(Path(self._spec.output))
         )
         if self._spec.may_restart and (decision := self._ask_for_restart(is_clean)) and decision.retries:
-            report.waits_at = restart.address()
+            report.waits_at = restart.address(self._spec.attempt)
             self.leftover = restart.Leftover(
                 exit_code=self.exit_code,
                 frames=self._frames.count + 1,
@@ -299,7 +299,7 @@ class Runner:
                 deadline=self._deadline,
                 preloader=self._ranks.forker.preloader,
                 head_socket=os.dup(self._head.socket) if self._head else None,
-                watcher_socket=restart.listen(),
+                watcher_socket=restart.listen(report.waits_at),
                 holds_files=self.holds_files,
             )
         self._frames.write(report)
@@ -314,10 +314,9 @@ class Runner:
             and is_clean
             and (not self._uploader or self._uploader.error == "")  # or what the store lacks would be taken for saved
             and sys.platform == "linux"
-            and restart.gpus_are_free(self._ranks.gpus)
+            and restart.gpus_are_free(self._ranks.gpus, self._is_restart_off)
         )
-        self._loop.turn(0)
-        can_stay = can_stay and not self._must_leave()
+        can_stay = can_stay and not self._is_restart_off()
         self._send(restart.summary(report, can_stay, self._ranks.step, now - (self._started_at or now)))
         while can_stay and not self._restart:
             is_in_doubt = self._head.machine.is_in_doubt if self._head else self._link and self._link.is_in_doubt
@@ -326,6 +325,10 @@ class Runner:
                 return None
             self._loop.turn(now + DECISION_TIMEOUT)
         return self._restart if can_stay and not self._must_leave() else None
+
+    def _is_restart_off(self) -> bool:
+        self._loop.turn(0)
+        return bool(self._restart) or self._head_is_gone or self._must_leave()
 
     def _must_leave(self) -> bool:
         is_signalled = self._supervisor.exit.signalled or Happened.SIGTERM in self._events

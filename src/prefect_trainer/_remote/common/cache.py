@@ -36,38 +36,39 @@ def get(
     """
     if folder := find(entry):
         return folder
-    with turn(entry, while_waiting):
+    with turn(entry, while_waiting) as is_locked:
         if folder := find(entry):
             return folder
-        _remove_abandoned(entry)
+        _remove_abandoned(entry, is_locked)
         folder = entry.with_name(f"{entry.name}-{os.urandom(4).hex()}")  # a killed builder's child may still write
         (marker := Path(f"{folder}{_BUILDING}")).write_text(os.uname().nodename)
         try:
             folder.mkdir()
             build(folder)
             _write_listing(folder, digests or {})
+            marker.unlink()  # it fails if another has taken the folder for abandoned, and so may have emptied it
         except BaseException:
             files.discard(folder)
-            raise
-        finally:
             marker.unlink(missing_ok=True)
+            raise
         files.write_atomically(entry, lambda link: link.symlink_to(folder.name))
         return folder
 
 
 @contextmanager
-def turn(entry: Path, while_waiting: Callable[[], object]) -> Iterator[None]:
+def turn(entry: Path, while_waiting: Callable[[], object]) -> Iterator[bool]:
     """Hold the lock for building an entry, once no one else does.
 
-    A network disk may have no locks: then two build the entry, each in its own folder.
+    Yield False on a network disk that has no locks: then two build the entry, each in its own folder.
     """
     entry.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{entry}.lock", "a") as lock:
+        is_locked = False
         with suppress(OSError):
-            while not _try_lock(lock):
+            while not (is_locked := _try_lock(lock)):
                 while_waiting()
                 time.sleep(0.1)
-        yield
+        yield is_locked
 
 
 def find(entry: Path) -> Path | None:
@@ -102,15 +103,16 @@ def _try_lock(file: IO[str]) -> bool:
     return True
 
 
-def _remove_abandoned(entry: Path) -> None:
+def _remove_abandoned(entry: Path, is_locked: bool) -> None:
     """Remove what builders that were killed have left."""
     for marker in entry.parent.glob(f"*{_BUILDING}"):
         with suppress(OSError):
             folder = marker.with_suffix("")
-            had_our_turn = folder.name.startswith(f"{entry.name}-") and marker.read_text() == os.uname().nodename
-            if had_our_turn or time.time() - (folder if folder.exists() else marker).stat().st_mtime > ABANDONED_AFTER:
+            is_ours = folder.name.startswith(f"{entry.name}-") and marker.read_text() == os.uname().nodename
+            age = time.time() - (folder if folder.exists() else marker).stat().st_mtime
+            if (is_ours and is_locked) or age > ABANDONED_AFTER:
+                marker.unlink()  # first, so that a builder that does live cannot publish what is left
                 files.remove_tree(folder)
-                marker.unlink()
 
 
 def _write_listing(folder: Path, digests: Mapping[str, str]) -> None:

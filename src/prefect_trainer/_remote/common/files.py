@@ -71,13 +71,19 @@ def create(path: Path, content: bytes) -> None:
     """Write a file unless it exists."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with path.open("xb") as file:
-            file.write(content)
+        file = path.open("xb")
     except (FileExistsError, PermissionError):  # sshfs says either, and may not show the file yet
         with suppress(OSError):
             os.utime(path.parent)
-        if path.name not in os.listdir(path.parent):
-            raise
+        if path.name in os.listdir(path.parent):
+            return
+        raise
+    try:
+        with file:
+            file.write(content)
+    except OSError:  # an empty file would stand in the way of the next try
+        path.unlink(missing_ok=True)
+        raise
 
 
 def remove(root: Path, names: Iterable[str]) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import re
+import signal
 import time
 from collections.abc import Callable
 from dataclasses import field
@@ -25,6 +26,7 @@ EXIT_CODES = {"succeeded": 0, "setup": 119, "aborted": 121, "lost": 122, "stalle
 IDLE_UP_TO = 1  # percent of a GPU
 READABLE_BURST, READABLE_RATE = 20_000, 1000  # lines, and lines a second. More are packed into JSON frames.
 _LONGEST_UNSPLIT = 4000  # characters. Docker cuts lines every 16 KiB, and garbles a character that it cuts through.
+CUDA_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory|torch\.OutOfMemoryError|RESOURCE_EXHAUSTED: Out of mem")
 # What an innocent rank raises when another has died. A script may use any library under any launcher.
 _PEER_ERROR = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe.*(gloo|c10d)|gloo.*Broken pipe|remote process exited"
@@ -150,6 +152,19 @@ class Fault:
     last_lines: list[str] = field(default_factory=list)
     out_of_memory: bool = False
     full_disk: str = ""  # a folder that had no space left, as the node sees it; "output" for the job's
+
+    def evidence(self, message: str) -> str:
+        """Return the text to search for its cause: a message, with its traceback or its last lines.
+
+        What a rank printed earlier says nothing about an exception that it raised later, or about a kill.
+        """
+        if self.traceback:
+            return f"{self.traceback}\n{message}"
+        was_killed = -self.status in (signal.SIGKILL, signal.SIGTERM)
+        return "\n".join([message, *([] if was_killed else self.last_lines)])
+
+    def lacks_gpu_memory(self) -> bool:
+        return bool(CUDA_MEMORY.search(self.evidence(self.message)))
 
     def follows_a_peer(self) -> bool:
         return bool(_PEER_ERROR.search(self.message or "\n".join(self.last_lines)))

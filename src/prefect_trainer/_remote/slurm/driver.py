@@ -46,6 +46,7 @@ class Ending:
     checkpoint: str | None = None
     cause: str = ""  # one of Slurm's states, if the allocation ends
     lost: list[str] = field(default_factory=list)  # nodes whose workers are gone
+    last_attempt: int = 0  # by the nodes' last frames
     reported: set[str] = field(default_factory=set)  # nodes that wrote a last frame
 
     def failure(self) -> tuple[str, int | None]:
@@ -75,7 +76,7 @@ class Driver:
     def __init__(self, folder: JobFolder, request: AttemptRequest) -> None:
         self._folder, self._request, self._grace_period = folder, request, request.spec.grace_period
         self._held_for = 0  # the attempt after which the watcher has said that it decides
-        self._is_signalled = self._is_stopped = False
+        self._is_signalled = self._is_stopped = self._must_leave = False
         self._commands_read, self._commands_due = len(folder.entries(COMMANDS)), 0.0
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_signalled", True))
         self._workers = Workers(folder, request)
@@ -118,6 +119,7 @@ class Driver:
                         ending.checkpoint or message.get("checkpoint"),
                     )
                     ending.reported |= {node} if message.get("has_report") else set()
+                    ending.last_attempt = max(ending.last_attempt, message.get("last_attempt") or 0)
                     self._note("exited", node=node, code=ending.codes[node])
                     kill_at = min(kill_at, now + self._grace_period + 2 * SLACK if ending.codes[node] else math.inf)
             words = {each["word"] for each in self._read_commands(every=0.5)}
@@ -126,7 +128,7 @@ class Driver:
             if "stop" in words or (ending.cause and self._save_at < math.inf):
                 self._save_at = math.inf
                 self._signal(signal.SIGTERM)
-            if give_up_at == math.inf and ("kill" in words or "remove" in words or now >= kill_at):
+            if give_up_at == math.inf and ({"kill", "leave", "remove"} & words or now >= kill_at):
                 give_up_at = now + SLACK
                 self._signal(KILL_NODE)
             if self._is_signalled:  # Slurm kills us soon, and a dead node will never answer
@@ -161,7 +163,8 @@ class Driver:
                 kind, code, is_free=(kind, cause) == ("interrupted", "TIMEOUT") and advanced, has_progressed=advanced
             )
             retry, state = last.policy.after(failed, last.retries)
-            following = retry and _next_request(self._request, last.attempt + 1, state, ending, took + retry.delay)
+            attempt = max(last.attempt, ending.last_attempt) + 1
+            following = retry and _next_request(self._request, attempt, state, ending, took + retry.delay)
         lost = sorted(self._workers.hosts[node] for node in ending.lost)
         facts = {"cause": cause, "lost": lost, "is_free": bool(retry and retry.budget == FREE)}
         if cause or lost:  # this allocation is done for
@@ -187,7 +190,7 @@ class Driver:
         deadline, is_held = time.monotonic() + timeout, False
         while not self._is_signalled and time.monotonic() < deadline:
             sent = {each["word"]: each["attempt"] for each in self._read_commands(every=0)}
-            if "leave" in sent or "remove" in sent:
+            if self._must_leave:
                 own = None
                 break
             if "start" in sent:
@@ -234,10 +237,14 @@ class Driver:
         with suppress(OSError):
             sent = self._folder.entries(COMMANDS)
             new, self._commands_read = sent[self._commands_read :], max(len(sent), self._commands_read)
+        # These may have been meant for nodes that have ended since, or for an earlier allocation.
+        new = [
+            each for each in new if each["word"] not in ("kill", "leave") or each["attempt"] >= self._request.attempt
+        ]
         self._is_stopped |= any(each["word"] in ("stop", "cancel") for each in new)
+        self._must_leave |= any(each["word"] in ("leave", "remove") for each in new)
         self._held_for = max([self._held_for, *(each["attempt"] for each in new if each["word"] == "hold")])
-        # A kill may have been meant for nodes that have ended since.
-        return [each for each in new if each["word"] != "kill" or each["attempt"] >= self._request.attempt]
+        return new
 
     def _signal(self, number: int) -> None:
         for node in self._request.argv:

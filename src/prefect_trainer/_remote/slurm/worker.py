@@ -84,7 +84,13 @@ class Worker:
         with suppress(OSError, ValueError, IndexError, TypeError):
             last = _flush(base).read_bytes().rstrip().rpartition(b"\n")[2]
             report = dict(json.loads(last.split(b" ", 2)[2]))
-        self.tell(exited=attempt, code=code, checkpoint=report.get("checkpoint"), has_report="outcome" in report)
+        self.tell(
+            exited=attempt,
+            code=code,
+            checkpoint=report.get("checkpoint"),
+            has_report="outcome" in report,
+            last_attempt=report.get("attempt"),
+        )
 
 
 def _keep_flushing(base: Path, has_ended: threading.Event) -> None:

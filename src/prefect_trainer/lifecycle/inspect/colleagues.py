@@ -173,7 +173,8 @@ def stop_nodes(engine: AnyEngine, job_id: str, labels: dict[str, str]) -> None:
     """Give a job's nodes their grace period and then kill them, with no record and no monitor."""
     grace = labels.get(Label.GRACE, "")
     kill_at = time.monotonic() + (int(grace) if grace.isdecimal() else USUAL_GRACE) + SLACK
-    asked_at = 0.0
+    engine.ask_to_stop(job_id)  # also those that only look ended, and would restart in place
+    asked_at = time.monotonic()
     while live := [node for node in engine.poll(Handle(job=job_id)).values() if not node.is_over]:
         now = time.monotonic()
         if now > kill_at + TIME_TO_DIE:

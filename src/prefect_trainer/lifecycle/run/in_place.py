@@ -84,7 +84,7 @@ def has_gone_on(session: Session, prevent: bool) -> bool:
         in_parallel(send_away, waiting[1:])
     elif _has_later_frames(session, record.handle, first):
         return True
-    elif prevent:
+    elif prevent and any(state.phase == "running" for state in session.engine.poll(record.handle).values()):
         session.engine.kill(record.id)
     for node in record.watch.nodes.values() if prevent else ():
         if node.end and node.end.exit_report:

@@ -41,7 +41,8 @@ class Committer:
         self._thread.join()
 
     def _work(self) -> None:
-        self._checkpoints.remove_partial(self._spec.job, self._spec.attempt)
+        with suppress(OSError):
+            self._checkpoints.remove_partial(self._spec.job, self._spec.attempt)
         while commit := self._commits.get():
             self._commit(commit)
 

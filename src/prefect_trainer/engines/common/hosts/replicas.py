@@ -14,6 +14,7 @@ from prefect_trainer._remote.agent.script_checkpoints import ScriptCheckpoints
 from prefect_trainer._remote.common import checkpoints, files, workdir
 from prefect_trainer._remote.host.nodes import REPLICA, Nodes
 from prefect_trainer._remote.host.outputs import Outputs
+from prefect_trainer._remote.protocol.retries import LONGEST_DELAY
 from prefect_trainer._remote.protocol.spec import NodeSpec
 from prefect_trainer._remote.store import written
 from prefect_trainer._remote.store.checkpoints import Checkpoints, Manifest
@@ -80,7 +81,8 @@ class Replicas:
 
         Return their addresses and token for the nodes, as JSON.
         """
-        timeout = spec.node_timeout + IDLE_TIMEOUT
+        pause = (spec.policy.retry_delay or LONGEST_DELAY) if spec.may_restart else 0  # before a restart in place
+        timeout = spec.node_timeout + pause + IDLE_TIMEOUT
         timeouts = [seconds(self._record.plan.job.start_timeout) + timeout, timeout]
 
         def start(name: str) -> str:
