@@ -28,7 +28,9 @@ endif
 unit: .venv/dev.installed
 	$(PYTEST) tests/unit
 
+# Nodes get a copy of the bytecode. Without it, each would compile the modules that only they import.
 test: .venv/dev.installed
+	$(BIN)/python -m compileall -q src
 	$(PYTEST) -m "not disruptive"
 
 # Tests that restart an engine run alone, after the others.

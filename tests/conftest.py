@@ -51,7 +51,8 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         site = getattr(item, "callspec", None) and item.callspec.params.get("site")
         is_slow = item.get_closest_marker("slow") or any(site in mark.args for mark in item.iter_markers("slow_on"))
-        return (not site or site in engines) and (config.getoption("--all") or not is_slow)
+        is_long = item.get_closest_marker("long") and not os.environ.get("CI")
+        return (not site or site in engines) and (config.getoption("--all") or not (is_slow or is_long))
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)

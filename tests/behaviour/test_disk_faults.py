@@ -110,6 +110,7 @@ def test_a_job_whose_output_turns_read_only_succeeds_and_its_lines_are_kept(site
         assert_counted_once(site, job_id)
 
 
+@pytest.mark.long
 def test_a_nodes_spool_is_bounded_and_no_line_is_lost_for_that(site):
     def flood():
         for number in range(100):

@@ -13,6 +13,7 @@ from support.docs import ROOT, blocks
 
 @pytest.mark.parametrize(("index", "printed"), [(0, "succeeded ['hello']"), (1, "succeeded")])
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_the_client_and_the_composed_flow_run_as_shown(site, prefect_server, index, printed):
     example = blocks("jobs.md", "python")[index]
     assert subprocess.check_output([sys.executable, "-c", example], text=True).splitlines()[-1] == printed
@@ -43,6 +44,7 @@ def test_the_unchanged_script_resumes_and_reports_as_shown(site):
 
 
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_the_examples_of_looking_inside_run_as_shown(site):
     Path("example.py").write_text(blocks("watching.md", "python")[0])
     assert subprocess.check_output([sys.executable, "example.py"], text=True) == "cancelled\n"

@@ -35,6 +35,7 @@ def survey(site, seed, share):
 
 
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_a_seeded_share_of_the_operations_fails(site):
     survey(site, seed=1, share=0.25)
 

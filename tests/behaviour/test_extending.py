@@ -32,6 +32,7 @@ def python(path, *argv):
 
 
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_another_package_adds_an_engine_through_its_entry_point(site, tmp_path):
     (tmp_path / "niced.py").write_text(blocks("architecture.md", "python")[0])
     (info := tmp_path / "niced-1.dist-info").mkdir()
@@ -45,6 +46,7 @@ def test_another_package_adds_an_engine_through_its_entry_point(site, tmp_path):
 
 
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_a_module_in_launchers_is_a_launcher(site, tmp_path):
     shutil.copytree(ROOT / "src", tmp_path / "src")
     (tmp_path / "src/prefect_trainer/_remote/launchers/ring.py").write_text(blocks("architecture.md", "python")[1])

@@ -58,6 +58,7 @@ def test_the_first_rank_to_raise_stops_the_gang_and_is_the_error_shown(site):
     [("torch-distributed", "exit", 3, "exited with code 3"), ("torch-direct", "raise", 1, "ValueError: bad batch")],
 )
 @pytest.mark.slow_on("docker")
+@pytest.mark.long
 def test_a_peer_that_loses_its_connection_in_a_collective_is_not_the_cause(site, runtime, how, code, message):
     failure = site.fail(end_rank_one, torch=True, runtime=runtime, nodes=2, kwargs={"how": how}).failure
     assert (failure.kind, failure.rank, failure.exit_code, failure.message) == ("error", 1, code, message)
@@ -135,6 +136,7 @@ def test_a_full_disk_gets_its_remedy(site):
 
 
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_a_collective_that_times_out_gets_its_remedy(site):
     def skip_a_collective():
         from datetime import timedelta

@@ -74,6 +74,7 @@ def test_a_running_job_gives_its_reports_stacks_and_usage(site, job_id, cli):
 
 @pytest.mark.everywhere
 @pytest.mark.slow_on("kubernetes", "podman", "rootless", "slurm", "ssh")
+@pytest.mark.long
 def test_exec_has_the_nodes_variables_and_folder_and_passes_on_streams_and_exit_code(site, job_id):
     script = 'cat; echo "$WORD $TRAINER_NODE_RANK $0"; ls train.py; echo wrong >&2; exit 7'
     done = execute(job_id, "--node", "1", "--", "sh", "-c", script, "--node", input="typed\n")
@@ -84,6 +85,7 @@ def test_exec_has_the_nodes_variables_and_folder_and_passes_on_streams_and_exit_
 
 @pytest.mark.on("process", "docker", "podman", "kubernetes")
 @pytest.mark.slow_on("docker")
+@pytest.mark.long
 def test_exec_with_no_command_is_a_shell_on_a_terminal(site, job_id):
     near, far = pty.openpty()
     fcntl.ioctl(far, termios.TIOCSWINSZ, struct.pack("4H", 31, 97, 0, 0))

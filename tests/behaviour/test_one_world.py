@@ -22,12 +22,14 @@ def run(site, text, **fields):
 
 
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_ranks_of_the_plain_runtime_can_meet(site):
     result = run(site, ALL_REDUCE.format(arguments=""), nodes=2)
     assert (site.lines(result.id, regex="world"), result.warnings) == (["world 2"] * 2, [])
 
 
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_a_script_makes_its_own_group_on_its_own_port_under_torchrun(site):
     with socket.create_server(("127.0.0.1", 0)) as free:
         arguments = f", 'tcp://127.0.0.1:{free.getsockname()[1]}', rank=0, world_size=1"
@@ -36,6 +38,7 @@ def test_a_script_makes_its_own_group_on_its_own_port_under_torchrun(site):
 
 
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_ranks_of_a_torch_job_that_never_meet_are_warned_of(site):
     (warning,) = run(site, "import torch", runtime="torch-direct", nodes=2).warnings
     assert warning.startswith("The job's 2 ranks ended without having met")

@@ -32,6 +32,7 @@ def listeners(site, job_id):
 
 
 @pytest.mark.on("process", DIRECT)
+@pytest.mark.long
 def test_a_torch_job_on_one_machine_listens_on_loopback_alone(site):
     job_id, _ = site.start(meet_and_wait, torch=True, nodes=2)
     site.wait_for_line(job_id, "met at", 2)

@@ -49,6 +49,7 @@ def unwatched_job(site, workspace, state, **fields):
 
 @pytest.mark.leaves_jobs
 @pytest.mark.slow_on("docker")
+@pytest.mark.long
 def test_only_jobs_whose_run_has_ended_are_pruned_and_a_crashed_runs_only_later(site, workspace):
     ended = unwatched_job(site, workspace, Cancelled())
     crashed = unwatched_job(site, workspace, Crashed())

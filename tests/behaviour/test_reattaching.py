@@ -216,6 +216,7 @@ def test_losing_the_engines_api_fails_no_healthy_job_and_loses_no_line(site, out
 
 @pytest.mark.parametrize("outage", OUTAGES)
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_losing_prefects_api_as_the_job_ends_does_not_fail_it(site, prefect_server, outage):
     body = "from prefect_trainer import train\nprint(train(job, backend).status)"
     with (

@@ -98,6 +98,7 @@ def test_a_forked_rank_is_what_a_cold_one_is_with_generators_of_its_own(site, ta
 
 @pytest.mark.on("process", "docker", "slurm")
 @pytest.mark.slow_on("docker")
+@pytest.mark.long
 def test_with_torch_preloaded_every_attempt_trains_with_no_import_and_a_seed_of_its_own(site):
     def fit():
         was_loaded = "torch._dynamo" in sys.modules

@@ -56,6 +56,7 @@ def test_torchrun_joins_every_process_of_every_node_in_node_order(site):
 
 
 @pytest.mark.slow_on("docker")
+@pytest.mark.long
 def test_torch_direct_gives_ranks_what_torchrun_would(site):
     result = site.run(all_reduce, torch=True, runtime="torch-direct", nodes=2)
     assert [(v["total"], v["RANK"], v["GROUP_RANK"], v["LOCAL_RANK"]) for v in result.values] == [
@@ -217,6 +218,7 @@ def test_a_data_loader_worker_can_hand_over_a_150_mb_batch(site):
 @pytest.mark.parametrize("jobs", [4, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.on("process", "docker")
 @pytest.mark.slow_on("docker")
+@pytest.mark.long
 def test_equal_jobs_at_once_share_no_port_name_or_file(site, jobs):
     def meet():
         import socket

@@ -124,6 +124,7 @@ def test_no_key_stays_on_the_shared_disk_after_a_job_that_no_one_watches(site, b
 
 
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_a_submitted_job_has_its_submitters_variables_however_early_another_process_lists_it(site, monkeypatch):
     lister = "from prefect_trainer import Client\nprint(flush=True)\nwhile True: Client().list()"
     reader_env = os.environ | {"SEED": "reader"}

@@ -36,6 +36,7 @@ def reporting(site, **fields):
 
 @pytest.mark.everywhere
 @pytest.mark.slow_on("docker", "kubernetes", "podman", "rootless", "slurm", "ssh")
+@pytest.mark.long
 def test_a_colleague_lists_reads_and_stops_a_job_and_its_watcher_takes_that_as_a_cancel(site, colleague, cli):
     job_id = site.client().submit(reporting(site, name="Shared job", retries=3))
     counting(site)

@@ -35,6 +35,7 @@ def test_a_detached_job_saves_when_it_is_stopped(site):
 
 
 @pytest.mark.slow_on("docker")
+@pytest.mark.long
 def test_a_job_saves_at_its_timeout(site):
     job_id = site.client().submit(counter(site, timeout=25 if site.name == "kubernetes" else 12))
     assert site.client().wait(job_id).failure.kind == "timeout"

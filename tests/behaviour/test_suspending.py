@@ -24,6 +24,7 @@ def parent(job: dict, backend: str):
 
 @pytest.mark.parametrize("as_subflow", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.on("process", "kubernetes")
+@pytest.mark.long
 def test_a_suspended_job_saves_and_goes_on_as_the_same_job(site, prefect_server, as_subflow):
     Path("parent.py").write_text(PARENT)
     job = counter(site, time_to_save=1).model_dump(mode="json", exclude_unset=True)

@@ -124,6 +124,7 @@ def test_a_run_that_loses_its_deployments_slot_leaves_its_job_running(site, pref
 
 @pytest.mark.parametrize("shape", ["subflow", pytest.param("own steps", marks=pytest.mark.slow)])
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_deleting_a_running_run_stops_its_job(site, prefect_server, shape):
     with running(program(site, counter(site), f"{IMPORTS}{textwrap.dedent(PARENTS[shape])}\nmain()")) as flow:
         job_id = counting(site)

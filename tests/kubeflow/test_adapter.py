@@ -53,6 +53,7 @@ def show_files(folder):
 
 
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_the_example_in_the_docs_runs(site):
     Path("example.py").write_text(docs.blocks("migrating.md", "python")[0])
     assert subprocess.check_output([sys.executable, "example.py"], text=True) == "Complete\ntraining at 0.1\n"

@@ -1,5 +1,6 @@
 """The only copy of what a job wrote stays until its user deletes it, and no job succeeds without its files."""
 
+import io
 import os
 import time
 from contextlib import ExitStack
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from prefect_trainer import InvalidJob, JobFailed, TrainerError, node
+from prefect_trainer.engines.kubernetes import in_pods
+from prefect_trainer.local.console import Console
 from support import hosts, launchers, stores
 from support.buckets import files_under, reaching
 from support.waiting import until
@@ -171,6 +174,26 @@ def test_unwatched_pods_stay_for_their_files_and_a_job_that_lost_them_has_not_su
     result = site.client().wait(job_id)
     assert (result.status, len(result.attempts)) == ("succeeded", 1 + is_removed)
     assert Path(result.output, "model-0").read_text() == "weights\n"
+
+
+@pytest.mark.on("kubernetes")
+@pytest.mark.slow
+def test_a_colleagues_stop_reaches_unwatched_pods_that_hold_files_and_wait_to_restart(site, no_claim, tmp_path):
+    job = site.job(command=["sh", "-c", "echo ready; sleep 5; touch kept; exit 3"], retries=1, retry_delay=10)
+    with launchers.running(launchers.program(site, job, "Client(backend).run(job)")) as launcher:
+        job_id = until(site.own_jobs)[0].id
+        site.wait_for_line(job_id, "ready")
+        launcher.kill()
+        launcher.wait()
+    until(lambda: not site.running(job_id))
+    with launchers.elsewhere(tmp_path / "colleague"):
+        site.client().stop(job_id)
+    sockets = io.BytesIO()
+    arguments = ["-c", "print(open('/proc/net/unix').read())"]
+    in_pods.run_python(site.engine.api, site.pod(job_id, "node-0"), arguments, Console(None, sockets, sockets))
+    assert b"Inode" in sockets.getvalue() and b"-after-1" not in sockets.getvalue()
+    result = site.client().wait(job_id)
+    assert (len(result.attempts), Path(result.output, "work/kept").exists()) == (1, True)
 
 
 @pytest.mark.on("kubernetes")

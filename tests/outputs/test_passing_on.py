@@ -166,6 +166,7 @@ def test_the_examples_on_outputs_run_as_shown(site, bucket, prefect_server):
 
 
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_only_outputs_that_were_made_for_a_job_and_that_no_other_needs_are_deleted(site, cli):
     Path("mine").mkdir()
     Path("mine/thesis").touch()

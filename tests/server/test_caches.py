@@ -66,6 +66,7 @@ def test_two_large_inputs_with_one_name_size_and_time_are_told_apart(site, host)
 
 
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_a_fetched_input_and_an_environment_that_were_purged_here_are_made_again(site):
     def work():
         return read_data(), __import__("greeting").TEXT

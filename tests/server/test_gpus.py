@@ -223,6 +223,7 @@ def run_at_once(launchers, shapes):
 
 
 @pytest.mark.slow_on("docker")
+@pytest.mark.long
 def test_jobs_from_separate_processes_never_share_a_gpu(ids, launchers, site):
     run_at_once(launchers, [(1, 3), (2, 1), (1, 2), (1, 1)])
 

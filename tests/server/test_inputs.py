@@ -138,6 +138,7 @@ def test_a_module_of_the_project_does_not_shadow_one_that_the_fetch_needs(site, 
     assert site.run(read_inputs, **job).value == {"data": {"README.md": "about"}}
 
 
+@pytest.mark.long
 def test_an_unchanged_repository_costs_one_request_and_a_pinned_one_none(site, hub):
     job = {"inputs": {"data": "hf://datasets/team/data/README.md"}, "env": hub.variables}
     site.run(read_inputs, **job)

@@ -50,6 +50,7 @@ def surroundings():
 
 
 @pytest.mark.slow_on("docker")
+@pytest.mark.long
 def test_jobs_that_race_share_one_install_and_later_runs_reuse_it(site, caplog):
     with package_index(site, held=True) as index:
         client = site.client(**index.settings)
@@ -66,6 +67,7 @@ def test_jobs_that_race_share_one_install_and_later_runs_reuse_it(site, caplog):
 
 
 @pytest.mark.slow_on("docker")
+@pytest.mark.long
 def test_a_failed_install_gives_pips_own_error_and_is_not_cached(site, monkeypatch):
     with package_index(site) as index:
         client, job = site.client(**index.settings), site.job(greet, **needing(index, retries=1))

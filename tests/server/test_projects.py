@@ -48,6 +48,7 @@ def installs(caplog):
 
 @pytest.mark.on("process", "docker", "kubernetes", "ssh", "slurm")
 @pytest.mark.slow_on("docker")
+@pytest.mark.long
 def test_a_lock_gives_its_versions_on_every_node_and_a_stale_one_is_refused(site, project):
     project(dependencies=True)
     subprocess.check_call([sys.executable, "-m", "uv", "lock", "--quiet"])
@@ -63,6 +64,7 @@ def test_a_lock_gives_its_versions_on_every_node_and_a_stale_one_is_refused(site
 
 
 @pytest.mark.on("process")
+@pytest.mark.long
 def test_a_pyproject_gives_its_extras_and_names_one_that_it_lacks(site, project):
     project(dependencies=False)
     fields = {"function": lambda: __import__("greeting").TEXT}
@@ -73,6 +75,7 @@ def test_a_pyproject_gives_its_extras_and_names_one_that_it_lacks(site, project)
 
 @pytest.mark.on("process", "docker")
 @pytest.mark.slow_on("docker")
+@pytest.mark.long
 def test_the_project_itself_is_installed_with_its_programs_and_an_edit_installs_nothing(site, project, caplog):
     caplog.set_level("INFO", "prefect_trainer")
     project(dependencies=True)

@@ -41,6 +41,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "project")
 
 
+@pytest.mark.long
 def test_a_fingerprint_is_the_same_in_another_process_and_another_copy_until_something_changes():
     def fingerprint(folder, rate="0.1"):
         return subprocess.check_output([sys.executable, "launch.py", rate], cwd=f"{folder}/code")

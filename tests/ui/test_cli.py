@@ -141,6 +141,7 @@ def test_a_dry_run_shows_what_would_start_and_starts_nothing(project, cli):
 
 
 @process_only
+@pytest.mark.long
 def test_with_json_standard_output_is_the_result_alone_and_a_cause_is_told_plainly(project, prefect_server):
     done = typed("run", "job.yaml", "--json", "--set", "args=[fail]")
     result = json.loads(done.stdout, parse_constant=pytest.fail)
@@ -154,6 +155,7 @@ def test_with_json_standard_output_is_the_result_alone_and_a_cause_is_told_plain
 
 
 @process_only
+@pytest.mark.long
 def test_a_terminal_shows_progress_and_ctrl_c_lets_the_job_save(project, prefect_server):
     interrupt = ("50% · step 1 of 2", lambda process: os.killpg(process.pid, signal.SIGINT))
     status, drawn = on_a_terminal("run", "job.yaml", "--set", "args=[wait]", when_shown=interrupt)
@@ -187,6 +189,7 @@ def test_the_users_own_limit_on_a_temporary_servers_start_is_kept(project, tmp_p
 
 
 @process_only
+@pytest.mark.long
 def test_an_api_that_does_not_answer_is_named(project, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", url := f"http://127.0.0.1:{free_port()}/api")
     done = typed("run", "job.yaml")

@@ -203,6 +203,7 @@ def table_of(state):
     return get_client(sync_client=True).read_artifacts(artifact_filter=wanted)[0].data
 
 
+@pytest.mark.long
 def test_the_examples_of_the_docs_run(site, prefect_server, pool, monkeypatch):
     Path("train.py").write_text("import sys; print(sys.argv)")
     Path("job.yaml").write_text("script: train.py\nruntime: plain\n")
