@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BACKEND ?= process
 IMAGE ?= $(TEST_TORCH_IMAGE)
-WORKERS ?= 4
+WORKERS ?= 6
 TOOLS ?= $(basename $(notdir $(wildcard .ci/tools/*.sh)))
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n $(WORKERS) --dist loadgroup --durations=20
@@ -35,7 +35,7 @@ test: .venv/dev.installed
 
 # Tests that restart an engine run alone, after the others.
 test-all: .venv/dev.installed
-	$(PYTEST) --all -m "not disruptive"
+	$(PYTEST) -n 4 --all -m "not disruptive"
 	$(BIN)/pytest -q --all -m disruptive
 
 lint: .venv/dev.installed
