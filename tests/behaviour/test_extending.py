@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from prefect_trainer import InvalidJob
+from prefect_trainer.engines import Engine, ProcessEngine
 from support.docs import ROOT, blocks
 
 USE_THE_ENGINE = """
@@ -52,3 +54,12 @@ def test_a_module_in_launchers_is_a_launcher(site, tmp_path):
     (tmp_path / "src/prefect_trainer/_remote/launchers/ring.py").write_text(blocks("architecture.md", "python")[1])
     one, after_one, other, after_other = python(tmp_path / "src", "-c", USE_THE_LAUNCHER).split()
     assert (after_one, after_other) == (f"127.0.0.1:{other}", f"127.0.0.1:{one}")
+
+
+@pytest.mark.on("process")
+@pytest.mark.parametrize("field", [{"resources": {"gpus": 1}}, {"packages": ["six"]}, {"inputs": {"data": "hf://a/b"}}])
+def test_an_engine_with_no_check_of_its_own_refuses_what_it_would_ignore(site, monkeypatch, field):
+    monkeypatch.setattr(ProcessEngine, "check", Engine.check)
+    with pytest.raises(InvalidJob, match=f"{next(iter(field))}: not supported by the process engine"):
+        site.client().submit({"command": ["true"], **field})
+    assert site.client().run({"command": ["true"], "runtime": "plain"}).status == "succeeded"

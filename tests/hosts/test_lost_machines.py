@@ -38,6 +38,8 @@ def test_a_lone_node_that_is_cut_off_is_replaced_and_is_ended_when_it_comes_back
     until(lambda: "start.py" not in hosts.as_root(away, "ps", "-ef"), what="its end")
     result = site.client().stop(job_id)
     assert (len(done.result().attempts), result.checkpoint.endswith("attempt-2")) == (2, True)
+    site.client().delete(job_id, output=True)  # what it saved while it was cut off is nowhere else, so it has stayed
+    until(lambda: site.engine.jobs() is not None and not site.leftovers(job_id), what="the machine to be cleaned")
 
 
 def test_a_blocked_pair_is_named_before_anything_starts(site):

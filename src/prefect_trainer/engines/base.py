@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from prefect_trainer._remote.common.secret_names import SHORTEST, in_env, may_be_secret
 from prefect_trainer._remote.common.text import Masker
+from prefect_trainer._remote.protocol.bundle_layout import START
 from prefect_trainer._remote.protocol.retries import RetryState
 from prefect_trainer._remote.protocol.spec import ROLE_RANK, SPEC, NodeSpec
 from prefect_trainer._remote.protocol.spec import Group as NodeGroup
@@ -22,7 +23,8 @@ from prefect_trainer.local.waiting import Progress
 from prefect_trainer.outputs.workspace import Workspace
 from prefect_trainer.planning.plan import Group, Plan, policy_of
 from prefect_trainer.spec.backends import BackendSettings
-from prefect_trainer.spec.errors import EngineError
+from prefect_trainer.spec.errors import EngineError, InvalidJob
+from prefect_trainer.spec.job import Resources
 from prefect_trainer.spec.script_fields import from_output
 from prefect_trainer.spec.units import seconds
 from prefect_trainer.state.places import Place, local_place
@@ -124,6 +126,10 @@ class Launch(Generic[W]):
     def env(self, group: Group) -> dict[str, str]:
         return self.variables.copied | group.env | self.variables.secrets
 
+    def node_argv(self, *python: str) -> list[str]:
+        """Make the command that starts a node's agent with this interpreter."""
+        return [*python, f"{self.workspace.bundle}/{START}"]
+
     def node_env(
         self, group: Group, index: int, inputs: dict[str, str] | None = None, alone: bool = False
     ) -> dict[str, str]:
@@ -214,9 +220,25 @@ class Engine(ABC, Generic[W, P, R]):
     poll_interval = 0.02  # the least time between two polls
     is_shared = True  # it holds the jobs of all who use it, so they belong in a program's list
 
-    @abstractmethod
+    def __init__(self, settings: BackendSettings) -> None:
+        self.settings = settings
+
     def check(self, launch: Launch[W]) -> list[str]:
-        """Raise `InvalidJob` for what this engine cannot honour. Return warnings."""
+        """Raise `InvalidJob` for what this engine cannot honour. Return warnings.
+
+        By default it refuses every field that only an engine can carry out.
+        """
+        plan = launch.plan
+        asked = {
+            "image": plan.job._names_an_image(),
+            "packages": plan.requirements,
+            "inputs": plan.inputs,
+            "mounts": plan.mounts,
+            "resources": any(group.resources != Resources() for group in plan.groups),
+        }
+        if refused := [name for name, value in asked.items() if value]:
+            raise InvalidJob(f"{', '.join(refused)}: not supported by the {self.name} engine.")
+        return []
 
     @abstractmethod
     def provision(self, launch: Launch[W], progress: Progress) -> P:
@@ -228,11 +250,11 @@ class Engine(ABC, Generic[W, P, R]):
 
     @abstractmethod
     def submit(self, launch: Launch[W], requests: list[R], progress: Progress) -> Handle:
-        """Send what `render` gave."""
+        """Send what `render` gave, and store `launch.labels` for `jobs`. The nodes must outlive this process."""
 
     @abstractmethod
     def poll(self, handle: Handle) -> dict[str, NodeState]:
-        """Give the state of each node that exists, by name."""
+        """Give the state of each node that exists, by name, to any process. A death by signal N exits with 128 + N."""
 
     @abstractmethod
     def follow(self, handle: Handle, node: str, since: float | None) -> Iterator[bytes]:
@@ -285,7 +307,7 @@ class Engine(ABC, Generic[W, P, R]):
         return self.jobs()
 
     def find(self, job_id: str) -> Handle | None:
-        """Give the handle of the attempt that has nodes."""
+        """Give the handle of the attempt that has nodes. `exec` and `stack` need it too."""
         return None
 
     def read(self, handle: Handle, node: str, tail: int | None) -> Iterator[bytes]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from prefect_trainer._remote.protocol.bundle_layout import START
 from prefect_trainer._remote.protocol.spec import HEAD
 from prefect_trainer.engines.base import Launch, Provision
 from prefect_trainer.engines.container.settings import ContainerSettings
@@ -81,7 +80,7 @@ def container_spec(
     return ContainerSpec(
         name=f"{prefix}-{node}",
         image=role.image.id,
-        argv=[*role.image.python, f"{launch.workspace.bundle}/{START}"],
+        argv=launch.node_argv(*role.image.python),
         labels=launch.labels | provision.ownership | labels,
         env=env | launch.node_env(group, index, provision.inputs) | {HEAD: f"{head}:{provision.port}"},
         user=role.user,

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from prefect_trainer._remote.common import machine, secret_names, spool_reader
-from prefect_trainer._remote.protocol.bundle_layout import START
 from prefect_trainer._remote.protocol.spec import HEAD
 from prefect_trainer._remote.setup import packages
 from prefect_trainer.engines.base import Engine, Finding, Gpus, Launch, NodeState, Provision, Waiting
@@ -60,7 +59,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request], DryRun, Exec):
     settings: ProcessSettings
 
     def __init__(self, settings: ProcessSettings) -> None:
-        self.settings = settings
+        super().__init__(settings)
         self._elsewhere: dict[str, Path] = {}  # the folders of other homes' jobs
 
     @cached_property
@@ -112,7 +111,7 @@ class ProcessEngine(Engine[Workspace, ProcessProvision, Request], DryRun, Exec):
                 if launch.gpus.get(name):
                     env["CUDA_VISIBLE_DEVICES"] = ",".join(launch.gpus[name])
                 env |= launch.node_env(group, index, provision.inputs)
-                requests.append(Request(name, [provision.python, f"{launch.workspace.bundle}/{START}"], env))
+                requests.append(Request(name, launch.node_argv(provision.python), env))
         return requests
 
     def submit(self, launch: Launch[Workspace], requests: list[Request], progress: Progress) -> Handle:

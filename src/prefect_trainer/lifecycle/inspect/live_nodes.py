@@ -21,13 +21,13 @@ class _Answer(BaseModel):
 
 
 def stacks_of(engine: AnyEngine, job_id: str, names: list[str]) -> str:
-    handle, running = _running(engine, job_id)
+    visit, (handle, running) = _exec(engine).visit, _running(engine, job_id)
     faults: list[str] = []
 
     def ask(node: str) -> list[Dump] | None:
         answer, error = io.BytesIO(), io.BytesIO()
         try:
-            _exec(engine).visit(handle, node, ["stacks"], Console(None, answer, error))
+            visit(handle, node, ["stacks"], Console(None, answer, error))
             return _Answer.model_validate_json(answer.getvalue()).dumps
         except EngineError as refusal:
             faults.append(f"{node}: {refusal}")
@@ -46,10 +46,10 @@ def stacks_of(engine: AnyEngine, job_id: str, names: list[str]) -> str:
 
 
 def execute(engine: AnyEngine, job_id: str, node: str, command: list[str], console: Console) -> int:
-    handle, running = _running(engine, job_id)
+    visit, (handle, running) = _exec(engine).visit, _running(engine, job_id)
     if node not in running:
         raise TrainerError(f"{node} of job {job_id} is not running. These are: {', '.join(running[:8])}")
-    return _exec(engine).visit(handle, node, ["run", *command], console)
+    return visit(handle, node, ["run", *command], console)
 
 
 def _running(engine: AnyEngine, job_id: str) -> tuple[Handle, list[str]]:
