@@ -38,7 +38,7 @@ def fingerprint(job: Job, catalog: CatalogSettings | str | None) -> str:
     copied = Variables(variables.copied(job.copy_env))
     callers: list[Job | Role] = [job, *job.roles.values()]
     parts = [
-        job.model_dump(mode="json", exclude=_BY_CONTENT, exclude_defaults=True) | {"output": output},
+        job.model_dump(mode="json", exclude={"key", *_BY_CONTENT}, exclude_defaults=True) | {"output": output},
         [plan.launcher, plan.requirements, plan.code.digest, [group.model_dump() for group in plan.groups]],
         [each.function for each in blueprint.programs.values() if isinstance(each.function, str)],
         [

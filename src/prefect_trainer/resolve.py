@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from prefect_trainer.engines import registry
-from prefect_trainer.local.private_apis import call_synchronously
+from prefect_trainer.local.private_apis import call_synchronously, saved_name
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.model import explain, suggest
@@ -37,6 +37,16 @@ def backend(given: object) -> BackendSettings | None:
         )
     model = registry.of_kind(block.kind).settings
     return model(**_fields("backend", block, model))
+
+
+def backend_name(given: object) -> str | None:
+    """Give the name that `backend` would take for the same backend, or None if it has none."""
+    if isinstance(given, str):
+        return given
+    block: Any = _block("backend", given)
+    if hasattr(block, "get_block_type_slug") and (name := saved_name(block)):
+        return f"{block.get_block_type_slug()}/{name}"
+    return next((name for name in registry.of_kind(block.kind).names if backend(name) == backend(block)), None)
 
 
 def catalog(given: object) -> CatalogSettings:

@@ -4,23 +4,28 @@ import os
 
 import pytest
 from prefect import flow
+from prefect.blocks.core import Block
 from prefect.client.orchestration import get_client
-from prefect.states import Cancelled, Crashed, Running
+from prefect.states import Cancelled, Completed, Crashed, Failed, Running
 
 from prefect_trainer.engines.container.transport import helpers
 from prefect_trainer.engines.container.transport.specs import ContainerSpec
 from prefect_trainer.flows import prune_jobs
 from prefect_trainer.lifecycle.cleanup import prune
 from prefect_trainer.lifecycle.run import launch
+from prefect_trainer.lifecycle.run.identity import Caller
 from prefect_trainer.lifecycle.run.prepare import prepare
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.local import owners
 from prefect_trainer.local.home import home
-from prefect_trainer.reporting import runs
+from prefect_trainer.reporting import runs, used_backends
+from prefect_trainer.reporting.job_index import RunJobs
 from prefect_trainer.spec.runtime import CatalogSettings
 from prefect_trainer.state import records
 from prefect_trainer.state.records import Origin
+from support import launchers
 from support.launchers import counter, counting, program, release, running
+from support.runs import Run
 from support.sites import CONTAINERS
 from support.waiting import until
 
@@ -33,14 +38,19 @@ def workspace(prefect_server, monkeypatch):
     return name
 
 
-def unwatched_job(site, workspace, state, **fields):
-    """A running job of a flow run in this state, which no process watches."""
+def run_in(state):
     with get_client(sync_client=True) as api:
         run = api.create_flow_run(flow(lambda: None, name="owner"), state=Running())
         api.set_flow_run_state(run.id, state, force=True)
-    context = Context(site.backend)
-    origin = Origin(workspace=workspace, lineage=[(str(run.id), 1)])
-    job_id = prepare(counter(site, nodes=1, **fields), CatalogSettings(), context, origin).id
+    return str(run.id)
+
+
+def unwatched_job(site, workspace, state, child=None, **fields):
+    """A running job that no process watches, of a flow run in this state, or of its child deployment in that one."""
+    context, lineage = Context(site.backend), [(run_in(each), 1) for each in (state, child) if each]
+    origin = Origin(workspace=workspace, lineage=lineage, deployment_run=lineage[-1][0] if child else None)
+    caller = Caller(origin, RunJobs(origin.root))
+    job_id = prepare(counter(site, nodes=1, **fields), CatalogSettings(), context, caller).id
     launch.create_network(job_id, context)
     launch.launch_nodes(job_id, context)
     until(lambda: site.running(job_id))
@@ -105,7 +115,7 @@ def test_another_machine_prunes_by_labels_alone(site, workspace, monkeypatch, tm
 
 @pytest.mark.on("process")
 def test_the_job_of_a_dead_client_is_pruned_like_a_crashed_runs(site):
-    nowhere = prune.Workspace("none", lambda _: None)
+    nowhere = prune.Workspace("none", lambda *_: None, lambda *_: None)
     with running(program(site, counter(site), "Client(backend).run(job)")) as launcher:
         job_id = counting(site)
         assert prune.prune(None, Context(), nowhere, crashed_for=0) == []
@@ -145,3 +155,35 @@ def test_nodes_finish_their_grace_period_alone_and_the_next_launch_removes_them(
     assert result.status == "cancelled"
     assert result.checkpoint
     assert not list(home("unfinished").iterdir())
+
+
+@pytest.mark.on("docker")
+@pytest.mark.leaves_jobs
+def test_another_machine_judges_a_job_by_its_own_run_as_well_as_the_root(site, workspace, tmp_path):
+    cancelled = unwatched_job(site, workspace, Running(), child=Cancelled())
+    given_up = unwatched_job(site, workspace, Failed())
+    spared = [
+        unwatched_job(site, workspace, Completed(), child=Running()),
+        unwatched_job(site, workspace, Running(), child=Cancelled()),
+    ]
+    index = RunJobs(records.load(spared[1]).origin.root)
+    (entry,) = index.entries()
+    taken_over = entry.origin.model_copy(update={"deployment_run": run_in(Running())})
+    assert index.add(entry.model_copy(update={"turn": 1, "origin": taken_over}))
+    with launchers.elsewhere(tmp_path / "elsewhere"):
+        assert prune_jobs(site.backend) == [cancelled]
+        assert prune_jobs(site.backend, crashed_for=0) == [given_up]
+    assert all(site.running(job_id) for job_id in spared)
+
+
+@pytest.mark.on("docker")
+@pytest.mark.leaves_jobs
+def test_with_no_parameters_the_clean_up_finds_the_backends_that_deployments_have_used(site, workspace, tmp_path):
+    job_id, name = unwatched_job(site, workspace, Cancelled()), launchers.saved_backend(site)
+    record = records.load(job_id)
+    record.origin.is_deployed = True
+    flow(lambda: [used_backends.note(each, record) for each in (Block.load(name), name, "ssh-backend/gone")])()
+    with launchers.elsewhere(tmp_path / "elsewhere"):
+        state = prune_jobs(return_state=True)
+    assert (state.result(), site.leftovers(job_id)) == ([job_id], [])
+    until(lambda: "no saved block ssh-backend/gone" in Run.of(state).log())

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from prefect_trainer import Client, Job, blocks, node
+from prefect_trainer import Client, Job, blocks, node, resolve
 from prefect_trainer.lifecycle.run import identity
 from prefect_trainer.spec.errors import TrainerError
 from prefect_trainer.state import history, records
+from support.runs import IndexInMemory
 
 SAMPLES = Path(__file__).with_name("format-1")
 SAVED_BLOCKS = json.loads((SAMPLES / "blocks.json").read_text())
@@ -49,8 +50,8 @@ def test_a_retried_flow_run_derives_the_id_that_its_job_was_stored_under(job_id)
     record = records.load(job_id)
     retried = record.origin.model_copy(update={"lineage": [(record.origin.root, 2)]})
     job = Job(**json.loads(Path("job.json").read_text().replace(f"{Path.cwd()}/", "/sample/")))
-    with identity.job_id(job, "process", retried) as derived:
-        assert derived == job_id
+    with identity.taking(job, resolve.backend("process"), identity.Caller(retried, IndexInMemory())) as (entry, _):
+        assert entry.id == job_id
 
 
 def field_names(value, path=""):

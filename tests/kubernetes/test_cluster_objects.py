@@ -12,6 +12,7 @@ import yaml
 from prefect_trainer import InvalidJob, Job
 from prefect_trainer.catalog.lookup import find_runtime
 from prefect_trainer.lifecycle.run import launch, loop
+from prefect_trainer.lifecycle.run.identity import Caller
 from prefect_trainer.lifecycle.run.prepare import prepare
 from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.spec.job import Resources
@@ -22,6 +23,7 @@ from support import cluster
 from support.docs import ROOT, blocks
 from support.frameworks import example_job
 from support.launchers import assert_counted_once, counter, release
+from support.runs import IndexInMemory
 from support.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.on("kubernetes")]
@@ -30,7 +32,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.on("kubernetes")]
 def launched(site, job, backend=None, origin=None):
     """A job that no one watches."""
     context = Context(backend or site.backend)
-    job_id = prepare(job, CatalogSettings(), context, origin).id
+    job_id = prepare(job, CatalogSettings(), context, origin and Caller(origin, IndexInMemory())).id
     launch.launch_nodes(job_id, context)
     return job_id
 

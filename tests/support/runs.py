@@ -46,3 +46,19 @@ class Run:
     def events(self, job_id):
         wanted = {"resource": {"id": [f"prefect-trainer.job.{job_id}"]}, "order": "ASC"}
         return self._api.request("POST", "/events/filter", json={"filter": wanted}).json()["events"]
+
+
+class IndexInMemory:
+    """Stands for the index of a run that no Prefect server has."""
+
+    def __init__(self):
+        self._entries = {}
+
+    def entries(self, identity=""):
+        return [entry for entry in self._entries.values() if entry.identity.startswith(identity)]
+
+    def add(self, entry):
+        return self._entries.setdefault((entry.identity, entry.place, entry.turn), entry) is entry
+
+    def remove(self, entry):
+        del self._entries[entry.identity, entry.place, entry.turn]

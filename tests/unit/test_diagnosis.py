@@ -8,10 +8,12 @@ from prefect_trainer._remote.protocol.retries import FailedAttempt, RetryState
 from prefect_trainer.catalog.lookup import find_runtime
 from prefect_trainer.planning.plan import policy_of
 from prefect_trainer.planning.planner import make_blueprint
+from prefect_trainer.spec.result import Failure
 from prefect_trainer.spec.runtime import CatalogSettings
 from prefect_trainer.state.progress import NodeEnd, NodeProgress, WatchState
 from prefect_trainer.supervision import account
-from prefect_trainer.supervision.diagnosis import diagnose
+from prefect_trainer.supervision.diagnosis import Ending, diagnose
+from prefect_trainer.supervision.retries import failed_attempt
 from prefect_trainer.supervision.stream import Framed
 
 PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.213.0.3]:40614"
@@ -62,6 +64,18 @@ def test_known_causes_get_their_remedy(message, kind, remedy):
 def next_retry(job, kind, is_transient, spent, without_progress):
     failed = FailedAttempt(kind, is_transient=is_transient, has_progressed=not without_progress)
     return policy_of(job).after(failed, RetryState(spent, without_progress - 1))[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "resumed_from", "allowed", "budget"),
+    [("interrupted", 3, 1, "free"), ("interrupted", 4, 1, None), ("interrupted", 3, 0, None), ("error", 3, 1, None)],
+)
+def test_an_interruption_spends_nothing_after_a_checkpoint_of_a_later_step(kind, resumed_from, allowed, budget):
+    before, after = f"step-{resumed_from}-job-attempt-1", "step-4-job-attempt-2"
+    watched = WatchState(started=True, resumed_from=before, checkpoint=after)
+    failed = failed_attempt(watched, Ending("failed", Failure(kind=kind, message="")))
+    retry, _ = policy_of(Job(interruption_retries=allowed)).after(failed, RetryState({"interruption_retries": allowed}))
+    assert (retry and retry.budget) == budget
 
 
 def test_each_kind_spends_its_own_budget():

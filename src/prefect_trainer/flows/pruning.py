@@ -7,6 +7,7 @@ from prefect_trainer.flows.installed import installed_flow
 from prefect_trainer.flows.parameters import BackendParameter
 from prefect_trainer.lifecycle.cleanup.prune import CRASHED_FOR, prune
 from prefect_trainer.lifecycle.session import Context
+from prefect_trainer.reporting import used_backends
 from prefect_trainer.reporting.runs import current_workspace
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.units import Duration, seconds
@@ -20,7 +21,8 @@ def prune_jobs(
     """Remove the jobs whose flow run has ended, and give their ids.
 
     Args:
-        backend: Where to look. By default, wherever this machine's unfinished jobs run.
+        backend: Where to look. By default, on each backend that a deployment has used, and wherever this machine's
+            unfinished jobs run.
         crashed_for: How long a crashed run's job is left, so that a retry can attach to it.
         dry_run: Only say what would be removed.
     """
@@ -29,6 +31,7 @@ def prune_jobs(
     except ValueError as error:
         raise InvalidJob(f"crashed_for: {error}") from None
     logger, settings = get_run_logger(), resolve.backend(backend)
-    pruned = prune(settings, Context(settings, Observer(logger)), current_workspace(), crashed_seconds, dry_run)
+    context, used = Context(settings, Observer(logger)), [] if settings else used_backends.load()
+    pruned = prune(settings, context, current_workspace(), crashed_seconds, dry_run, used)
     logger.info("%s: %s", "Would remove" if dry_run else "Removed", ", ".join(pruned) or "nothing")
     return pruned

@@ -14,13 +14,15 @@ from prefect_trainer.flows.parameters import BackendParameter, CatalogParameter,
 from prefect_trainer.lifecycle.retrying import is_under_way
 from prefect_trainer.lifecycle.run.loop import run_attempts
 from prefect_trainer.local.debug import ignoring
-from prefect_trainer.reporting import artifacts, runs
+from prefect_trainer.reporting import artifacts, runs, used_backends
+from prefect_trainer.reporting.events import announce_failure
 from prefect_trainer.spec.errors import JobFailed, TrainerError
 from prefect_trainer.spec.job import as_job
 from prefect_trainer.spec.result import JobResult
 from prefect_trainer.state import records
 from prefect_trainer.tasks.for_train import steps_of, stopping_left_jobs
 from prefect_trainer.tasks.names import name_of
+from prefect_trainer.tasks.steps import announcing_failure
 
 FINAL_REPORT_TIMEOUT = 3  # seconds, of the few that a cancelled run has left after its clean-up
 
@@ -42,9 +44,11 @@ def train(job: JobParameter, backend: BackendParameter = None, catalog: CatalogP
         catalog: More runtimes than the built-in ones.
     """
     with stopping_left_jobs():
-        where = resolve.backend(backend)
-        handle = tasks.prepare_job(as_job(job), where, resolve.catalog(catalog))
+        with announcing_failure(job):
+            checked, where, runtimes = as_job(job), resolve.backend(backend), resolve.catalog(catalog)
+        handle = tasks.prepare_job(checked, where, runtimes)
     try:
+        used_backends.note(backend, records.load(handle.id))
         result = run_attempts(handle.id, steps_of(handle, where))
         tasks.record_artifacts(result)
     except BaseException as error:
@@ -54,7 +58,10 @@ def train(job: JobParameter, backend: BackendParameter = None, catalog: CatalogP
             )
         with ignoring(httpx.HTTPError, OSError, ValueError, artifacts.TooSlow, TrainerError):
             is_suspended = isinstance(error, Pause)
-            artifacts.record(records.load(handle.id).result(), None if is_suspended else FINAL_REPORT_TIMEOUT)
+            record = records.load(handle.id)
+            if isinstance(error, Exception) and not record.handle and record.status != "failed":
+                announce_failure(handle, error)
+            artifacts.record(record.result(), None if is_suspended else FINAL_REPORT_TIMEOUT)
             if is_suspended:
                 runs.end_as_suspended()
         raise

@@ -6,8 +6,10 @@ import time
 
 from prefect.events import emit_event
 
+from prefect_trainer.lifecycle.retrying import describe
 from prefect_trainer.reporting.figures import shortened
 from prefect_trainer.spec.result import Event, JobHandle
+from prefect_trainer.state.records import now
 
 CHECKPOINTS_AT_ONCE = 20
 CHECKPOINTS_A_SECOND = 0.2
@@ -56,3 +58,9 @@ class Announcer:
             payload=event.details
             | {"id": job.id, "attempt": event.attempt, "output": job.output, "message": shortened(event.message, 2000)},
         )
+
+
+def announce_failure(job: JobHandle, error: Exception) -> None:
+    """Emit `failed` for a job that could not be launched, and so has no attempt to tell of it."""
+    message = f"Job {job.name} could not be launched: {describe(error)}"
+    Announcer(job).announce(Event(time=now(), verb="failed", attempt=0, message=message, details={"kind": "setup"}))

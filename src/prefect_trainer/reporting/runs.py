@@ -4,28 +4,23 @@ from __future__ import annotations
 
 import hashlib
 import socket
-from collections.abc import Callable
-from typing import TypeVar
 from urllib.parse import urlsplit
 from uuid import UUID
 
-import httpx
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.objects import FlowRun, State
-from prefect.context import FlowRunContext
+from prefect.context import FlowRunContext, TaskRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled
-from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from prefect_trainer.lifecycle.cleanup.prune import RunState, Workspace
+from prefect_trainer.lifecycle.run.identity import Caller, newest
 from prefect_trainer.local.debug import ignoring
+from prefect_trainer.local.private_apis import enclosing_contexts
+from prefect_trainer.reporting.job_index import RunJobs
 from prefect_trainer.reporting.stop_requests import has_kept_its_runs
 from prefect_trainer.state.records import Origin
-
-API_RETRY_TIMEOUT = 600
-_AWAY = (408, 429, 502, 503, 504)
-T = TypeVar("T")
 
 
 def workspace_id() -> str:
@@ -40,6 +35,11 @@ def workspace_id() -> str:
     return hashlib.sha256(place.encode()).hexdigest()[:16]
 
 
+def current_caller() -> Caller | None:
+    origin = current_origin()
+    return Caller(origin, RunJobs(origin.root)) if origin else None
+
+
 def current_origin() -> Origin | None:
     context = FlowRunContext.get()
     if not context or not context.flow_run:
@@ -52,8 +52,15 @@ def current_origin() -> Origin | None:
             if parent is None:
                 break
             runs.insert(0, client.read_flow_run(parent))
-    lineage = [(str(run.id), _starts(run)) for run in runs]
-    return Origin(workspace=workspace_id(), lineage=lineage, is_deployed=any(run.deployment_id for run in runs))
+    deployed = [str(run.id) for run in runs if run.deployment_id]
+    _, *above = [*enclosing_contexts(TaskRunContext.get())] or [None]  # the innermost task is our own
+    return Origin(
+        workspace=workspace_id(),
+        lineage=[(str(run.id), _starts(run)) for run in runs],
+        tasks=[(str(each.task_run.id), each.task_run.run_count) for each in above],
+        is_deployed=bool(deployed),
+        deployment_run=deployed[-1] if deployed else None,
+    )
 
 
 def _starts(run: FlowRun) -> int:
@@ -81,21 +88,11 @@ def current_workspace() -> Workspace:
                 state = client.read_flow_run(UUID(run_id)).state
             except ObjectNotFound:
                 return RunState(ended_at=0) if has_kept_its_runs(client, since) else None
-        return (
-            RunState(state.timestamp.timestamp(), state.is_crashed()) if state and state.is_final() else RunState(None)
-        )
+        if not state or not state.is_final():
+            return RunState(None)
+        return RunState(state.timestamp.timestamp(), state.is_crashed(), state.is_failed(), state.is_cancelled())
 
-    return Workspace(workspace_id(), run_state)
+    def own_run(root: str, job_id: str) -> str | None:
+        return next((entry.origin.own_run for entry in newest(RunJobs(root).entries()) if entry.id == job_id), None)
 
-
-def retrying_outages(work: Callable[[], T]) -> T:
-    """Call `work`, retrying while the API is down: a job must not fail only because Prefect is being restarted."""
-    return Retrying(
-        retry=retry_if_exception(_is_outage), stop=stop_after_delay(API_RETRY_TIMEOUT), wait=wait_fixed(1), reraise=True
-    )(work)
-
-
-def _is_outage(error: BaseException) -> bool:
-    if isinstance(error, httpx.HTTPStatusError):
-        return error.response.status_code in _AWAY
-    return isinstance(error, httpx.HTTPError)
+    return Workspace(workspace_id(), run_state, own_run)

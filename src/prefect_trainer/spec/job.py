@@ -107,6 +107,7 @@ class Job(Strict):
     keep_checkpoints: Keep = Field(3, description="A count, or 'all'.")
     keep_nodes: Literal["never", "on_failure", "always"] = Field("never", description="For inspection.")
     gpu_check: bool = Field(True, title="GPU check", description="Fail at the start if CUDA cannot use the GPUs.")
+    key: Text | None = Field(None, min_length=1, description="In one flow run, the same key is the same job.")
     labels: Pairs[Text, Text] = Field(default_factory=dict, description="Put on all that is created.")
     wrapper: Argv = Field(default_factory=list, description="Put before each process, such as a profiler.")
 

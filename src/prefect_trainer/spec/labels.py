@@ -11,6 +11,7 @@ class Label:
     GPUS = "prefect-trainer.gpus"
     OWNER = "prefect-trainer.owner"
     FLOW_RUN = "prefect-trainer.flow-run"  # the root one
+    OWN_RUN = "prefect-trainer.own-run"  # the one whose process has launched it
     WORKSPACE = "prefect-trainer.workspace"  # Prefect's
     DETACHED = "prefect-trainer.detached"
     KEEP = "prefect-trainer.keep"

@@ -73,6 +73,10 @@ class WatchState(BaseModel):
     usage_size: int = 0
     holds_gpus_from: float | None = None
 
+    def set_nodes(self, names: list[str]) -> None:
+        """Fit the state to a plan with other nodes, between two attempts."""
+        self.nodes = {name: self.nodes.get(name) or NodeProgress() for name in names}
+
     def for_next_attempt(self, nodes: list[str]) -> WatchState:
         return WatchState(
             nodes={name: NodeProgress() for name in nodes},

@@ -54,10 +54,26 @@ class Origin(BaseModel):
     workspace: str
     lineage: list[tuple[str, int]]
     is_deployed: bool = False  # one of them is a deployment's, so another process may come back for the job
+    deployment_run: str | None = None  # the innermost of those
+    tasks: list[tuple[str, int]] = []  # the id and run count of each task that the job was started in
 
     @property
     def root(self) -> str:
         return self.lineage[0][0]
+
+    @property
+    def own_run(self) -> str:
+        """The run whose process watches the job."""
+        return self.deployment_run or self.root
+
+    @property
+    def is_retried(self) -> bool:
+        return any(count > 1 for _, count in (*self.lineage, *self.tasks))
+
+    def is_retry_of(self, other: Origin) -> bool:
+        """Whether a flow or task above `other` has begun again since, and we are in it."""
+        counts = dict([*self.lineage, *self.tasks])
+        return any(counts.get(run, 0) > count for run, count in (*other.lineage, *other.tasks))
 
 
 class Handle(BaseModel):
@@ -200,6 +216,7 @@ class Record(BaseModel):
         return self.plan.job.labels | {
             Label.JOB: self.id,
             Label.FLOW_RUN: self.origin.root if self.origin else "",
+            Label.OWN_RUN: self.origin.own_run if self.origin else "",
             Label.WORKSPACE: self.origin.workspace if self.origin else "",
             Label.DETACHED: str(self.detached).lower(),
             Label.KEEP: self.plan.job.keep_nodes,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from prefect_trainer._remote.common import checkpoints
 from prefect_trainer._remote.protocol.retries import LONG_ENOUGH, FailedAttempt
 from prefect_trainer.state.progress import WatchState
 from prefect_trainer.supervision.diagnosis import Ending
@@ -19,6 +20,7 @@ def failed_attempt(state: WatchState, ending: Ending) -> FailedAttempt:
         has_progressed=_has_progressed(state),
         stuck_at=state.resumed_from if is_stuck else None,
         is_unproven=state.is_unproven,
+        has_saved=state.started and checkpoints.is_further(state.resumed_from, state.checkpoint),
     )
 
 

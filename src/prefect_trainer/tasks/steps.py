@@ -20,15 +20,17 @@ from prefect_trainer.lifecycle.cleanup import finish
 from prefect_trainer.lifecycle.retrying import is_under_way, mark_left
 from prefect_trainer.lifecycle.run import attempts, launch, prepare
 from prefect_trainer.lifecycle.session import Context, Watcher
-from prefect_trainer.reporting import artifacts, runs, stop_requests
+from prefect_trainer.reporting import artifacts, runs, stop_requests, used_backends
+from prefect_trainer.reporting.events import announce_failure
 from prefect_trainer.reporting.observer import observing
+from prefect_trainer.reporting.outages import retrying_outages
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import LeftRunning
 from prefect_trainer.spec.job import as_job
 from prefect_trainer.spec.result import JobHandle, JobResult
 from prefect_trainer.spec.runtime import CatalogSettings
 from prefect_trainer.state import records
-from prefect_trainer.tasks.names import task_name
+from prefect_trainer.tasks.names import name_of, task_name
 
 Backend = BackendSettings | str | None
 BEFORE_SIGKILL = 20  # Prefect kills a cancelled run's process 30 s after its SIGTERM
@@ -41,11 +43,21 @@ OPTIONS: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False, "r
 def context_for(backend: Backend, handle: JobHandle | None = None, is_suspending: bool = False) -> Iterator[Context]:
     with observing(records.load(handle.id) if handle else None, is_suspending) as observer:
         context = Context(
-            runs.retrying_outages(lambda: resolve.backend(backend)), observer, resolve.secrets, finisher=_finisher
+            retrying_outages(lambda: resolve.backend(backend)), observer, resolve.secrets, finisher=_finisher
         )
         yield context
         if handle and observer.is_suspending():  # Prefect will start no task to do this
             finish.clean_up(handle.id, context)
+
+
+@contextmanager
+def announcing_failure(job: object) -> Iterator[None]:
+    """Emit `failed` for an error that comes before the job has an id, so that alerts hear of it."""
+    try:
+        yield
+    except Exception as error:
+        announce_failure(JobHandle(id="not-prepared", name=name_of(job), output=""), error)
+        raise
 
 
 def _finisher() -> Watcher:
@@ -57,9 +69,11 @@ def _finisher() -> Watcher:
 @task(task_run_name=task_name("prepare {job}"), **OPTIONS)
 def prepare_job(job: JobLike, backend: Backend = None, catalog: CatalogSettings | str | None = None) -> JobHandle:
     """Check the job, snapshot its code and write its record. In a retried run, find the job that it had started."""
-    with context_for(backend) as context:
-        context.secrets = lambda names: runs.retrying_outages(lambda: resolve.secrets(names))
-        return prepare.prepare(as_job(job), resolve.catalog(catalog), context, runs.current_origin())
+    with announcing_failure(job), context_for(backend) as context:
+        context.secrets = lambda names: retrying_outages(lambda: resolve.secrets(names))
+        handle = prepare.prepare(as_job(job), resolve.catalog(catalog), context, runs.current_caller())
+    used_backends.note(backend, records.load(handle.id))
+    return handle
 
 
 @task(task_run_name=task_name("network for {job}"), **OPTIONS)
@@ -89,7 +103,7 @@ def wait_for_job(handle: JobHandle, backend: Backend = None) -> JobResult:
 def record_artifacts(result: JobResult) -> None:
     """Put the job's summary, curves and nodes on the flow run. A failure to do so is only a warning."""
     try:
-        runs.retrying_outages(lambda: artifacts.record(result))
+        retrying_outages(lambda: artifacts.record(result))
     except (httpx.HTTPError, OSError, ValueError) as error:
         get_run_logger().warning("The artifacts of job %s could not be stored: %s", result.id, error)
 

@@ -252,7 +252,7 @@ class Simulation:
         for node in attempt.gang.nodes:
             node.phase = None
         failure = None if self.stop_requested else ending.failure
-        failed = failure and replace(failed_attempt(self._state, ending), has_progressed=False)
+        failed = failure and replace(failed_attempt(self._state, ending), has_progressed=False, has_saved=False)
         retry, state = policy_of(self.plan.job).after(failed, RetryState(self.spent, 98)) if failed else (None, None)
         if retry:
             self.spent = state.spent

@@ -38,6 +38,13 @@ def step_of(name: str) -> int:
     return int(parts["step"]) if parts else 0
 
 
+def is_further(before: str | None, after: str | None) -> bool:
+    """Return whether `after` is a new checkpoint, and of a later step where its name tells."""
+    if not after or after == before:
+        return False
+    return not before or not NAME.fullmatch(after) or step_of(after) > step_of(before)
+
+
 def job_of(name: str) -> str:
     """Return the tag of the job that wrote a checkpoint."""
     return parts["job"] if (parts := NAME.fullmatch(name)) else ""

@@ -29,6 +29,7 @@ class FailedAttempt:
     has_progressed: bool = False
     stuck_at: str | None = None  # the checkpoint that it resumed from, if it got no further
     is_unproven: bool = False  # that one may be half-written
+    has_saved: bool = False  # a checkpoint beyond the one that it resumed from
 
 
 @data
@@ -58,8 +59,8 @@ class Policy:
         state = RetryState(dict(before.spent), without_progress, dict(before.failed_resumes))
         if failed.stuck_at and failed.kind in ("error", "out_of_memory", "stalled"):
             state.failed_resumes[failed.stuck_at] = state.failed_resumes.get(failed.stuck_at, 0) + 1
-        if failed.is_free:
-            retry: Retry | None = Retry(FREE, 0)
+        if failed.is_free or (failed.kind == "interrupted" and failed.has_saved and self.interruption_retries):
+            retry: Retry | None = Retry(FREE, 0 if failed.is_free else self.retry_delay or 0)
         elif failed.stuck_at and self._could_not_load(failed, state.spent):
             retry, state.failed_resumes[failed.stuck_at] = Retry(HALF_WRITTEN, 0), MOST_FAILED_RESUMES
         else:

@@ -64,14 +64,6 @@ class Ending:
         return "error", next(iter(own), None)
 
 
-def has_advanced(before: str | None, after: str | None) -> bool:
-    if not after or after == before:
-        return False
-    return (
-        not before or not checkpoints.NAME.fullmatch(after) or checkpoints.step_of(after) > checkpoints.step_of(before)
-    )
-
-
 class Driver:
     def __init__(self, folder: JobFolder, request: AttemptRequest) -> None:
         self._folder, self._request, self._grace_period = folder, request, request.spec.grace_period
@@ -158,9 +150,16 @@ class Driver:
         cause = ending.cause or _own_state()[0] or ("TIMEOUT" if time.monotonic() >= self._save_at else "")
         ending.cause, last, retry, following = cause, self._folder.last_spec(self._request), None, None
         if cause != "CANCELLED" and not self._is_stopped:
-            advanced, (kind, code) = has_advanced(self._request.checkpoint, ending.checkpoint), ending.failure()
+            advanced, (kind, code) = (
+                checkpoints.is_further(self._request.checkpoint, ending.checkpoint),
+                ending.failure(),
+            )
             failed = FailedAttempt(
-                kind, code, is_free=(kind, cause) == ("interrupted", "TIMEOUT") and advanced, has_progressed=advanced
+                kind,
+                code,
+                is_free=(kind, cause) == ("interrupted", "TIMEOUT") and advanced,
+                has_progressed=advanced,
+                has_saved=advanced,
             )
             retry, state = last.policy.after(failed, last.retries)
             attempt = max(last.attempt, ending.last_attempt) + 1

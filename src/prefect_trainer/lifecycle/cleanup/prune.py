@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from prefect_trainer import engines
 from prefect_trainer.engines import registry
@@ -29,6 +29,8 @@ class RunState:
 
     ended_at: float | None
     crashed: bool = False
+    failed: bool = False
+    cancelled: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,22 +38,29 @@ class Workspace:
     """A Prefect workspace, which can tell the state of its flow runs.
 
     `run_state` takes a run's id, and a time at which it existed. A run that was deleted has ended long ago. It gives
-    None if Prefect has lost its runs since then.
+    None if Prefect has lost its runs since then. `own_run` takes the ids of a root run and a job, and gives the run
+    that has taken the job last.
     """
 
     id: str
     run_state: Callable[[str, float], RunState | None]
+    own_run: Callable[[str, str], str | None]
 
 
 def prune(
-    backend: BackendSettings | None, context: Context, workspace: Workspace, crashed_for: float, dry_run: bool = False
+    backend: BackendSettings | None,
+    context: Context,
+    workspace: Workspace,
+    crashed_for: float,
+    dry_run: bool = False,
+    used: Sequence[BackendSettings] = (),
 ) -> list[str]:
     """Remove the orphaned jobs, and return their ids.
 
-    With no backend, they are looked for wherever this machine's unfinished jobs run.
+    With no backend, they are looked for on those that are `used`, and wherever this machine's unfinished jobs run.
     """
     unfinished = [record for record in records.all_records() if not record.cleaned]
-    backends = [backend] if backend else [registry.settings_of(record) for record in unfinished]
+    backends = [backend] if backend else [*used, *(registry.settings_of(record) for record in unfinished)]
     pruned: list[str] = []
     for settings in {each.model_dump_json(): each for each in backends}.values():
         try:
@@ -69,7 +78,7 @@ def prune(
                 if job_id in pruned or not is_orphan(labels, record, workspace, crashed_for):
                     continue
                 if not dry_run:
-                    _remove(engine, job_id, labels, record, context)
+                    remove_job(engine, job_id, labels, record, replace(context, backend=settings))
                 pruned.append(job_id)
             except (TrainerError, OSError) as error:
                 context.observer.note(logging.ERROR, f"Job {job_id} could not be removed: {error}")
@@ -86,18 +95,33 @@ def is_orphan(labels: dict[str, str], record: Record | None, workspace: Workspac
         return True
     if labels.get(Label.DETACHED) == "true" or (not record and labels.get(Label.KEEP, "never") != "never"):
         return False
-    created = labels.get(Label.CREATED, "")
-    state = workspace.run_state(root, int(created) + 1 if created.isdecimal() else 0) if root else None
+    state = _state_of_runs(labels, root, workspace) if root else None
     if state is None and record and owners.is_alive(record.owner) is False:
         # Started with no flow, or by a run that Prefect has lost: its process has died, which is a crash.
         state = RunState(record.saved_at, crashed=True)
     if state is None or state.ended_at is None:
         return False
-    was_left = record.left_file.exists() if record else False
+    was_left = record.left_file.exists() if record else state.failed  # a watcher that gives up fails its run
     return not (state.crashed or was_left) or time.time() - state.ended_at >= crashed_for
 
 
-def _remove(engine: AnyEngine, job_id: str, labels: dict[str, str], record: Record | None, context: Context) -> None:
+def _state_of_runs(labels: dict[str, str], root: str, workspace: Workspace) -> RunState | None:
+    """Combine the states of a job's root run and its own run: either may outlast the other, and come back for it."""
+    created = labels.get(Label.CREATED, "")
+    own = workspace.own_run(root, labels.get(Label.JOB, "")) or labels.get(Label.OWN_RUN) or root
+    found = [workspace.run_state(run, int(created) + 1 if created.isdecimal() else 0) for run in {root, own}]
+    states = [state for state in found if state]
+    if cancelled := next((state for state in states if state.cancelled), None):
+        return cancelled
+    if len(states) < len(found):
+        return None
+    if any(state.ended_at is None for state in states):
+        return RunState(None)
+    ended_at = max(state.ended_at or 0 for state in states)
+    return RunState(ended_at, any(state.crashed for state in states), any(state.failed for state in states))
+
+
+def remove_job(engine: AnyEngine, job_id: str, labels: dict[str, str], record: Record | None, context: Context) -> None:
     if record and not record.cleaned:
         clean_up(job_id, context)
         return

@@ -1,8 +1,9 @@
-"""Job ids. Under a flow they are derived, so that a retried run arrives at the same id and finds its job."""
+"""Job ids. A root flow run keeps an index of its jobs, so that a retry finds them again from any machine."""
 
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -10,16 +11,65 @@ import secrets
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from types import CellType
+from typing import Any, Protocol
 
-from prefect_trainer._remote.common import files
-from prefect_trainer.local.home import home, read_notes
+from pydantic import BaseModel
+
+from prefect_trainer.local.home import home
 from prefect_trainer.local.locks import locked
 from prefect_trainer.planning.planner import job_name
+from prefect_trainer.spec.backends import BackendSettings
+from prefect_trainer.spec.errors import InvalidJob, TrainerError
 from prefect_trainer.spec.job import Job
 from prefect_trainer.state import records
 from prefect_trainer.state.records import Origin
+
+_LIMITS = {"cpus", "memory", "shm"}
+# A job that differs from an earlier try's only in these is still that job.
+_MAY_DIFFER: dict[str, Any] = {
+    **dict.fromkeys(("timeout", "start_timeout", "stall_timeout", "progress_timeout", "idle_timeout"), True),
+    **dict.fromkeys(("node_timeout", "grace_period", "keep_checkpoints", "keep_nodes", "gpu_check"), True),
+    **dict.fromkeys(("retries", "interruption_retries", "retry_delay", "no_retry_exit_codes"), True),
+    **dict.fromkeys(("min_nodes", "labels"), True),
+    "resources": _LIMITS,
+    "roles": {"__all__": {"resources": _LIMITS}},
+}
+
+
+class JobEntry(BaseModel):
+    """An entry of the index: a try of a flow has taken a job. Entries are added, and never changed."""
+
+    id: str
+    name: str
+    identity: str  # a digest of its `key`, or else of the fields that may not differ
+    place: int  # among the run's jobs of that identity
+    turn: int  # how many have taken this job before
+    digest: str  # of all its fields
+    origin: Origin
+    backend_kind: str
+    output: str | None
+    output_root: str | None
+
+
+class JobIndex(Protocol):
+    def entries(self, identity: str = "") -> list[JobEntry]:
+        """Read the entries of one identity, or all."""
+
+    def add(self, entry: JobEntry) -> bool:
+        """Add an entry. Return False if there is one of its identity, place and turn."""
+
+    def remove(self, entry: JobEntry) -> None: ...
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The flow run that prepares a job, and the index of its root run."""
+
+    origin: Origin
+    index: JobIndex
 
 
 def slug(name: str) -> str:
@@ -33,51 +83,90 @@ def fresh_id(job: Job) -> str:
     return f"{slug(job_name(job))}-{secrets.token_hex(5)}"
 
 
+def newest(entries: list[JobEntry]) -> list[JobEntry]:
+    """Give the last entry of each job, in the order of their places."""
+    return list({entry.id: entry for entry in sorted(entries, key=lambda each: (each.place, each.turn))}.values())
+
+
 @contextmanager
-def job_id(job: Job, backend_kind: str, origin: Origin | None) -> Iterator[str]:
-    """Yield the id to prepare the job under.
+def taking(job: Job, backend: BackendSettings, caller: Caller) -> Iterator[tuple[JobEntry, JobEntry | None]]:
+    """Take a job in the index. Yield our entry, and the one before it if the job was taken earlier.
 
-    Equal jobs of one root run are told apart by the order in which they come.
+    If the block raises, the entry is taken back.
     """
-    if origin is None:
-        yield fresh_id(job)
-        return
-    key = _digest(f"{origin.root} {backend_kind} {_fingerprint(job)}")
-    path = home("ids") / f"{key}.json"
+    fields = job.model_dump(mode="json", exclude_defaults=True, exclude=_MAY_DIFFER)
+    for part in (fields, *fields.get("roles", {}).values()):
+        part.setdefault("resources", {})
+    identity = _digest(f"key {job.key}" if job.key else f"{backend.kind} {_describe(job, fields)}")
+    with locked(home("ids") / f"{_digest(caller.origin.root + identity)}.lock"):
+        entries = caller.index.entries(identity)
+        while True:
+            entry, earlier = _choose(job, backend, caller.origin, identity, newest(entries))
+            if caller.index.add(entry):
+                break
+            if entries == (entries := caller.index.entries(identity)):
+                raise TrainerError(f"Prefect refuses to note the job on run {caller.origin.root}. Was that deleted?")
+        try:
+            yield entry, earlier
+        except Exception:
+            caller.index.remove(entry)
+            raise
 
-    def id_at(place: int) -> str:
-        return f"{slug(job_name(job))}-{_digest(f'{key} {place}')[:10]}"
 
-    with locked(path.with_suffix(".lock")):
-        takers = read_notes(path).get("takers", [])
-        place = next((n for n, taker in enumerate(takers) if _is_mine(taker, origin, id_at(n))), len(takers))
-        yield id_at(place)
-        takers[place : place + 1] = [origin.lineage]
-        files.write_bytes(path, json.dumps({"format": 1, "takers": takers}).encode())
+def _choose(
+    job: Job, backend: BackendSettings, origin: Origin, identity: str, taken: list[JobEntry]
+) -> tuple[JobEntry, JobEntry | None]:
+    """Choose among the jobs of one identity: one with the very same fields, else the first that is free, else a new."""
+    fields = job.model_dump(mode="json", exclude_defaults=True)
+    digest = _digest(f"{origin.root} {backend.kind} {_describe(job, fields)}")
+    free = [entry for entry in taken if job.key or _is_free(entry, origin, digest)]
+    if earlier := min(free, key=lambda entry: entry.digest != digest, default=None):
+        if earlier.backend_kind != backend.kind:
+            raise InvalidJob(
+                f"key: its job {earlier.id} belongs to the {earlier.backend_kind} backend, and cannot move to "
+                f"{backend.kind}. Give another key, with `resume: {earlier.id}`."
+            )
+        return earlier.model_copy(update={"turn": earlier.turn + 1, "digest": digest, "origin": origin}), earlier
+    ids = (f"{slug(job_name(job))}-{_digest(f'{digest} {number}')[:10]}" for number in itertools.count())
+    used = {entry.id for entry in taken}
+    new = JobEntry(
+        id=next(each for each in ids if each not in used),
+        name=job_name(job)[:200],
+        identity=identity,
+        place=max((entry.place + 1 for entry in taken), default=0),
+        turn=0,
+        digest=digest,
+        origin=origin,
+        backend_kind=backend.kind,
+        output=_without_password(job.output),
+        output_root=_without_password(backend.output_root),
+    )
+    return new, None
 
 
-def _fingerprint(job: Job) -> str:
-    """Describe a job in a way that is the same for each run of its flow.
+def _without_password(address: str | None) -> str | None:
+    """Leave out an address that holds a password. The job is refused for it, but only once its entry is stored."""
+    return None if address and re.match(r"\s*\w+://[^/]*:[^/]*@", address) else address
+
+
+def _is_free(entry: JobEntry, origin: Origin, digest: str) -> bool:
+    """Whether the job is of an earlier try, or is one that we prepared in just this way and have not launched."""
+    if origin.is_retry_of(entry.origin):
+        return True
+    if (entry.origin, entry.digest) != (origin, digest):
+        return False
+    record = records.find(entry.id)
+    return record is None or not (record.attempts or record.ended or record.is_watched())
+
+
+def _describe(job: Job, fields: dict[str, Any]) -> str:
+    """Describe a job by some of its fields, in a way that is the same for each run of its flow.
 
     A worker gives each run a new copy of the project, in another folder and at times under another module name.
     """
-    fields = json.dumps([job.model_dump(mode="json", exclude_defaults=True), _captured(job.function)], sort_keys=True)
+    text = json.dumps([fields, _captured(job.function)], sort_keys=True)
     here = re.escape(json.dumps(os.getcwd())[1:-1])
-    return re.sub(rf'(?<=["=]){here}(?=[/",:])|__prefect_loader_?\w*__', ".", fields)
-
-
-def _is_mine(taker: list[tuple[str, int]], origin: Origin, taken_id: str) -> bool:
-    """Whether this run may take a place in the sequence of equal jobs.
-
-    A place is free again once a run above its taker has been retried, or if we took it and launched nothing.
-    """
-    counts = dict(origin.lineage)
-    if any(counts.get(run, 0) > count for run, count in taker):
-        return True
-    if dict(taker) != counts:
-        return False
-    taken = records.find(taken_id)
-    return taken is None or not (taken.attempts or taken.ended or taken.is_watched())
+    return re.sub(rf'(?<=["=]){here}(?=[/",:])|__prefect_loader_?\w*__', ".", text)
 
 
 def _captured(function: object) -> str:

@@ -19,23 +19,27 @@ from prefect_trainer.engines import registry
 from prefect_trainer.engines.base import AnyEngine, Variables
 from prefect_trainer.engines.capabilities import DryRun, stored_record
 from prefect_trainer.lifecycle import background, outputs, read_checkpoints, variables
+from prefect_trainer.lifecycle.cleanup import superseded
 from prefect_trainer.lifecycle.cleanup.finish import clean_up, finish_abandoned
 from prefect_trainer.lifecycle.run import identity, resuming
+from prefect_trainer.lifecycle.run.identity import Caller
 from prefect_trainer.lifecycle.session import Context, Session, engine_of, new_launch, open_session
 from prefect_trainer.local import owners
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.locks import locked, locked_for_a_child
 from prefect_trainer.planning.planner import Blueprint, job_name, make_blueprint, with_defaults
+from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import EngineError, InvalidJob, located
 from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.result import JobHandle
 from prefect_trainer.spec.runtime import CatalogSettings
+from prefect_trainer.spec.units import seconds
 from prefect_trainer.state import records
 from prefect_trainer.state.records import Handle, Origin, Record
 
 
 def prepare(
-    job: Job, catalog: CatalogSettings, context: Context, origin: Origin | None = None, detached: bool = False
+    job: Job, catalog: CatalogSettings, context: Context, caller: Caller | None = None, detached: bool = False
 ) -> JobHandle:
     """Check a job, stage its code and write its record, or take up the job of a retried run.
 
@@ -45,12 +49,35 @@ def prepare(
         raise InvalidJob(f"A node had to import {module}, whose top level launches a job. Move that into a function.")
     backend = context.backend or registry.default_for(job)
     finish_abandoned(context)
-    with _naming_the_file(job), identity.job_id(job, backend.kind, origin) as job_id:
-        earlier = records.find(job_id)
-        if earlier is None:
-            return _begin(job, job_id, catalog, engines.connect(backend), context, origin, detached)
-    with _naming_the_file(job), locked(earlier.watcher_lock):
-        return _take_up(job, job_id, catalog, engines.connect(backend), context, origin)
+    with _naming_the_file(job):
+        if caller:
+            return _prepare_in_run(job, backend, catalog, context, caller)
+        return _begin(job, identity.fresh_id(job), catalog, engines.connect(backend), context, None, detached)
+
+
+def _prepare_in_run(
+    job: Job, backend: BackendSettings, catalog: CatalogSettings, context: Context, caller: Caller
+) -> JobHandle:
+    with identity.taking(job, backend, caller) as (entry, earlier):
+        given = (job.output, backend.output_root)
+        if earlier:  # its checkpoints are where they were
+            job = job.model_copy(update={"output": earlier.output}) if job.key else job
+            backend = backend.model_copy(update={"output_root": earlier.output_root})
+        engine = engines.connect(backend)
+        handle = None if records.find(entry.id) else _begin(job, entry.id, catalog, engine, context, caller.origin)
+    if not handle:
+        with locked(records.load(entry.id).watcher_lock):
+            handle = _take_up(job, entry.id, catalog, engine, context, caller.origin)
+    if not earlier:
+        superseded.stop_later(entry, backend, caller, context)
+        return handle
+    with open_session(entry.id, context) as session:
+        record = session.record
+        if (given[0] or given[1]) != (job.output or backend.output_root):
+            session.warn_once(f"Job {entry.id} keeps its output, {handle.output}, though another is set now.")
+        if earlier.digest != entry.digest and (record.ended or record.live_attempt or record.retry_at):
+            session.warn_once(f"Job {entry.id} was launched with other fields than it has now. It is not restarted.")
+    return handle
 
 
 def dry_run(job: Job, catalog: CatalogSettings, context: Context) -> dict[str, Any]:
@@ -124,13 +151,7 @@ def _begin(
     known = origin and (stored_record(engine, job_id) or records.find(job_id))
     known = known or (origin and outputs.of(Session(record, context)).stored_record())
     if known:
-        known.serial, known.forgotten = max(known.serial, (records.find(job_id) or known).serial), False
-        for warning in record.warnings:
-            known.warn(warning)
-        record.place.sharing, record.place.unsaved = known.place.sharing, known.place.unsaved
-        record = known.model_copy(
-            update={name: getattr(record, name) for name in ("plan", "place", "control", "backend", "user")}
-        )
+        record = _merged(known, record)
     record.origin, record.detached, record.owner = origin, detached, owners.identify()
     if record.status in ("failed", "cancelled"):
         _reopen(record)
@@ -155,6 +176,25 @@ def _begin(
         if lock is not None:
             background.start_watcher(record, context, lock, adopted=False)
     return record.job_handle()
+
+
+def _merged(known: Record, draft: Record) -> Record:
+    """Give what has happened to a job the plan, place and backend that it has now."""
+    known.serial, known.forgotten = max(known.serial, (records.find(known.id) or known).serial), False
+    for warning in draft.warnings:
+        known.warn(warning)
+    draft.place.sharing, draft.place.unsaved = known.place.sharing, known.place.unsaved
+    if known.status in ("failed", "cancelled"):
+        known.watch.set_nodes(draft.plan.node_names())
+        before, after = known.plan.job.timeout, draft.plan.job.timeout
+        if known.watch.deadline and before:
+            known.watch.deadline = known.watch.deadline + seconds(after) - seconds(before) if after else None
+    elif known.attempts and draft.plan.node_names() != known.plan.node_names():
+        draft.plan = draft.plan.with_nodes(len(known.plan.node_names()))
+        if draft.plan.node_names() != known.plan.node_names():
+            raise InvalidJob(f"roles: they are not those of job {known.id}, which has this key. Give another key.")
+    fields = ("plan", "place", "control", "backend", "user")
+    return known.model_copy(update={name: getattr(draft, name) for name in fields})
 
 
 def _reopen(record: Record) -> None:

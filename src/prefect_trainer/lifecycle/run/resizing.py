@@ -9,7 +9,6 @@ from prefect_trainer.engines.capabilities import Machines
 from prefect_trainer.lifecycle.session import Session, new_launch
 from prefect_trainer.local.debug import ignoring
 from prefect_trainer.spec.errors import EngineError
-from prefect_trainer.state.progress import NodeProgress
 
 LOOK_EVERY = 10
 
@@ -30,7 +29,7 @@ def resize(session: Session) -> None:
     record, job = session.record, session.record.plan.job
     if job.min_nodes and (count := size_for_now(session)) != record.plan.groups[0].nodes:
         record.plan = record.plan.with_nodes(count)
-        record.watch.nodes = {name: record.watch.nodes.get(name) or NodeProgress() for name in record.plan.node_names()}
+        record.watch.set_nodes(record.plan.node_names())
         if count < job.nodes:
             session.warn_once(
                 f"The job goes on with {count} of its {job.nodes} nodes, as no more machines are healthy."

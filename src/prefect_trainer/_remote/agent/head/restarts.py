@@ -45,4 +45,5 @@ class Restarts:
             has_progressed=has_saved or has_advanced or has_lasted,
             stuck_at=None if has_saved or has_advanced else resumed_from,
             is_unproven=is_unproven,
+            has_saved=checkpoints.is_further(resumed_from, checkpoint),
         )
