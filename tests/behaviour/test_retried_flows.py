@@ -4,7 +4,7 @@ import pytest
 from prefect import flow, task
 from prefect.runtime import flow_run
 
-from prefect_trainer import Client, InvalidJob, TrainerError, tasks, train
+from prefect_trainer import Client, InvalidJob, LeftRunning, TrainerError, tasks, train
 from prefect_trainer.lifecycle.cleanup import superseded
 from prefect_trainer.lifecycle.run import launch
 from prefect_trainer.lifecycle.run.identity import Caller
@@ -13,7 +13,7 @@ from prefect_trainer.lifecycle.session import Context
 from prefect_trainer.spec.runtime import CatalogSettings
 from prefect_trainer.state import records
 from prefect_trainer.state.records import Origin
-from support.launchers import counter, release
+from support.launchers import assert_counted_once, counter, elsewhere, release
 from support.runs import IndexInMemory, Run
 from support.waiting import until
 
@@ -89,6 +89,28 @@ def tries(site):
         return prepare(job, CatalogSettings(), Context(site.backend), caller).id
 
     return prepared
+
+
+@pytest.mark.on("docker")
+def test_a_retry_from_an_empty_home_attaches_or_leaves_the_job_running(site, tmp_path):
+    site.backend = site.backend.model_copy(update={"output_root": None})
+    prepared, job = tries(site), counter(site)
+    job_id = prepared(job)
+    launch.create_network(job_id, Context(site.backend))
+    launch.launch_nodes(job_id, Context(site.backend))
+    nodes = until(lambda: len(found := site.running(job_id)) == 2 and found)
+    copy = records.load(job_id).folder / records.COPY
+    with elsewhere(tmp_path / "second"):
+        hidden = copy.rename(tmp_path / "hidden")
+        with pytest.raises(LeftRunning, match="output_root"):
+            prepared(job)
+        hidden.rename(copy)
+        assert (prepared(job), site.running(job_id)) == (job_id, nodes)
+        release(site, job_id)
+        result = site.client().wait(job_id)
+        assert (result.status, len(result.attempts)) == ("succeeded", 1)
+        assert_counted_once(site, job_id)
+    records.forget(job_id)
 
 
 @pytest.mark.parametrize(("timeout", "left"), [("3h", 3 * 3600), (None, None)])

@@ -20,8 +20,8 @@ from prefect_trainer.engines.base import AnyEngine, Variables
 from prefect_trainer.engines.capabilities import DryRun, stored_record
 from prefect_trainer.lifecycle import background, outputs, read_checkpoints, variables
 from prefect_trainer.lifecycle.cleanup import superseded
-from prefect_trainer.lifecycle.cleanup.finish import clean_up, finish_abandoned
-from prefect_trainer.lifecycle.run import identity, resuming
+from prefect_trainer.lifecycle.cleanup.finish import clean_up, finish_abandoned, has_no_live_node
+from prefect_trainer.lifecycle.run import earlier_try, identity, resuming
 from prefect_trainer.lifecycle.run.identity import Caller
 from prefect_trainer.lifecycle.session import Context, Session, engine_of, new_launch, open_session
 from prefect_trainer.local import owners
@@ -29,11 +29,10 @@ from prefect_trainer.local.debug import ignoring
 from prefect_trainer.local.locks import locked, locked_for_a_child
 from prefect_trainer.planning.planner import Blueprint, job_name, make_blueprint, with_defaults
 from prefect_trainer.spec.backends import BackendSettings
-from prefect_trainer.spec.errors import EngineError, InvalidJob, located
+from prefect_trainer.spec.errors import EngineError, InvalidJob, LeftRunning, located
 from prefect_trainer.spec.job import Job
 from prefect_trainer.spec.result import JobHandle
 from prefect_trainer.spec.runtime import CatalogSettings
-from prefect_trainer.spec.units import seconds
 from prefect_trainer.state import records
 from prefect_trainer.state.records import Handle, Origin, Record
 
@@ -63,8 +62,11 @@ def _prepare_in_run(
         if earlier:  # its checkpoints are where they were
             job = job.model_copy(update={"output": earlier.output}) if job.key else job
             backend = backend.model_copy(update={"output_root": earlier.output_root})
-        engine = engines.connect(backend)
-        handle = None if records.find(entry.id) else _begin(job, entry.id, catalog, engine, context, caller.origin)
+        engine, is_known_here = engines.connect(backend), bool(records.find(entry.id))
+        if earlier and not (job.output or backend.output_root):
+            root = earlier_try.other_homes_root(engine, entry.id)
+            engine = engines.connect(backend.model_copy(update={"output_root": root})) if root else engine
+        handle = None if is_known_here else _begin(job, entry.id, catalog, engine, context, caller.origin)
     if not handle:
         with locked(records.load(entry.id).watcher_lock):
             handle = _take_up(job, entry.id, catalog, engine, context, caller.origin)
@@ -75,6 +77,8 @@ def _prepare_in_run(
         record = session.record
         if (given[0] or given[1]) != (job.output or backend.output_root):
             session.warn_once(f"Job {entry.id} keeps its output, {handle.output}, though another is set now.")
+        if not is_known_here and not record.attempts:
+            session.warn_once(f"No attempt of job {entry.id} from an earlier try is known here, so it starts over.")
         if earlier.digest != entry.digest and (record.ended or record.live_attempt or record.retry_at):
             session.warn_once(f"Job {entry.id} was launched with other fields than it has now. It is not restarted.")
     return handle
@@ -151,10 +155,16 @@ def _begin(
     known = origin and (stored_record(engine, job_id) or records.find(job_id))
     known = known or (origin and outputs.of(Session(record, context)).stored_record())
     if known:
-        record = _merged(known, record)
+        record = earlier_try.merged(known, record)
+    elif origin and origin.is_retried and not has_no_live_node(record, context):
+        raise LeftRunning(
+            f"Job {job_id} of an earlier try still runs on {engine.name}, but its record is out of reach from here, so "
+            "it is left running. Give the backend an `output_root` that every worker can reach. To end the job: "
+            f"`prefect-trainer stop {job_id} --backend BACKEND`."
+        )
     record.origin, record.detached, record.owner = origin, detached, owners.identify()
     if record.status in ("failed", "cancelled"):
-        _reopen(record)
+        earlier_try.reopen(record)
     workspace, session = engine.workspace(record), Session(record, context)
     with ExitStack() as stack:
         with (
@@ -176,40 +186,6 @@ def _begin(
         if lock is not None:
             background.start_watcher(record, context, lock, adopted=False)
     return record.job_handle()
-
-
-def _merged(known: Record, draft: Record) -> Record:
-    """Give what has happened to a job the plan, place and backend that it has now."""
-    known.serial, known.forgotten = max(known.serial, (records.find(known.id) or known).serial), False
-    for warning in draft.warnings:
-        known.warn(warning)
-    draft.place.sharing, draft.place.unsaved = known.place.sharing, known.place.unsaved
-    if known.status in ("failed", "cancelled"):
-        known.watch.set_nodes(draft.plan.node_names())
-        before, after = known.plan.job.timeout, draft.plan.job.timeout
-        if known.watch.deadline and before:
-            known.watch.deadline = known.watch.deadline + seconds(after) - seconds(before) if after else None
-    elif known.attempts and draft.plan.node_names() != known.plan.node_names():
-        draft.plan = draft.plan.with_nodes(len(known.plan.node_names()))
-        if draft.plan.node_names() != known.plan.node_names():
-            raise InvalidJob(f"roles: they are not those of job {known.id}, which has this key. Give another key.")
-    fields = ("plan", "place", "control", "backend", "user")
-    return known.model_copy(update={name: getattr(draft, name) for name in fields})
-
-
-def _reopen(record: Record) -> None:
-    """Queue a failed or cancelled job again.
-
-    A retried job has fresh budgets. A resumed one keeps its own, and the time between does not count.
-    """
-    if record.status == "cancelled" and record.suspended_at:
-        if record.watch.deadline:
-            record.watch.deadline += time.time() - record.suspended_at
-    else:
-        record.spent, record.attempts_without_progress, record.watch.deadline, record.image_ids = {}, 0, None, {}
-    record.status, record.cleaned, record.cleaned_at, record.queue_place = "queued", False, None, None
-    record.retry_at = record.suspended_at = record.stopped_by = None
-    record.stop_file.unlink(missing_ok=True)
 
 
 def _take_up(

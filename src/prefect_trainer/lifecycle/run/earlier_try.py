@@ -1,0 +1,62 @@
+"""What a job keeps of an earlier try of its flow run, and what it takes from the new one."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+
+from prefect_trainer._remote.common.workdir import OUR_FOLDER
+from prefect_trainer.engines.base import AnyEngine
+from prefect_trainer.engines.capabilities import RecordKeeper
+from prefect_trainer.spec.errors import InvalidJob
+from prefect_trainer.spec.labels import Label
+from prefect_trainer.spec.units import seconds
+from prefect_trainer.state import records
+from prefect_trainer.state.records import Record
+
+
+def other_homes_root(engine: AnyEngine, job_id: str) -> str | None:
+    """Find the folder in which another home has put a job's default output, if we can go on with it there."""
+    if isinstance(engine, RecordKeeper):
+        return None
+    if record := records.find(job_id):
+        return record.backend.get("output_root")
+    if not (output := engine.jobs().get(job_id, {}).get(Label.OUTPUT)):
+        return None
+    copy = records.read_copy(Path(output, OUR_FOLDER, job_id))
+    return str(Path(output).parents[1]) if copy and os.access(output, os.W_OK) else None
+
+
+def merged(known: Record, draft: Record) -> Record:
+    """Give what has happened to a job the plan, place and backend that it has now."""
+    known.serial, known.forgotten = max(known.serial, (records.find(known.id) or known).serial), False
+    for warning in draft.warnings:
+        known.warn(warning)
+    draft.place.sharing, draft.place.unsaved = known.place.sharing, known.place.unsaved
+    if known.status in ("failed", "cancelled"):
+        known.watch.set_nodes(draft.plan.node_names())
+        before, after = known.plan.job.timeout, draft.plan.job.timeout
+        if known.watch.deadline and before:
+            known.watch.deadline = known.watch.deadline + seconds(after) - seconds(before) if after else None
+    elif known.attempts and draft.plan.node_names() != known.plan.node_names():
+        draft.plan = draft.plan.with_nodes(len(known.plan.node_names()))
+        if draft.plan.node_names() != known.plan.node_names():
+            raise InvalidJob(f"roles: they are not those of job {known.id}, which has this key. Give another key.")
+    fields = ("plan", "place", "control", "backend", "user")
+    return known.model_copy(update={name: getattr(draft, name) for name in fields})
+
+
+def reopen(record: Record) -> None:
+    """Queue a failed or cancelled job again.
+
+    A retried job has fresh budgets. A resumed one keeps its own, and the time between does not count.
+    """
+    if record.status == "cancelled" and record.suspended_at:
+        if record.watch.deadline:
+            record.watch.deadline += time.time() - record.suspended_at
+    else:
+        record.spent, record.attempts_without_progress, record.watch.deadline, record.image_ids = {}, 0, None, {}
+    record.status, record.cleaned, record.cleaned_at, record.queue_place = "queued", False, None, None
+    record.retry_at = record.suspended_at = record.stopped_by = None
+    record.stop_file.unlink(missing_ok=True)
