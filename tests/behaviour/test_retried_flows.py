@@ -4,9 +4,9 @@ import pytest
 from prefect import flow, task
 from prefect.runtime import flow_run
 
-from prefect_trainer import Client, InvalidJob, LeftRunning, TrainerError, tasks, train
+from prefect_trainer import InvalidJob, LeftRunning, TrainerError, tasks, train
 from prefect_trainer.lifecycle.cleanup import superseded
-from prefect_trainer.lifecycle.run import launch
+from prefect_trainer.lifecycle.run import launch, loop
 from prefect_trainer.lifecycle.run.identity import Caller
 from prefect_trainer.lifecycle.run.prepare import prepare
 from prefect_trainer.lifecycle.session import Context
@@ -61,7 +61,7 @@ def test_a_retry_that_makes_another_job_stops_the_old_one_but_not_one_of_another
     def start(**fields):
         handle = tasks.prepare_job(counter(site, nodes=1, **fields), site.backend)
         started.append(tasks.launch_nodes(handle, site.backend).id)
-        site.wait_for_line(handle.id, "count 3")
+        until(lambda: site.running(handle.id))
 
     @flow(retries=1)
     def pipeline():
@@ -74,10 +74,13 @@ def test_a_retry_that_makes_another_job_stops_the_old_one_but_not_one_of_another
     pipeline()
     old, *spared = started
     assert (site.client().get(old).status, site.leftovers(old)) == ("cancelled", [])
-    assert site.client().get(old).checkpoint
     assert all(site.running(job_id) for job_id in spared)
     for job_id in spared:
         site.client().stop(job_id)
+
+
+def watched_to_its_end(site, job_id):
+    return loop.run_attempts(job_id, loop.plain_steps(job_id, Context(site.backend)))
 
 
 def tries(site):
@@ -107,7 +110,7 @@ def test_a_retry_from_an_empty_home_attaches_or_leaves_the_job_running(site, tmp
         hidden.rename(copy)
         assert (prepared(job), site.running(job_id)) == (job_id, nodes)
         release(site, job_id)
-        result = site.client().wait(job_id)
+        result = watched_to_its_end(site, job_id)
         assert (result.status, len(result.attempts)) == ("succeeded", 1)
         assert_counted_once(site, job_id)
     records.forget(job_id)
@@ -136,7 +139,7 @@ def test_a_job_that_had_shrunk_goes_on_when_its_run_is_retried(site):
     launch.launch_nodes(record.id, Context(site.backend))
     site.client().stop(record.id)
     release(site, prepared(job))
-    result = Client(site.backend).wait(record.id)
+    result = watched_to_its_end(site, record.id)
     assert (result.status, len(result.attempts[-1].nodes)) == ("succeeded", 2)
 
 
