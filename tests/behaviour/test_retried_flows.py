@@ -44,7 +44,7 @@ def test_with_a_key_a_flows_retry_goes_on_in_the_same_output_whatever_differs(si
     def pipeline():
         count = flow_run.run_count
         backend = site.backend.model_copy(update={"output_root": str(tmp_path / f"root-{count}")})
-        return train(fails_once(site, key="model", args=[count], nodes=count), backend)
+        return train(fails_once(site, key="model", name=f"try {count}", args=[count], nodes=count), backend)
 
     result = pipeline()
     assert site.lines(result.id, attempt=2) == ["from step-00000004 2"] * 2
@@ -68,6 +68,7 @@ def test_a_retry_that_makes_another_job_stops_the_old_one_but_not_one_of_another
         start(env={"TRY": flow_run.run_count})
         if flow_run.run_count == 1:
             start(name="other")
+            start(key="its own")
             raise RuntimeError("the first try")
         until(lambda: f"`resume: {started[0]}`" in Run(flow_run.id).log())
 
@@ -129,6 +130,31 @@ def test_a_suspended_jobs_deadline_follows_its_edited_timeout(site, timeout, lef
     deadline = records.load(job_id).watch.deadline
     assert (deadline and deadline - records.now().timestamp()) == (left and pytest.approx(left, abs=600))
     site.client().stop(job_id)
+
+
+def test_a_job_that_was_still_queued_runs_with_the_fields_of_the_retry(site):
+    prepared = tries(site)
+    job_id = prepared(site.job(command=["echo", "old"], key="k"))
+    assert prepared(site.job(command=["echo", "new"], key="k", nodes=2)) == job_id
+    watched_to_its_end(site, job_id)
+    assert site.lines(job_id) == ["new", "new"]
+
+
+def test_a_job_that_never_ran_takes_a_corrected_output_root(site, tmp_path):
+    prepared = tries(site)
+    site.client().stop(job_id := prepared(site.job(command=["true"])))
+    site.backend = site.backend.model_copy(update={"output_root": str(tmp_path / "corrected")})
+    assert watched_to_its_end(site, prepared(site.job(command=["true"]))).output.startswith(str(tmp_path / "corrected"))
+    assert [job.id for job in site.own_jobs()] == [job_id]
+
+
+def test_a_failed_job_goes_on_from_an_empty_home_if_its_default_output_is_in_reach(site, tmp_path):
+    site.backend = site.backend.model_copy(update={"output_root": None})
+    prepared = tries(site)
+    assert watched_to_its_end(site, job_id := prepared(fails_once(site))).status == "failed"
+    with elsewhere(tmp_path / "second"):
+        assert watched_to_its_end(site, prepared(fails_once(site))).status == "succeeded"
+        assert site.lines(job_id, attempt=2) == ["from step-00000004"]
 
 
 def test_a_job_that_had_shrunk_goes_on_when_its_run_is_retried(site):

@@ -46,7 +46,7 @@ def test_a_job_with_other_limits_is_the_same_job(take, edit):
 def test_a_job_with_other_work_is_another_job_unless_it_has_the_same_key(take, edit):
     assert take(1) != take(2, **edit)
     if "backend" not in edit:
-        assert take(2, key="k") == take(2, key="k", **edit) == take(3, key="k", name="renamed") != take(3, key="other")
+        assert take(2, key="k") == take(2, key="k") == take(3, key="k", **edit) != take(3, key="other")
 
 
 def test_a_roles_limits_may_differ_too(take):
@@ -63,6 +63,12 @@ def test_a_retry_frees_only_the_jobs_below_what_was_retried(take):
     one, other = take(1, above=[("one", 1)]), take(1, tasks=[("task", 1)])
     assert (take(1, tasks=[("task", 2)]), take(1, above=[("one", 2)])) == (other, one)
     assert take(1, above=[("third", 2)]) not in (one, other)
+
+
+def test_one_try_cannot_give_a_key_to_two_different_jobs(take):
+    take(1, above=[("one", 1)], key="k", args=[0.1])
+    with pytest.raises(InvalidJob, match="key: this try"):
+        take(1, above=[("other", 1)], key="k", args=[0.2])
 
 
 def test_a_key_cannot_move_to_another_kind_of_backend(take):
@@ -84,7 +90,7 @@ def test_an_index_that_takes_nothing_is_an_error(take, index, monkeypatch):
 
 
 def test_an_entry_holds_no_secret_and_a_refused_job_leaves_none(index):
-    job = Job(script="train.py", env={"HF_TOKEN": "hunter2hunter2"}, output="s3://me:hunter2hunter2@bucket/a")
+    job = Job(script="train.py", env={"HF_TOKEN": "hunter2hunter2"}, output="s3://me:hunter2/hunter2@bucket/a")
     caller = identity.Caller(Origin(workspace="w", lineage=[("root", 1)]), index)
     with pytest.raises(InvalidJob), identity.taking(job, resolve.backend("process"), caller):
         assert "hunter2" not in index.entries()[0].model_dump_json()

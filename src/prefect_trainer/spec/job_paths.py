@@ -108,3 +108,7 @@ def anchor(job: Job, folder: Path) -> None:
 
 def _names_module(function: object) -> bool:
     return isinstance(function, str) and not function.rpartition(":")[0].endswith(".py")
+
+
+def holds_password(address: str) -> bool:
+    return bool(re.match(r"\s*\w+://[^/]*:.*@", address))

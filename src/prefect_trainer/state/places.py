@@ -15,7 +15,7 @@ from prefect_trainer._remote.store.addresses import is_store
 from prefect_trainer.local.home import home
 from prefect_trainer.spec.errors import InvalidJob
 from prefect_trainer.spec.images import Image
-from prefect_trainer.spec.job_paths import is_address
+from prefect_trainer.spec.job_paths import holds_password, is_address
 
 
 class Sharing(BaseModel):
@@ -93,7 +93,7 @@ def local_place(output_root: str | None, output: str | None, default: str) -> Pl
 def store_place(field: str, address: str, default: str) -> Place:
     scheme, _, rest = address.strip().partition("://")
     parts = [part for part in rest.split("/") if part]
-    if parts and "@" in parts[0]:
+    if holds_password(address) or (parts and "@" in parts[0]):
         raise InvalidJob(f"{field}: this URL holds a credential, which would be stored with the job. Use `secrets`.")
     given = address if field == "output" else address.removesuffix(f"/{default}")
     if not is_store(f"{scheme}://"):

@@ -21,20 +21,22 @@ _handled: set[tuple[str, int]] = set()  # entries, by id and turn, since each ne
 
 
 def stop_later(new: JobEntry, backend: BackendSettings, caller: Caller, context: Context) -> None:
-    """Stop the unfinished jobs that have the name of `new`, unless this try takes them within a minute."""
+    """Stop the unfinished jobs that have the name of `new` and no key, unless this try takes them within a minute."""
 
     def left() -> list[JobEntry]:
         # Another deployment's run has a process of its own, which may still be watching its job.
         ours = [entry for entry in newest(caller.index.entries()) if entry.origin.own_run == caller.origin.own_run]
-        return [entry for entry in ours if entry.name == new.name and caller.origin.is_retry_of(entry.origin)]
+        named = [entry for entry in ours if entry.name == new.name and not entry.has_key]
+        return [
+            each for each in named if caller.origin.is_retry_of(each.origin) and (each.id, each.turn) not in _handled
+        ]
 
     def wait_and_stop() -> None:
         time.sleep(TIME_TO_TAKE)
         try:
-            for entry in left():
-                if (entry.id, entry.turn) not in _handled:
-                    _handled.add((entry.id, entry.turn))
-                    _stop(entry, new, backend, context)
+            while entries := left():  # read afresh, since a stop takes a grace period
+                _handled.add((entries[0].id, entries[0].turn))
+                _stop(entries[0], new, backend, context)
         except Exception as error:  # no one else would hear of it from this thread
             context.observer.note(logging.ERROR, f"A job of an earlier try could not be stopped: {error}")
 

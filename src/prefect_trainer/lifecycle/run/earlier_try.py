@@ -9,23 +9,24 @@ from pathlib import Path
 from prefect_trainer._remote.common.workdir import OUR_FOLDER
 from prefect_trainer.engines.base import AnyEngine
 from prefect_trainer.engines.capabilities import RecordKeeper
+from prefect_trainer.lifecycle.run.identity import JobEntry
 from prefect_trainer.spec.errors import InvalidJob
-from prefect_trainer.spec.labels import Label
 from prefect_trainer.spec.units import seconds
 from prefect_trainer.state import records
 from prefect_trainer.state.records import Record
 
 
-def other_homes_root(engine: AnyEngine, job_id: str) -> str | None:
+def other_homes_root(engine: AnyEngine, entry: JobEntry) -> str | None:
     """Find the folder in which another home has put a job's default output, if we can go on with it there."""
     if isinstance(engine, RecordKeeper):
         return None
-    if record := records.find(job_id):
-        return record.backend.get("output_root")
-    if not (output := engine.jobs().get(job_id, {}).get(Label.OUTPUT)):
-        return None
-    copy = records.read_copy(Path(output, OUR_FOLDER, job_id))
-    return str(Path(output).parents[1]) if copy and os.access(output, os.W_OK) else None
+    folder = (
+        next(Path(entry.default_root).glob(f"*/{entry.id}/{OUR_FOLDER}/{entry.id}"), None)
+        if os.access(entry.default_root, os.W_OK)
+        else None
+    )
+    copy = folder and records.read_copy(folder)
+    return entry.default_root if copy and (engine.is_shared or copy.cleaned) else None
 
 
 def merged(known: Record, draft: Record) -> Record:
@@ -34,7 +35,7 @@ def merged(known: Record, draft: Record) -> Record:
     for warning in draft.warnings:
         known.warn(warning)
     draft.place.sharing, draft.place.unsaved = known.place.sharing, known.place.unsaved
-    if known.status in ("failed", "cancelled"):
+    if known.status in ("failed", "cancelled", "queued") and not known.live_attempt:
         known.watch.set_nodes(draft.plan.node_names())
         before, after = known.plan.job.timeout, draft.plan.job.timeout
         if known.watch.deadline and before:

@@ -24,9 +24,11 @@ from prefect_trainer.planning.planner import job_name
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.errors import InvalidJob, TrainerError
 from prefect_trainer.spec.job import Job
+from prefect_trainer.spec.job_paths import holds_password
 from prefect_trainer.state import records
 from prefect_trainer.state.records import Origin
 
+LONGEST_NAME = 200
 _LIMITS = {"cpus", "memory", "shm"}
 # A job that differs from an earlier try's only in these is still that job.
 _MAY_DIFFER: dict[str, Any] = {
@@ -45,6 +47,7 @@ class JobEntry(BaseModel):
     id: str
     name: str
     identity: str  # a digest of its `key`, or else of the fields that may not differ
+    has_key: bool
     place: int  # among the run's jobs of that identity
     turn: int  # how many have taken this job before
     digest: str  # of all its fields
@@ -52,6 +55,7 @@ class JobEntry(BaseModel):
     backend_kind: str
     output: str | None
     output_root: str | None
+    default_root: str  # where its first home puts outputs
 
 
 class JobIndex(Protocol):
@@ -120,33 +124,42 @@ def _choose(
     fields = job.model_dump(mode="json", exclude_defaults=True)
     digest = _digest(f"{origin.root} {backend.kind} {_describe(job, fields)}")
     free = [entry for entry in taken if job.key or _is_free(entry, origin, digest)]
+    outputs = {"output": _without_password(job.output), "output_root": _without_password(backend.output_root)}
     if earlier := min(free, key=lambda entry: entry.digest != digest, default=None):
+        record = records.find(earlier.id)
+        has_failed = bool(record and record.status in ("failed", "cancelled"))
         if earlier.backend_kind != backend.kind:
             raise InvalidJob(
                 f"key: its job {earlier.id} belongs to the {earlier.backend_kind} backend, and cannot move to "
                 f"{backend.kind}. Give another key, with `resume: {earlier.id}`."
             )
-        return earlier.model_copy(update={"turn": earlier.turn + 1, "digest": digest, "origin": origin}), earlier
+        if earlier.digest != digest and not (has_failed or origin.is_retry_of(earlier.origin)):
+            raise InvalidJob(f"key: this try of the flow has given it to job {earlier.id}, which has other fields.")
+        changes: dict[str, Any] = {"turn": earlier.turn + 1, "digest": digest, "origin": origin}
+        if record and has_failed and not (record.watch.started or record.watch.has_run):
+            changes |= outputs  # it has written nothing, and its output may be why
+        return earlier.model_copy(update=changes), earlier
     ids = (f"{slug(job_name(job))}-{_digest(f'{digest} {number}')[:10]}" for number in itertools.count())
     used = {entry.id for entry in taken}
     new = JobEntry(
         id=next(each for each in ids if each not in used),
-        name=job_name(job)[:200],
+        name=job_name(job)[:LONGEST_NAME],
         identity=identity,
+        has_key=bool(job.key),
         place=max((entry.place + 1 for entry in taken), default=0),
         turn=0,
         digest=digest,
         origin=origin,
         backend_kind=backend.kind,
-        output=_without_password(job.output),
-        output_root=_without_password(backend.output_root),
+        default_root=str(home("runs")),
+        **outputs,
     )
     return new, None
 
 
 def _without_password(address: str | None) -> str | None:
     """Leave out an address that holds a password. The job is refused for it, but only once its entry is stored."""
-    return None if address and re.match(r"\s*\w+://[^/]*:[^/]*@", address) else address
+    return None if address and holds_password(address) else address
 
 
 def _is_free(entry: JobEntry, origin: Origin, digest: str) -> bool:

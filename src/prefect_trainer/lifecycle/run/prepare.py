@@ -22,7 +22,7 @@ from prefect_trainer.lifecycle import background, outputs, read_checkpoints, var
 from prefect_trainer.lifecycle.cleanup import superseded
 from prefect_trainer.lifecycle.cleanup.finish import clean_up, finish_abandoned, has_no_live_node
 from prefect_trainer.lifecycle.run import earlier_try, identity, resuming
-from prefect_trainer.lifecycle.run.identity import Caller
+from prefect_trainer.lifecycle.run.identity import LONGEST_NAME, Caller
 from prefect_trainer.lifecycle.session import Context, Session, engine_of, new_launch, open_session
 from prefect_trainer.local import owners
 from prefect_trainer.local.debug import ignoring
@@ -60,16 +60,18 @@ def _prepare_in_run(
     with identity.taking(job, backend, caller) as (entry, earlier):
         given = (job.output, backend.output_root)
         if earlier:  # its checkpoints are where they were
-            job = job.model_copy(update={"output": earlier.output}) if job.key else job
-            backend = backend.model_copy(update={"output_root": earlier.output_root})
+            job = job.model_copy(update={"output": entry.output}) if job.key else job
+            job = job if job_name(job)[:LONGEST_NAME] == entry.name else job.model_copy(update={"name": entry.name})
+            backend = backend.model_copy(update={"output_root": entry.output_root})
         engine, is_known_here = engines.connect(backend), bool(records.find(entry.id))
         if earlier and not (job.output or backend.output_root):
-            root = earlier_try.other_homes_root(engine, entry.id)
+            root = earlier_try.other_homes_root(engine, entry)
             engine = engines.connect(backend.model_copy(update={"output_root": root})) if root else engine
         handle = None if is_known_here else _begin(job, entry.id, catalog, engine, context, caller.origin)
+    is_changed = bool(earlier and earlier.digest != entry.digest)
     if not handle:
         with locked(records.load(entry.id).watcher_lock):
-            handle = _take_up(job, entry.id, catalog, engine, context, caller.origin)
+            handle = _take_up(job, entry.id, catalog, engine, context, caller.origin, is_changed)
     if not earlier:
         superseded.stop_later(entry, backend, caller, context)
         return handle
@@ -79,7 +81,7 @@ def _prepare_in_run(
             session.warn_once(f"Job {entry.id} keeps its output, {handle.output}, though another is set now.")
         if not is_known_here and not record.attempts:
             session.warn_once(f"No attempt of job {entry.id} from an earlier try is known here, so it starts over.")
-        if earlier.digest != entry.digest and (record.ended or record.live_attempt or record.retry_at):
+        if is_changed and (record.ended or record.live_attempt or record.retry_at):
             session.warn_once(f"Job {entry.id} was launched with other fields than it has now. It is not restarted.")
     return handle
 
@@ -159,8 +161,8 @@ def _begin(
     elif origin and origin.is_retried and not has_no_live_node(record, context):
         raise LeftRunning(
             f"Job {job_id} of an earlier try still runs on {engine.name}, but its record is out of reach from here, so "
-            "it is left running. Give the backend an `output_root` that every worker can reach. To end the job: "
-            f"`prefect-trainer stop {job_id} --backend BACKEND`."
+            f"it is left running. End it with `prefect-trainer stop {job_id} --backend BACKEND`. For later runs, give "
+            "the backend an `output_root` that every worker can reach."
         )
     record.origin, record.detached, record.owner = origin, detached, owners.identify()
     if record.status in ("failed", "cancelled"):
@@ -189,18 +191,26 @@ def _begin(
 
 
 def _take_up(
-    job: Job, job_id: str, catalog: CatalogSettings, engine: AnyEngine, context: Context, origin: Origin | None
+    job: Job,
+    job_id: str,
+    catalog: CatalogSettings,
+    engine: AnyEngine,
+    context: Context,
+    origin: Origin,
+    is_changed: bool,
 ) -> JobHandle:
     """Take up the job of a retried run.
 
-    A live or succeeded job stays as it is, and a failed one goes on with the current code.
+    A live or succeeded job stays as it is. A failed one goes on with the current code, as does a queued one that
+    `is_changed`.
     """
     record = records.load(job_id)
     if not record.cleaned and (record.stop_file.exists() or record.status in ("failed", "cancelled")):
         clean_up(job_id, context)
     with open_session(job_id, context) as session:
         record = session.record
-        if record.status in ("failed", "cancelled"):
+        is_queued = record.status == "queued" and not (record.live_attempt or record.retry_at)
+        if record.status in ("failed", "cancelled") or (is_queued and is_changed):
             return _begin(job, job_id, catalog, engine, context, origin)
         if not record.ended:
             with outputs.of(session).holding(_is_live):
