@@ -87,8 +87,9 @@ class SlurmSettings(LoginSettings):
 
     @model_validator(mode="after")
     def _options_need_ssh(self) -> SlurmSettings:
-        if self.ssh_options and not self.login:
-            raise ValueError("ssh_options: there is no `login` to use them for")
+        for name in ("ssh_options", "private_key", "known_hosts"):
+            if getattr(self, name) and not self.login:
+                raise ValueError(f"{name}: there is no `login` to use this for")
         return self
 
 

@@ -61,11 +61,11 @@ class SSHSettings(LoginSettings):
         return super().public() | {"container": self.container.public()}
 
     def hidden(self) -> dict[str, Any]:
-        return self.container.hidden()
+        return super().hidden() | {"container": self.container.hidden()}
 
     @classmethod
     def restored(cls, public: dict[str, Any], hidden: dict[str, Any]) -> BackendSettings:
-        return cls(**public | {"container": public.get("container", {}) | hidden})
+        return cls(**public | hidden | {"container": public.get("container", {}) | hidden.get("container", {})})
 
     @field_validator("hosts")
     @classmethod

@@ -7,7 +7,7 @@ import re
 import shlex
 import subprocess
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from prefect_trainer._remote.common.programs import python_argv
 from prefect_trainer._remote.host import boot
 from prefect_trainer._remote.store import addresses
 from prefect_trainer.engines.common import ssh
+from prefect_trainer.engines.common.hosts import keys
 from prefect_trainer.engines.common.hosts.settings import FIXED_OPTIONS, LoginSettings
 from prefect_trainer.local import library
 from prefect_trainer.spec.errors import EngineUnavailable
@@ -29,10 +30,13 @@ _FIND_CONDA = (
     """eval "$(sed -n '/>>> conda initialize >>>/,/<<< conda initialize <<</p' ~/.bashrc ~/.zshrc 2>/dev/null)" """
 )
 _ADVICE = {
-    "Host key verification failed": "Check its key by running `ssh {host}` once.",
-    "Permission denied (": "It must let `ssh {host}` in with no prompt: by a key, your agent or an open ControlMaster.",
+    "Host key verification failed": "Check its key by running `ssh {host}` once, or set the backend's `known_hosts`.",
+    "Permission denied (": "It must let `ssh {host}` in with no prompt: by a key, your agent or an open ControlMaster. "
+    "A backend's `private_key` is not stored with its jobs, so give that backend to each command.",
     "exec: ": "Set the backend's `python`, or put one on the PATH in `setup`.",
 }
+# Settings that are restored from a record lack their key, as when one job reads another's output.
+_given_keys: dict[tuple[str | None, tuple[str, ...], tuple[str, ...]], str] = {}
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,16 @@ class Login:
     python: str
     setup: tuple[str, ...]
     shared: str | None = None  # our folder there is below this one, or with "" in the home, and is not one host's own
+    private_key: str | None = field(default=None, repr=False)
+    known_hosts: tuple[str, ...] = ()
 
     @classmethod
     def to(cls, host: str | None, settings: LoginSettings, shared: str | None = None) -> Login:
-        return cls(host, tuple(settings.ssh_options), settings.python, tuple(settings.setup), shared)
+        options, known = tuple(settings.ssh_options), tuple(settings.known_hosts)
+        if settings.private_key:
+            _given_keys[host, options, known] = settings.private_key.get_secret_value()
+        key = _given_keys.get((host, options, known))
+        return cls(host, options, settings.python, tuple(settings.setup), shared, key, known)
 
     @property
     def name(self) -> str:
@@ -59,12 +69,13 @@ class HostDown(EngineUnavailable):
 
 def log_in(login: Login) -> subprocess.Popen[bytes]:
     """Start the helper, whose input and output are those of the process that is returned."""
-    options = [*(f"-o{name}={value}" for name, value in FIXED_OPTIONS.items()), *login.ssh_options]
-    argv = ssh.command_line(login.name, [*options, "-oConnectTimeout=10"], _COMMAND)
+    fixed = [f"-o{name}={value}" for name, value in FIXED_OPTIONS.items()]
     greet = partial(_greet, _script(login))
     try:
         if login.host:
-            return ssh.log_in(argv, greet, LOGIN_TIMEOUT)
+            with keys.options_for(login.private_key, login.known_hosts) as with_keys:
+                options = [*fixed, *with_keys, *login.ssh_options, "-oConnectTimeout=10"]
+                return ssh.log_in(ssh.command_line(login.name, options, _COMMAND), greet, LOGIN_TIMEOUT)
         # sbatch would hand a store's key to Slurm's controller. Nodes get it in a private file.
         return ssh.log_in(["sh", "-c", _COMMAND], greet, LOGIN_TIMEOUT, without=addresses.KEY)
     except ssh.LoginFailed as error:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ipaddress
 import posixpath
 import re
-from typing import Annotated
+from typing import Annotated, ClassVar
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field, SecretStr, field_validator
 
 from prefect_trainer._remote.store.addresses import is_store
+from prefect_trainer.engines.common.hosts.keys import clean_key
 from prefect_trainer.spec.backends import BackendSettings
 from prefect_trainer.spec.fields import Argv
 from prefect_trainer.spec.units import Text
@@ -36,6 +37,9 @@ def _lines(value: object) -> object:
 class LoginSettings(BackendSettings):
     """Of a backend whose machines we log in to."""
 
+    model_config = ConfigDict(hide_input_in_errors=True)
+    secret_fields: ClassVar[tuple[str, ...]] = ("private_key",)
+
     ssh_options: Argv = Field(
         default_factory=list, title="SSH options", description="More arguments of `ssh`, such as -i and a key's path."
     )
@@ -46,6 +50,26 @@ class LoginSettings(BackendSettings):
     subnet: str | None = Field(
         None, description="The network that nodes meet on, such as 10.0.0.0/24. By default the fastest that works."
     )
+
+    private_key: SecretStr | None = Field(None, description="The text of a key to log in with, in place of ~/.ssh's.")
+    known_hosts: Annotated[list[Text], BeforeValidator(_lines)] = Field(
+        default_factory=list, description="The hosts' keys, as `ssh-keyscan` prints them, in place of ~/.ssh's."
+    )
+
+    @field_validator("private_key")
+    @classmethod
+    def _key(cls, key: SecretStr | None) -> SecretStr | None:
+        return SecretStr(clean_key(key.get_secret_value())) if key else None
+
+    @field_validator("known_hosts")
+    @classmethod
+    def _host_keys(cls, given: list[str]) -> list[str]:
+        lines = [line.strip("\ufeff \t") for text in given for line in text.splitlines()]
+        lines = [line for line in lines if line and not line.startswith("#")]
+        for number, line in enumerate(lines, start=1):
+            if not re.fullmatch(r"(@\S+\s+)?\S+\s+\S+\s+AAAA\S+(\s.*)?", line):
+                raise ValueError(f"line {number} is not HOST TYPE KEY, as `ssh-keyscan HOST` prints it")
+        return lines
 
     @field_validator("ssh_options")
     @classmethod
