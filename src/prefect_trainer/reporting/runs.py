@@ -53,11 +53,11 @@ def current_origin() -> Origin | None:
                 break
             runs.insert(0, client.read_flow_run(parent))
     deployed = [str(run.id) for run in runs if run.deployment_id]
-    _, *above = [*enclosing_contexts(TaskRunContext.get())] or [None]  # the innermost task is our own
+    tasks = {str(each.task_run.id): each.task_run.run_count for each in enclosing_contexts(TaskRunContext.get())}
     return Origin(
         workspace=workspace_id(),
         lineage=[(str(run.id), _starts(run)) for run in runs],
-        tasks=[(str(each.task_run.id), each.task_run.run_count) for each in above],
+        tasks=[*tasks.items()][1:],  # the innermost is our own
         is_deployed=bool(deployed),
         deployment_run=deployed[-1] if deployed else None,
     )
