@@ -1,6 +1,7 @@
 """Real servers for the tests, on the loopback address."""
 
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -17,9 +18,17 @@ from prefect_trainer.local.locks import locked
 from support.waiting import until
 
 
+def free_ports(count):
+    """Ports for a server that binds them later. They lie below those that the system hands to outgoing connections."""
+    ports = set()
+    while len(ports) < count:
+        with suppress(OSError), socket.create_server(("127.0.0.1", 20000 + secrets.randbelow(10000))) as listener:
+            ports.add(listener.getsockname()[1])
+    return list(ports)
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    return free_ports(1)[0]
 
 
 def is_healthy(url):

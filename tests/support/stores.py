@@ -5,14 +5,15 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+from support.servers import free_ports
 
 WEED = shutil.which("weed", path=f"{Path(__file__).parents[2]}/.cache/seaweedfs/bin{os.pathsep}{os.environ['PATH']}")
 KEY, SECRET = "test-key", "test-secret-0123456789"
@@ -48,8 +49,7 @@ def s3_server(folder, bind="127.0.0.1"):
     login = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [login]}))
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-    with ExitStack() as held:
-        ports = [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in names]
+    ports = free_ports(len(names))
     argv = [WEED, "server", "-dir=.", "-ip=127.0.0.1", f"-ip.bind={bind}", "-master.telemetry=false"]
     argv += ["-master.peers=none", "-master.volumeSizeLimitMB=64", "-volume.max=400", "-volume.minFreeSpace=0"]
     argv += ["-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", "-s3.localSocket=s3.sock", "-filer.localSocket=f.sock"]
