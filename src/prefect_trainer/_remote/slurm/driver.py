@@ -150,10 +150,8 @@ class Driver:
         cause = ending.cause or _own_state()[0] or ("TIMEOUT" if time.monotonic() >= self._save_at else "")
         ending.cause, last, retry, following = cause, self._folder.last_spec(self._request), None, None
         if cause != "CANCELLED" and not self._is_stopped:
-            advanced, (kind, code) = (
-                checkpoints.is_further(self._request.checkpoint, ending.checkpoint),
-                ending.failure(),
-            )
+            advanced = checkpoints.is_further(self._request.checkpoint, ending.checkpoint)
+            kind, code = ending.failure()
             failed = FailedAttempt(
                 kind,
                 code,

@@ -21,7 +21,8 @@ class _Answer(BaseModel):
 
 
 def stacks_of(engine: AnyEngine, job_id: str, names: list[str]) -> str:
-    visit, (handle, running) = _exec(engine).visit, _running(engine, job_id)
+    visit = _exec(engine).visit
+    handle, running = _running(engine, job_id)
     faults: list[str] = []
 
     def ask(node: str) -> list[Dump] | None:
@@ -46,7 +47,8 @@ def stacks_of(engine: AnyEngine, job_id: str, names: list[str]) -> str:
 
 
 def execute(engine: AnyEngine, job_id: str, node: str, command: list[str], console: Console) -> int:
-    visit, (handle, running) = _exec(engine).visit, _running(engine, job_id)
+    visit = _exec(engine).visit
+    handle, running = _running(engine, job_id)
     if node not in running:
         raise TrainerError(f"{node} of job {job_id} is not running. These are: {', '.join(running[:8])}")
     return visit(handle, node, ["run", *command], console)

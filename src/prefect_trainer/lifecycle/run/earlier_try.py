@@ -6,7 +6,6 @@ import os
 import time
 from pathlib import Path
 
-from prefect_trainer._remote.common.workdir import OUR_FOLDER
 from prefect_trainer.engines.base import AnyEngine
 from prefect_trainer.engines.capabilities import RecordKeeper
 from prefect_trainer.lifecycle.run.identity import JobEntry
@@ -18,13 +17,9 @@ from prefect_trainer.state.records import Record
 
 def other_homes_root(engine: AnyEngine, entry: JobEntry) -> str | None:
     """Find the folder in which another home has put a job's default output, if we can go on with it there."""
-    if isinstance(engine, RecordKeeper):
+    if isinstance(engine, RecordKeeper) or not os.access(entry.default_root, os.W_OK):
         return None
-    folder = (
-        next(Path(entry.default_root).glob(f"*/{entry.id}/{OUR_FOLDER}/{entry.id}"), None)
-        if os.access(entry.default_root, os.W_OK)
-        else None
-    )
+    folder = records.copies_under(Path(entry.default_root)).get(entry.id)
     copy = folder and records.read_copy(folder)
     return entry.default_root if copy and (engine.is_shared or copy.cleaned) else None
 
